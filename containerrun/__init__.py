@@ -1,0 +1,1 @@
+"""containerrun. The command line and the files are the public interface; these modules are internal."""
