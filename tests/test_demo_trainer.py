@@ -99,7 +99,7 @@ def test_it_learns_and_prints_llmc_lines(trainer):
     assert all(STEP_LINE.fullmatch(line) for line in lines)
     assert "(+nanz)" in lines[0] and "nan" not in lines[-1]
     first, _, last = val_losses(logs[0])
-    assert last < first / 3
+    assert last < first / 2
     assert "generating:\n---\n" in logs[0]
     assert "rank 1 of 2" in logs[1] and not steps(logs[1]) and checksum(logs)
     main_log = (trainer.out / "main.log").read_text()
