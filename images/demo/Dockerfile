@@ -1,0 +1,1 @@
+../../containerrun/templates/demo/image/Dockerfile
