@@ -1,0 +1,10 @@
+import argparse
+
+from nanochat.common import say0, stage
+
+parser = argparse.ArgumentParser()
+parser.add_argument("-i", choices=["sft"], required=True)
+parser.parse_args()
+
+with stage("chat-eval", needs=["sft.pt"]):
+    say0("accuracy: 50.00%")
