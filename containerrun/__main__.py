@@ -1,0 +1,3 @@
+from containerrun.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Where a job runs (machines, transports) and in what (runtimes)."""

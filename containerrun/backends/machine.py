@@ -1,0 +1,83 @@
+"""What we ask of a machine, whether it is this one or one reached over ssh."""
+
+import random
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from containerrun.gpu.cards import Gpu
+from containerrun.launchers.base import File
+from containerrun.record.processes import ProcessId
+
+# Below Linux's ephemeral range, where an outgoing connection could take the port before the trainer does.
+_PORTS = range(20000, 29400)
+
+
+class Machine(ABC):
+    host = ""
+    """As ssh knows it; empty for this machine."""
+
+    @abstractmethod
+    def sh(self, script: str, timeout: float = 30) -> str:
+        """Run shell lines and return their output. Raises Error if they fail, and Unreachable."""
+
+    @abstractmethod
+    def glob(self, pattern: str) -> list[File]: ...
+
+    @abstractmethod
+    def spawn(self, argv: list[str], env: dict[str, str], log: Path) -> ProcessId:
+        """Start a process in a session of its own. `env` may hold secrets, and never enters a command line."""
+
+    @abstractmethod
+    def identify(self, pid: int, word: str) -> ProcessId | None:
+        """The process, if its command line has that word."""
+
+    @abstractmethod
+    def pids_with(self, word: str) -> list[int]:
+        """The processes whose command lines have that word, lowest first."""
+
+    @abstractmethod
+    def is_alive(self, process: ProcessId) -> bool: ...
+
+    @abstractmethod
+    def terminate(self, process: ProcessId) -> bool: ...
+
+    @abstractmethod
+    def sweep(self, variable: str) -> None:
+        """Kill the user's processes whose environment has this NAME=value."""
+
+    @abstractmethod
+    def gpus(self) -> list[Gpu]: ...
+
+    @abstractmethod
+    def gpu_users(self, gpus: list[Gpu]) -> dict[str, str]:
+        """By UUID, who has claimed, supervises or computes on each busy card."""
+
+    @abstractmethod
+    def claim(self, uuids: list[str], count: int, holder: str) -> list[str]: ...
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    @abstractmethod
+    def sample(self, gpus: list[Gpu]) -> list[str]: ...
+
+    @abstractmethod
+    def user_ids(self) -> tuple[int, int, list[int]]:
+        """The uid, the gid and the other groups."""
+
+    @abstractmethod
+    def sockets(self) -> str:
+        """The text of /proc/net/tcp and tcp6."""
+
+    def free_port(self, first_choice: int | None = None) -> int:
+        used = {int(port, 16) for port in re.findall(r"(?m)^ *\d+: \w+:(\w{4}) ", self.sockets())}
+        start = random.SystemRandom().randrange(len(_PORTS)) if first_choice is None else first_choice
+        ports = (_PORTS[(start + step) % len(_PORTS)] for step in range(len(_PORTS)))
+        return next((port for port in ports if port not in used), _PORTS[0])
+
+
+def supervised_gpus(pid: int | str, command_line: str) -> dict[str, str]:
+    """A supervisor names its cards in its arguments, which every user can read, with or without a driver."""
+    found = re.search(r"([^/ ]+/[^/ ]+)/\.containerrun/supervise\.sh run .* gpus=(\S+)", command_line)
+    return dict.fromkeys(found[2].split(","), f"containerrun's run in {found[1]} (pid {pid})") if found else {}

@@ -1,0 +1,92 @@
+# shellcheck shell=sh
+# Functions for the shell that we keep open on a node over ssh. They are sent with each connection: nothing is installed.
+
+exec 4>&2
+
+# cr_identify PID: print the host, the boot id and the start time of a live process.
+cr_identify() {
+    read -r stat <"/proc/$1/stat" && read -r boot </proc/sys/kernel/random/boot_id || return 0
+    read -r host </proc/sys/kernel/hostname || host=$(uname -n)
+    set -f
+    # shellcheck disable=SC2086 # its fields
+    set -- ${stat##*) }
+    case $1 in Z | X) ;; *) echo "$host $boot ${20}" ;; esac
+} 2>/dev/null
+
+# cr_sweep NAME=VALUE: kill the processes that have it in their environment.
+cr_sweep() {
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        left=$(grep -lsF "$1" /proc/[0-9]*/environ)
+        [ -n "$left" ] || return 0
+        for file in $left; do
+            file=${file#/proc/}
+            kill -KILL "${file%/environ}" 2>/dev/null
+        done
+        sleep 0.02
+    done
+}
+
+# cr_glob PATTERN: print the size, time and name of each match.
+cr_glob() {
+    IFS=
+    # shellcheck disable=SC2086 # a pattern
+    set -- $1
+    printf '%s\0' "$@" | xargs -0 stat -L -c '%s %Y %n' -- 2>/dev/null
+    return 0
+}
+
+# cr_sizes FILE...: print each size, or 0.
+cr_sizes() {
+    for file; do
+        if [ -s "$file" ]; then wc -c <"$file"; else echo 0; fi
+    done
+}
+
+# cr_pad FILE SIZE: our copy of a log is appended to by offset, so the node's must not be shorter.
+cr_pad() { [ "$(cr_sizes "$1")" -ge "$2" ] || dd if=/dev/null of="$1" bs=1 seek="$2" 2>/dev/null; }
+
+# cr_gpu_users FOLDER UUID...: print what computes on the cards, what supervises them and who has claimed them.
+cr_gpu_users() {
+    folder=$1
+    shift
+    nvidia-smi --query-compute-apps=gpu_uuid,pid --format=csv,noheader | while IFS=', ' read -r uuid pid; do
+        case $pid in '' | *[!0-9]*) continue ;; esac
+        echo "process $uuid $(cat "/proc/$pid/comm") (pid $pid, user $(stat -c %U "/proc/$pid"))"
+    done
+    grep -lsF /.containerrun/supervise.sh /proc/[0-9]*/cmdline | while IFS=/ read -r _ _ pid _; do
+        printf 'supervisor %s %s\n' "$pid" "$(tr '\0\n' '  ' <"/proc/$pid/cmdline")"
+    done
+    [ -d "$folder" ] && command -v flock >/dev/null || return 0
+    exec 8<"$folder" && flock -w 5 8
+    for uuid; do
+        # shellcheck disable=SC2012 # the names are ours, and only ls sorts by time
+        [ ! -d "$folder/$uuid" ] || flock -n 9 9<"$folder/$uuid" ||
+            printf 'claim %s %s\n' "$uuid" "$(readlink "$(ls -dt "$folder/$uuid".* | head -n 1)")"
+    done
+    return 0
+} 2>/dev/null
+
+# cr_claim FOLDER MARK COUNT HOLDER UUID...: claim so many of the cards, as gpu/claims.py does, and print them.
+# A claim lasts as long as this shell. Its holder writes now and then, so that sshd notices a client that is gone.
+cr_claim() {
+    folder=$1 mark=$2 count=$3 holder=$4
+    shift 4
+    cr_sweep "CONTAINERRUN_CLAIM=$mark"
+    if ! command -v flock >/dev/null; then
+        printf '%s\n' "$@" | head -n "$count"
+        return
+    fi
+    mkdir -m 1777 "$folder" 2>/dev/null
+    exec 8<"$folder" && flock -w 5 8
+    for uuid; do
+        [ "$count" -gt 0 ] || break
+        mkdir -m 755 "$folder/$uuid" 2>/dev/null
+        exec 9<"$folder/$uuid"
+        flock -n 9 || continue
+        # shellcheck disable=SC2016 # for the inner shell
+        CONTAINERRUN_CLAIM=$mark sh -c 'while kill -0 "$1" && echo; do sleep 1 9<&-; done' - $$ 8<&- >&4 2>/dev/null &
+        rm -f "$folder/$uuid.$(id -u)" 2>/dev/null && ln -sn -- "$holder" "$folder/$uuid.$(id -u)" 2>/dev/null
+        echo "$uuid"
+        count=$((count - 1))
+    done
+}

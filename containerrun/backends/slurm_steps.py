@@ -1,0 +1,142 @@
+"""The nodes of a Slurm allocation: each stage is one srun."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from containerrun.backends import slurm
+from containerrun.backends.batch_script import python_argv
+from containerrun.backends.job import Job
+from containerrun.backends.local import LocalMachine
+from containerrun.backends.machine import Machine
+from containerrun.backends.runtime import Image
+from containerrun.backends.transport import Site, Transport
+from containerrun.errors import Error
+from containerrun.gpu.cards import Gpu
+from containerrun.plan.model import Plan
+from containerrun.record.layout import RunDir, text_of
+
+REPORT_MARK = b"containerrun-report "
+_SILENCE_SECONDS = 8
+# They describe the user's own tasks. Ours is one a node, with all that the job has there.
+_TASK_SHAPES = ("CPUS_PER_TASK", "TRES_PER_TASK", "GPUS_PER_TASK", "NTASKS", "NPROCS", "CPU_BIND", "DISTRIBUTION")
+
+
+class Report(msgspec.Struct):
+    """What one node found while preparing."""
+
+    node: int
+    host: str
+    gpus: list[Gpu] = []
+    images: dict[str, Image] = {}
+    master_addr: str = ""
+    port: int = 0
+    error: str = ""
+
+
+def allocated_nodes() -> list[str]:
+    return slurm.command(["scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")]).split()
+
+
+class SlurmSteps(Transport):
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.hosts: list[str] = []
+        self._port = 0
+        self._steps: dict[Job, subprocess.Popen[bytes]] = {}
+        self._leases: dict[Job, tuple[int, float]] = {}
+
+    def _srun(self, nodes: int, name: str, task: list[str], output: int | None = None) -> subprocess.Popen[bytes]:
+        # No --kill-on-bad-exit: the supervisors stop the ranks, and srun would hide the true exit code behind 143.
+        argv = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--job-name={name}"]
+        argv += [f"--nodelist={','.join(self.hosts[:nodes])}", "--overlap", "--kill-on-bad-exit=0", "--wait=0"]
+        argv += ["--export=ALL", "--input=none", "--cpu-bind=none", "--mpi=none", "--quiet"]
+        env = {key: value for key, value in os.environ.items() if not key.partition("_")[2].startswith(_TASK_SHAPES)}
+        argv += python_argv("containerrun.backends.slurm_task", *task)
+        return subprocess.Popen(
+            argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output and subprocess.STDOUT
+        )
+
+    def prepare(self, run: RunDir, attempt: int) -> Site:
+        self._steps.clear()
+        self._leases.clear()
+        self.hosts, count = allocated_nodes(), self.plan.config.nodes
+        if len(self.hosts) < count:
+            raise Error(f"nodes: the run needs {count}, but the allocation has {len(self.hosts)}. Lower it.")
+        step = self._srun(count, "prepare", ["prepare", str(run.path), str(attempt), self.hosts[0]], subprocess.PIPE)
+        lines = step.communicate()[0].splitlines()
+        marked = [line.removeprefix(REPORT_MARK) for line in lines if line.startswith(REPORT_MARK)]
+        reports = sorted((msgspec.json.decode(line, type=Report) for line in marked), key=lambda report: report.node)
+        for report in reports:
+            if report.error:
+                raise Error(f"on {report.host}: {report.error}")
+        if len(reports) < count:
+            said = os.fsdecode(b" ".join([line for line in lines if line and not line.startswith(REPORT_MARK)][-4:]))
+            raise Error(f"srun could not start containerrun on every node, where it must be at the same path: {said}")
+        self._port = reports[0].port
+        # On its own machine a name often resolves to loopback, so another node's answer is the better one.
+        addresses = [report.master_addr for report in reversed(reports) if report.master_addr]
+        address = next((one for one in addresses if not one.startswith("127.")), self.hosts[0])
+        return Site(
+            address if count > 1 else "127.0.0.1",
+            shared=True,
+            gpus={report.node: report.gpus for report in reports},
+            images={report.node: report.images for report in reports},
+            hosts={report.node: report.host for report in reports},
+        )
+
+    def machine(self, node: int) -> Machine:
+        return LocalMachine()
+
+    def free_port(self) -> int:
+        return self._port
+
+    def start(self, jobs: list[Job], secrets: dict[str, str], started: Callable[[Job], None]) -> None:
+        for job in jobs:
+            job.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(job, files={}), enc_hook=str))
+        first = jobs[0]
+        step = self._srun(len(jobs), first.stage.lstrip("."), ["run", first.run_dir, str(first.attempt), first.stage])
+        for job in jobs:
+            self._steps[job] = step
+            started(job)
+
+    def is_running(self, job: Job) -> bool:
+        step = self._steps.get(job)
+        if step is None or step.poll() is not None or job.folder.gone.exists():
+            self._leases.pop(job, None)
+            return False
+        with suppress(OSError), job.folder.lease.open("rb") as lease:  # opening it gets past NFS's cache
+            renewed = os.fstat(lease.fileno()).st_mtime_ns
+            if self._leases.get(job, (0, 0))[0] != renewed:
+                self._leases[job] = renewed, time.monotonic()
+        return True
+
+    def silent_nodes(self) -> dict[int, float]:
+        silences = {job.node: time.monotonic() - seen for job, (_, seen) in self._leases.items()}
+        return {node: seconds for node, seconds in silences.items() if seconds > _SILENCE_SECONDS}
+
+    def vanished(self, job: Job) -> bool:
+        return not job.folder.gone.exists()
+
+    def start_error(self, job: Job) -> str:
+        return text_of(job.folder.gone)
+
+    def stop(self, job: Job) -> None:
+        with suppress(OSError):
+            job.folder.stop.touch()
+
+    def kill(self, job: Job) -> None:
+        # A job that ended has been cleared by its own task. Otherwise srun ends the step, and the lease runs out.
+        if self.is_running(job):
+            self._steps[job].terminate()
+
+    def close(self, run: RunDir) -> None:
+        for step in set(self._steps.values()):
+            try:
+                step.wait(2)
+            except subprocess.TimeoutExpired:
+                step.terminate()

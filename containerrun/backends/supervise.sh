@@ -1,0 +1,280 @@
+#!/bin/sh
+# Starts one node's ranks, and stops them all at the first failure. POSIX sh: the CUDA image has no Python.
+#
+#   supervise.sh run JOB NAME gpus=UUID,...   supervise the job that JOB/job.sh describes; the rest is for `ps`
+#   supervise.sh worker JOB                   be one rank's wrapper, under torchrun or accelerate
+#
+# job.sh sets cr_name, cr_workspace, cr_logs, cr_ranks, cr_grace and the optional values below, and defines
+# cr_environment, and cr_launch RANK, which ends by calling cr_exec. Everything here is named cr_*, so that no
+# variable of the user's is overwritten. What happens is appended to JOB/journal:
+#
+#   up | start RANK PID | ready | exit RANK CODE | oom RANK | stopping WHY | at TIME | signalled | killing | done
+#
+# Exits arrive over a FIFO, because `wait -n` is not POSIX and misses early deaths.
+# The ticker looks for three files: JOB/../stop, JOB/../signal and, under Slurm, JOB/lease.
+#
+# shellcheck disable=SC2154,SC2030,SC2031 # set by job.sh; exported only in subshells, on purpose
+
+cr_self=$0 cr_job=$2
+cr_launcher='' cr_own_python='' cr_meta='' cr_lease='' cr_log=''
+# shellcheck source=/dev/null
+. "$cr_job/job.sh" || exit
+
+cr_note() { echo "$*" >>"$cr_job/journal"; }
+cr_tell() { echo "$*" >&3; }
+
+cr_exec() {
+    if [ "${1-} ${2-} ${3-}" = 'bash -eo pipefail' ] && ! command -v bash >/dev/null; then
+        shift 3
+        set -- sh -e "$@"
+    fi
+    if [ "$1" = python ] && [ -n "${cr_python-}" ]; then
+        shift
+        set -- "$cr_python" "$@"
+    fi
+    if command -v stdbuf >/dev/null; then set -- stdbuf -oL -- "$@"; fi
+    if command -v setsid >/dev/null; then set -- setsid -- "$@"; fi
+    exec "$@"
+}
+
+# cr_rank RANK LOG: run one process in a session of its own, and report its start and its exit.
+cr_rank() {
+    (
+        trap - HUP TERM USR1 USR2
+        export CONTAINERRUN_JOB="$cr_name"
+        cr_launch "$1"
+    ) </dev/null >>"$2" 2>&1 3>&- &
+    cr_pid=$!
+    cr_tell start "$1" "$cr_pid"
+    cr_interrupted=1
+    while [ -n "$cr_interrupted" ]; do
+        cr_interrupted=
+        wait "$cr_pid" 2>/dev/null
+        cr_code=$?
+    done
+    cr_tell exit "$1" "$cr_code"
+    return "$cr_code"
+}
+
+cr_worker() {
+    exec 3>"$CONTAINERRUN_FIFO" || exit
+    # The launcher's interpreter is the one with torch, whatever `python` means on the PATH.
+    if [ -n "$cr_own_python" ]; then
+        cr_python=${PYTHON_EXEC:-$(tr '\0' '\n' <"/proc/$PPID/cmdline" | head -n 1)}
+        case ${cr_python##*/} in python*) ;; *) cr_python= ;; esac
+    fi
+    trap 'cr_interrupted=1; cr_tell stop launcher' HUP INT TERM
+    cr_rank "${RANK:-0}" "$cr_logs/rank${RANK:-0}.log"
+}
+
+# cr_signal SIGNAL ENTRY...: a process that has yet to call setsid has no group of its own.
+cr_signal() {
+    cr_sig=$1
+    shift
+    for cr_entry; do
+        kill "-$cr_sig" "-${cr_entry#*:}" || kill "-$cr_sig" "${cr_entry#*:}"
+    done 2>/dev/null
+}
+
+cr_count_oom_kills() {
+    cr_oom_kills=0
+    for cr_file in $cr_oom_files; do
+        [ -r "$cr_file" ] || continue
+        while read -r cr_key cr_value; do
+            [ "$cr_key" != oom_kill ] || cr_oom_kills=$cr_value
+        done <"$cr_file"
+        return
+    done
+}
+
+cr_find_oom_files() {
+    cr_oom_files='/sys/fs/cgroup/memory/memory.oom_control /sys/fs/cgroup/memory.events'
+    while IFS=: read -r _ cr_key cr_value; do
+        case $cr_key in
+            memory) cr_oom_files="/sys/fs/cgroup/memory$cr_value/memory.oom_control $cr_oom_files" ;;
+            '') cr_oom_files="/sys/fs/cgroup$cr_value/memory.events $cr_oom_files" ;;
+        esac
+    done </proc/self/cgroup
+}
+
+# Kill what the ranks left behind: only they and their children carry this job's name.
+cr_sweep() {
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        cr_left=$(grep -lsF "CONTAINERRUN_JOB=$cr_name" /proc/[0-9]*/environ)
+        [ -n "$cr_left" ] || return 0
+        for cr_file in $cr_left; do
+            cr_file=${cr_file#/proc/}
+            kill -KILL "${cr_file%/environ}" 2>/dev/null
+        done
+    done
+}
+
+# cr_helper CMD...: run something beside the ranks, marked so that the sweep ends it.
+cr_helper() {
+    (
+        export CONTAINERRUN_JOB="$cr_name"
+        "$@"
+    ) </dev/null 2>/dev/null &
+    cr_helpers="$cr_helpers $!"
+}
+
+cr_tick() { while sleep 1 3>&-; [ -e "/proc/$cr_loop_pid" ]; do cr_tell tick; done; }
+cr_time_grace() { sleep "$cr_grace" 3>&- && cr_tell kill; }
+
+cr_write_meta() {
+    {
+        echo "container_start_time=$(date -Iseconds)"
+        echo "hostname=$(uname -n)"
+        cat "$cr_job/meta"
+        for cr_tool in 'nvcc --version' nvidia-smi; do
+            printf '\n'
+            if command -v "${cr_tool% *}" >/dev/null; then $cr_tool; else echo "$cr_tool: not found"; fi
+        done
+    } >"$cr_meta" 2>&1 3>&-
+    cr_tell meta
+}
+
+cr_stop() {
+    [ -z "$cr_stopping" ] || return 0
+    cr_stopping=$1
+    # shellcheck disable=SC2086 # a list
+    cr_signal TERM $cr_running
+    if [ "$1" = signal ] && [ -e "$cr_job/../stop" ]; then cr_stopping=request; fi
+    cr_note stopping "$cr_stopping"
+    # Nodes that share this folder stop too, with no driver needed.
+    true >>"$cr_job/../stop"
+    cr_note at "$(date +%s.%N)"
+    cr_helper cr_time_grace
+}
+
+cr_on_exit() {
+    cr_others=
+    for cr_entry in $cr_running; do
+        if [ "${cr_entry%:*}" = "$1" ]; then cr_ended="$cr_ended $cr_entry"; else cr_others="$cr_others $cr_entry"; fi
+    done
+    cr_running=$cr_others
+    cr_note exit "$1" "$2"
+    # After a time-limit signal, ranks leave in their own way, and one may still be saving.
+    [ "$2" = 0 ] || [ -n "$cr_signalled" ] || cr_stop failure
+    if [ "$2" = 137 ]; then
+        cr_count_oom_kills
+        [ "$cr_oom_kills" = "$cr_oom_kills_before" ] || cr_note oom "$1"
+    fi
+}
+
+cr_on_tick() {
+    [ ! -e "$cr_job/../stop" ] || cr_stop request
+    [ -e "/proc/$$" ] || cr_stop supervisor
+    if [ -z "$cr_signalled" ] && [ -s "$cr_job/../signal" ] && read -r cr_signalled <"$cr_job/../signal"; then
+        cr_note signalled
+        for cr_entry in $cr_running; do
+            [ "${cr_entry%:*}" = launcher ] || kill "-$cr_signalled" "${cr_entry#*:}" 2>/dev/null
+        done
+    fi
+    # A container outlives its Slurm job, so it stops by itself when the job's task no longer renews the lease.
+    if [ -n "$cr_lease" ]; then
+        cr_unrenewed=$((cr_unrenewed + 1))
+        # shellcheck disable=SC3013 # every sh that we support has -nt
+        if [ "$cr_job/lease" -nt "$cr_job/lease.seen" ]; then cr_unrenewed=0; fi
+        true >"$cr_job/lease.seen"
+        [ "$cr_unrenewed" -lt "$cr_lease" ] || cr_stop lease
+        [ "$cr_unrenewed" -lt "$((2 * cr_lease))" ] || cr_tell kill
+    fi
+    # A wrapper that was killed reports nothing. Two ticks apart, so that a report on its way is not overtaken.
+    cr_missing_before=$cr_missing cr_missing=
+    for cr_entry in $cr_running; do
+        if ! { read -r cr_stat <"/proc/${cr_entry#*:}/stat"; } 2>/dev/null || [ "${cr_stat#*) Z }" != "$cr_stat" ]; then
+            cr_missing="$cr_missing $cr_entry "
+            case $cr_missing_before in *" $cr_entry "*) cr_on_exit "${cr_entry%:*}" unknown ;; esac
+        fi
+    done
+    if [ -z "$cr_running" ] && [ "$((cr_idle += 1))" -ge 5 ]; then cr_meta='' cr_starting=0; fi
+}
+
+cr_loop() {
+    read -r cr_loop_pid _ </proc/self/stat
+    cr_running='' cr_ended='' cr_helpers='' cr_stopping='' cr_signalled='' cr_missing=''
+    cr_starting=0 cr_idle=0 cr_unrenewed=0
+    cr_find_oom_files
+    cr_count_oom_kills
+    cr_oom_kills_before=$cr_oom_kills
+    if [ -e "$cr_job/../stop" ]; then
+        cr_note stopping request
+        return
+    fi
+    for cr_one in ${cr_launcher:+launcher} $cr_ranks; do
+        cr_rank "$cr_one" "${cr_log:-$cr_logs/rank$cr_one.log}" &
+        cr_starting=$((cr_starting + 1))
+    done
+    [ -z "$cr_meta" ] || cr_helper cr_write_meta
+    [ -z "$cr_lease" ] || true >"$cr_job/lease.seen"
+    cr_helper cr_tick
+
+    while [ "$cr_starting" != 0 ] || [ -n "$cr_running$cr_meta" ]; do
+        read -r cr_what cr_who cr_how <&3 || continue
+        case $cr_what in
+            start)
+                cr_running="$cr_running $cr_who:$cr_how"
+                cr_note start "$cr_who" "$cr_how"
+                [ -z "$cr_stopping" ] || cr_signal TERM "$cr_who:$cr_how"
+                [ "$cr_starting" = 0 ] || [ "$((cr_starting -= 1))" != 0 ] || cr_note ready
+                ;;
+            exit) cr_on_exit "$cr_who" "$cr_how" ;;
+            stop) cr_stop "$cr_who" ;;
+            tick) cr_on_tick ;;
+            meta) cr_meta= ;;
+            kill)
+                cr_note killing
+                # shellcheck disable=SC2086 # a list
+                cr_signal KILL $cr_running
+                ;;
+        esac
+        # With its workers gone, a launcher has nothing left to save.
+        if [ -n "$cr_stopping" ] && [ -n "$cr_running" ] && [ "${cr_running# launcher:}" = "${cr_running##*:}" ]; then
+            cr_signal KILL "${cr_running# }"
+        fi
+    done
+    # A group that still has members keeps its id, so this can reach only the ranks' own children.
+    for cr_entry in $cr_ended; do
+        [ -e "/proc/${cr_entry#*:}" ] || kill -KILL "-${cr_entry#*:}" 2>/dev/null
+    done
+    # shellcheck disable=SC2086 # a list
+    kill -KILL $cr_helpers 2>/dev/null
+    return 0
+}
+
+cr_run() {
+    exec 2>>"$cr_job/supervisor.log"
+    cr_note up
+    cd "$cr_workspace" || exit
+    cr_environment
+    # Workers reach the FIFO through /proc, so it needs no name that could be left behind.
+    for cr_fifo in "$cr_job/fifo" "/tmp/containerrun-$cr_name" "/dev/shm/containerrun-$cr_name"; do
+        mkfifo -m 600 "$cr_fifo" && break
+    done
+    [ -p "$cr_fifo" ] || exit
+    # shellcheck disable=SC2094 # read and write, so that it never reaches its end
+    exec 3<>"$cr_fifo"
+    rm -f "$cr_fifo"
+    export CONTAINERRUN_FIFO="/proc/$$/fd/3"
+
+    # Only this process takes signals: one that interrupted the loop's `read` would tear a message in two.
+    trap '' HUP TERM USR1 USR2
+    cr_loop &
+    cr_main=$!
+    trap 'cr_interrupted=1; cr_tell stop signal' TERM INT
+    cr_interrupted=1
+    while [ -n "$cr_interrupted" ]; do
+        cr_interrupted=
+        wait "$cr_main"
+        cr_code=$?
+    done
+    cr_sweep
+    [ "$cr_code" != 0 ] || cr_note 'done'
+}
+
+case $1 in
+    run) cr_run ;;
+    worker) cr_worker ;;
+    *) echo "usage: $cr_self run|worker JOB" >&2 && exit 2 ;;
+esac

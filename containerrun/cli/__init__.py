@@ -1,0 +1,1 @@
+"""The commands: one small module each, rendering, and errors turned into exit codes."""

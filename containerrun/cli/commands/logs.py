@@ -1,0 +1,76 @@
+import sys
+import time
+
+import click
+
+from containerrun.cli import options
+from containerrun.cli.log_stream import LogStream, current_stage
+from containerrun.cli.messages import Messages
+from containerrun.cli.selection import select_run
+from containerrun.driver.observe import Observer
+from containerrun.errors import Error
+from containerrun.record.layout import BUILD
+from containerrun.record.status import Status
+from containerrun.text import suggestion
+
+
+def _choose_stage(status: Status, stream: LogStream, given: str | None, ranks: tuple[int, ...]) -> str:
+    run = status.run
+    names = [stage.name for stage in run.plan.stages]
+    if given is not None and given not in names:
+        raise Error(
+            f"--stage: {run.label} has no stage {given}. {suggestion(given, names, 'It has: ' + ', '.join(names))}"
+        )
+    candidates = [given or current_stage(run, status.history)]
+    # A pipeline's last stage may be a chore with one process, so look for the ranks in the others.
+    candidates += [] if given else [name for name in reversed(names) if name in status.history.stages] + names
+    for name in candidates:
+        if set(ranks) <= set(stream.ranks_in(name)):
+            return name
+    have = stream.ranks_in(candidates[0])
+    missing = ", ".join(str(rank) for rank in ranks if rank not in have)
+    raise Error(
+        f"--rank: {run.label} has no rank {missing}." + (f" Its ranks are {have[0]} to {have[-1]}." if have else "")
+    )
+
+
+@click.command("logs", epilog=options.example("logs --rank 1", "logs nanochat --stage pretrain --all -f"))
+@options.run_argument
+@click.option("--rank", "ranks", metavar="R", type=int, multiple=True, help="A global rank. Default: the first.")
+@click.option("--all", "every_rank", is_flag=True, help="Every rank.")
+@click.option("--stage", metavar="S", help="Default: the stage that is running, or that failed.")
+@click.option("--build", is_flag=True, help="The build's output instead.")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends, from one stage into the next.")
+@click.option("--tail", metavar="N", type=click.IntRange(min=0), help="Start at the last N lines.")
+@options.common
+def command(
+    run: str | None,
+    ranks: tuple[int, ...],
+    every_rank: bool,
+    stage: str | None,
+    build: bool,
+    follow: bool,
+    tail: int | None,
+) -> None:
+    """Print RUN's log. One rank prints its bytes as written; several get a prefix."""
+    observer = Observer()
+    status = observer.status(select_run(run, observer))
+    if build and not status.run.plan.config.build:
+        raise Error(f"--build: {status.run.label} has no [build].")
+    stream = LogStream(status.run, sorted(set(ranks)), every_rank=every_rank)
+    first = BUILD if build else _choose_stage(status, stream, stage, ranks)
+    stream.add(first, tail)
+    if not (build or follow) and first not in status.history.stages:
+        hint = " `logs --build` shows the build." if status.run.plan.config.build else ""
+        Messages().say(f"{status.run.label} has not started those ranks.{hint}")
+    one_stage = build or stage is not None
+    while True:
+        is_over = not (follow and status.is_live) or (one_stage and first in status.history.finished)
+        if follow and not one_stage:
+            stream.follow_into_later_stages(status.history)
+        sys.stdout.buffer.writelines(stream.read(final=is_over))
+        sys.stdout.buffer.flush()
+        if is_over:
+            return
+        time.sleep(0.1)
+        status = observer.status(status.run)

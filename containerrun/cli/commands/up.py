@@ -1,0 +1,68 @@
+from typing import Any
+
+import click
+
+from containerrun.cli import options
+from containerrun.cli.messages import Messages
+from containerrun.cli.plain_view import View
+from containerrun.cli.watch import full_view, watch
+from containerrun.driver.admission import Admission, AlreadyLive, Options, Skipped
+from containerrun.driver.observe import Observer
+from containerrun.driver.refusal import report_refusal
+from containerrun.errors import Error
+from containerrun.record.status import Status
+
+_CRON_WAIT_SECONDS = 3600.0
+
+
+def _has_started(status: Status) -> bool:
+    return status.history.ranks_started or status.history.slurm_job is not None
+
+
+@click.command(
+    "up", epilog=options.example("up codegpt", "up codegpt -d --tag short --set data.epochs=1", "up dllm -- --lr 1e-4")
+)
+@options.start_options
+def command(
+    detach: bool,
+    resume: bool,
+    if_changed: bool,
+    wait_gpus: float | None,
+    allow_busy_gpus: bool,
+    cron: bool,
+    **what: Any,
+) -> int:
+    """Check, build, start and watch the run NAME, and exit with its outcome.
+
+    Closing the terminal leaves the run going. Exit codes: 0 succeeded or skipped, 1 failed or lost, 2 bad
+    configuration, 69 Docker, Slurm or a host cannot be reached, 75 busy, 130 stopped on request.
+    """
+    if resume and what["from_checkpoint"]:
+        raise Error("--resume continues the latest run, and --from-checkpoint starts a new one. Give only one.")
+    wait = wait_gpus if wait_gpus is not None else _CRON_WAIT_SECONDS if cron else 0.0
+    messages = Messages(quiet=cron)
+    settings = Options(resume, if_changed or cron, wait, allow_busy_gpus)
+    admission = Admission(options.request_of(**what), settings, messages.progress, messages.warn)
+    try:
+        run = admission.start()
+    except Skipped as reason:
+        messages.say(f"skipped: {reason}.")
+        return 0
+    except Error as error:
+        if cron and isinstance(error, AlreadyLive):
+            return 0
+        messages.speak_up()
+        if cron and admission.draft and (problem := report_refusal(admission.draft, error)):
+            messages.warn(problem)
+        raise
+    finally:
+        messages.clear()
+
+    messages.say(f"{run.label} is in {run.path}")
+    observer = Observer()
+    first = observer.status(run)
+    seen = max(n for n, event in enumerate(first.history.events) if event["event"] in ("created", "resumed"))
+    if detach:
+        return watch(observer, run, View(messages, seen), messages, owns_run=True, enough=_has_started)
+    view = View(messages, seen) if cron else full_view(messages, seen, first, attaching=False)
+    return watch(observer, run, view, messages, owns_run=True)

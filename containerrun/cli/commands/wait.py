@@ -1,0 +1,18 @@
+import click
+
+from containerrun.cli import options
+from containerrun.cli.messages import Messages
+from containerrun.cli.plain_view import View
+from containerrun.cli.selection import select_run
+from containerrun.cli.watch import watch
+from containerrun.driver.observe import Observer
+
+
+@click.command("wait", epilog=options.example("wait codegpt && ./evaluate.sh"))
+@options.run_argument
+@options.common
+def command(run: str | None) -> int:
+    """Wait for RUN to end, and exit with its outcome, as `up` does."""
+    observer, messages = Observer(), Messages()
+    first = observer.status(select_run(run, observer))
+    return watch(observer, first.run, View(messages, len(first.history.events)), messages, may_stop=False)

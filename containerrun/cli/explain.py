@@ -1,0 +1,139 @@
+"""A run's status and events, in words."""
+
+import os
+import time
+from shlex import join
+
+from containerrun.config.file import find_config
+from containerrun.record import events
+from containerrun.record.diagnosis import node_name, relevant_lines
+from containerrun.record.events import Event
+from containerrun.record.history import Failure
+from containerrun.record.layout import BUILD, RunDir
+from containerrun.record.logs import read_end, screen_lines
+from containerrun.record.progress import stage_offsets
+from containerrun.record.status import Status
+from containerrun.text import duration
+
+
+def elapsed(status: Status) -> float:
+    started, ended = status.history.started_at, status.history.ended_at or status.ended_at
+    return max(0.0, (events.seconds_of(ended) if ended else time.time()) - events.seconds_of(started)) if started else 0
+
+
+def step_text(status: Status) -> str:
+    progress = status.progress or {}
+    return "/".join(str(progress[name]) for name in ("step", "total") if progress.get(name) is not None)
+
+
+def _progress_text(status: Status) -> str:
+    progress, parts = status.progress or {}, [f"step {step}" for step in [step_text(status)] if step]
+    parts += [
+        f"{name.replace('_', ' ')} {progress[name]:.4f}"
+        for name in ("loss", "val_loss")
+        if progress.get(name) is not None
+    ]
+    parts += [f"{duration(eta)} to go" for eta in [status.eta_seconds] if eta is not None]
+    return ", ".join(parts)
+
+
+def resume_command(run: RunDir) -> str:
+    plan = run.plan
+    words = ["containerrun", "up", plan.name, "--resume"]
+    tag = plan.tag
+    if plan.node_rank is not None:
+        tag = (tag or "").removesuffix(f"node{plan.node_rank}").removesuffix("-")
+        words += ["--node-rank", str(plan.node_rank)]
+    words += ["--tag", tag] if tag else []
+    return join(words + (["-c", plan.file] if str(find_config(None)) != plan.file else []))
+
+
+def last_gpu_sample(run: RunDir, node: int) -> list[str]:
+    """Each GPU's latest row of the node's metrics file."""
+    rows = [line.split(", ") for line in screen_lines(read_end(run.gpu_metrics(node), 1 << 13))[1:]]
+    latest = {row[1]: row for row in rows if len(row) == 8 and row[1].isdecimal()}
+    return [
+        f"GPU {index}: {use} used, {memory} of {total}, {power}, {temperature} C"
+        for _, index, _, use, memory, total, power, temperature in sorted(latest.values(), key=lambda row: int(row[1]))
+    ]
+
+
+def _log_lines(status: Status, failure: Failure) -> list[str]:
+    stage = failure.stage or BUILD
+    offsets = stage_offsets(status.history, stage) if stage in status.history.stages else {}
+    start = offsets.get(failure.rank, 0) if failure.rank is not None else 0
+    return relevant_lines(status.run.path / str(failure.log), start, 20 if stage == BUILD else 10)
+
+
+def event_text(run: RunDir, event: Event) -> str | None:
+    """What someone who is watching should be told of an event, if anything."""
+    match event:
+        case {"event": "submitted"}:
+            return f"submitted Slurm job {event['job']}"
+        case {"event": "requeued"}:
+            return f"{event['reason']}; it continues when job {event['job']} starts again"
+        case {"event": "stage_started", "stage": stage}:
+            what = (
+                "building"
+                if stage == BUILD
+                else f"starting stage {stage}"
+                if run.plan.pipeline
+                else "starting the ranks"
+            )
+            return what + (f", from {event['checkpoint']}" if event["checkpoint"] else "")
+        case {"event": "stage_ended", "cached": True}:
+            return "the build is cached"
+        case {"event": "attempt_ended", "retry_in": delay}:
+            return f"{event['failure']['message']}; retrying in {duration(delay)}"
+        case {"event": "unreachable"}:
+            return f"{node_name(run, event['node'])} cannot be reached; reconnecting"
+        case {"event": "reachable"}:
+            return f"{node_name(run, event['node'])} can be reached again"
+        case {"event": "warning"}:
+            return f"warning: {event['message']}"
+        case {"event": "note"}:
+            return str(event["message"])
+    return None
+
+
+def hook_problem(status: Status) -> str | None:
+    ends = status.history.of_kind("hook_ended") if status.history.hook_started else []
+    return f"{ends[-1]['problem']}: see {status.run.hook_log}" if ends and ends[-1]["problem"] else None
+
+
+def explain(status: Status) -> str:
+    """One screen: how the run is going or how it ended. A failure ends with its last lines and the log's path."""
+    run, history, failure = status.run, status.history, status.failure
+    headline = f"{run.label} {'is ' if status.is_live or status.state == 'lost' else ''}{status.state}"
+    headline += f" {'for' if status.is_live else 'after'} {duration(elapsed(status))}"
+    rows = [("reason", status.reason), ("stage", history.stage if run.plan.pipeline else None)]
+    rows += [
+        (
+            "unreachable",
+            ", ".join(node_name(run, node) for node in sorted(history.unreachable)) if status.is_live else "",
+        )
+    ]
+    rows += [("attempt", str(history.attempt) if history.attempt > 1 else None), ("Slurm job", history.slurm_job)]
+    rows += [("progress", _progress_text(status)), ("checkpoint", (history.checkpoint or {}).get("path"))]
+    if (silent := status.silent_seconds) and silent > 10:
+        rows.append(("silent for", duration(silent)))
+    if status.is_live and history.verdict and history.verdict.failure:
+        rows.append(("last failure", history.verdict.failure.message))
+    if status.state == "succeeded" and (run.plan.config.promote_if or run.plan.uses_previous_checkpoint):
+        refusals = history.of_kind("not_promoted")
+        rows.append(("promoted", f"no: {refusals[-1]['reason']}" if refusals else "yes"))
+    if status.state != "succeeded":
+        sample = last_gpu_sample(run, (failure and failure.node) or run.plan.nodes[0])
+        rows += [("" if number else "last sample", line) for number, line in enumerate(sample)]
+    rows += [("warning", event["message"]) for event in history.of_kind("warning")[-3:]]
+    rows += [("hook", hook_problem(status)), ("run directory", str(run.path))]
+    if not status.is_live and status.state != "succeeded" and not (failure and failure.kind == "nan"):
+        rows.append(("to continue", resume_command(run)))
+    lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]
+    if failure:
+        lines += ["", failure.message + "."]
+        lines += [f"hint: {failure.hint}"] if failure.hint else []
+        if failure.log:
+            lines += [f"  | {line}" for line in _log_lines(status, failure)] or ["  (it printed nothing)"]
+            lines.append(f"log: {os.path.join(run.path, failure.log)}")
+    return "\n".join(lines)

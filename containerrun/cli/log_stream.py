@@ -1,0 +1,61 @@
+"""A run's logs as one stream: one file's bytes as written, or several files' lines with a prefix."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from containerrun.record.history import History
+from containerrun.record.layout import BUILD, RunDir
+from containerrun.record.logs import Follower, start_of_last_lines
+
+
+class LogStream:
+    """With no `ranks`, it is each stage's first rank; with `every_rank`, all of them."""
+
+    def __init__(self, run: RunDir, ranks: Sequence[int] = (), *, every_rank: bool = False) -> None:
+        self._run, self._ranks, self._every_rank = run, ranks, every_rank
+        self._followers: dict[Path, tuple[Follower, bytes]] = {}
+        self._stages: set[str] = set()
+
+    def ranks_in(self, stage: str) -> list[int]:
+        plan = self._run.plan
+        return [0] if stage == BUILD else sorted({*plan.ranks_of(plan.stage(stage)), *self._run.logged_ranks(stage)})
+
+    def add(self, stage: str, tail: int | None = None, offsets: dict[int, int] | None = None) -> None:
+        self._stages.add(stage)
+        have = self.ranks_in(stage)
+        ranks = (
+            have if self._every_rank or stage == BUILD else [rank for rank in self._ranks or have[:1] if rank in have]
+        )
+        for rank in ranks:
+            path = self._run.rank_log(stage, rank)
+            start = (offsets or {}).get(rank, 0) if tail is None else start_of_last_lines(path, tail)
+            prefixed = stage != BUILD and (self._every_rank or len(self._ranks) > 1)
+            self._followers[path] = Follower(path, start), f"[rank {rank}] ".encode() if prefixed else b""
+
+    def follow_into_later_stages(self, history: History) -> None:
+        """Add the foreground stages that have started since the ones being read."""
+        names = [stage.name for stage in self._run.plan.stages if not stage.background]
+        first = min((names.index(name) for name in self._stages if name in names), default=0)
+        for name in names[first:]:
+            if name in history.stages and name not in self._stages:
+                self.add(name)
+
+    def read(self, *, final: bool) -> Iterator[bytes]:
+        """What is new. If `final`, that includes last lines that have no newline."""
+        for follower, prefix in self._followers.values():
+            while data := follower.read():
+                yield self._prefixed(prefix, follower.whole_lines(data)) if prefix else data
+            if final and prefix:
+                yield self._prefixed(prefix, follower.whole_lines(b"", final=True))
+
+    @staticmethod
+    def _prefixed(prefix: bytes, lines: bytes) -> bytes:
+        return prefix + lines.removesuffix(b"\n").replace(b"\n", b"\n" + prefix) + b"\n" if lines else b""
+
+
+def current_stage(run: RunDir, history: History) -> str:
+    """The stage that failed, or else the foreground stage that started last."""
+    failure = history.outcome and history.outcome.failure
+    foreground = [stage.name for stage in run.plan.stages if not stage.background] or [run.plan.stages[0].name]
+    started = [name for name in foreground if name in history.stages]
+    return (failure and failure.stage) or (started[-1] if started else foreground[0])

@@ -1,0 +1,96 @@
+"""The `containerrun` command, and the one place where errors become messages and exit codes."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from containerrun import errors
+from containerrun.text import printable, suggestion
+
+# Here, so that --help imports none of the commands.
+COMMANDS = {
+    "init": "Write a runs.toml to start from.",
+    "plan": "Show all that `up` would check and do.",
+    "up": "Check, build, start and watch a run.",
+    "ps": "List the live runs.",
+    "status": "Say how a run is going, or why it ended.",
+    "logs": "Print a rank's log.",
+    "attach": "Watch a run.",
+    "wait": "Wait for a run to end.",
+    "down": "Stop a run.",
+    "shell": "Open a fresh container just like a run's.",
+    "exec": "Run a command inside a live run.",
+    "metrics": "Sum up a run's GPU use and loss.",
+    "report": "Write one HTML file with plots.",
+    "schedule": "Have cron start a run.",
+    "prune": "Remove old runs and checkpoints.",
+    "doctor": "Check this machine and the run's hosts.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {cmd_name!r}. {suggestion(cmd_name, COMMANDS)}")
+        command: click.Command = importlib.import_module(f"containerrun.cli.commands.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="\b\nExample:\n  containerrun init demo && containerrun up demo",
+)
+@click.option("-c", "--config", metavar="FILE", help="Default: $CONTAINERRUN_CONFIG, or the nearest runs.toml upwards.")
+@click.option("--debug", is_flag=True, help="Show a traceback with an error.")
+@click.version_option(package_name="containerrun")
+def cli(config: str | None, debug: bool) -> None:
+    """Start a training run from runs.toml, watch it, and tell the truth about how it ended."""
+
+
+def _fail(message: str, code: int) -> int:
+    if "--debug" in sys.argv[: sys.argv.index("--") if "--" in sys.argv else None]:
+        import traceback
+
+        traceback.print_exc()
+    print(f"containerrun: {printable(message)}", file=sys.stderr)
+    return code
+
+
+def _run() -> int:
+    try:
+        code = cli.main(prog_name="containerrun", standalone_mode=False)
+        sys.stdout.flush()
+        return code if isinstance(code, int) else 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return errors.STOPPED
+    except errors.Error as error:
+        return _fail(str(error), error.code)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except OSError as error:
+        return _fail(f"{error.filename or 'a system call failed'}: {error.strerror or error}", errors.FAILED)
+    except Exception as error:
+        return _fail(f"this is a bug: {error!r}. Please report it, with the output of --debug.", errors.FAILED)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")  # cron's locale may be ASCII
+    sys.exit(_run())

@@ -1,0 +1,127 @@
+"""Options and arguments that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from containerrun.config import kinds
+from containerrun.config.file import find_config, require_config
+from containerrun.errors import Error
+from containerrun.plan.model import Identity, Request
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _remember_config(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value:
+        ctx.find_root().params["config"] = value
+
+
+def example(*lines: str) -> str:
+    """An epilog for --help."""
+    return "\b\nExample:\n" + "\n".join(f"  containerrun {line}" for line in lines)
+
+
+def common(function: F) -> F:
+    """-c and --debug are taken after the command as well as before it."""
+    config = click.option(
+        "-c",
+        "--config",
+        metavar="FILE",
+        expose_value=False,
+        is_eager=True,
+        callback=_remember_config,
+        help="The runs.toml to use.",
+    )
+    return config(
+        click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback with an error.")(function)
+    )
+
+
+def _given_config() -> str | None:
+    given: str | None = click.get_current_context().find_root().params.get("config")
+    return given
+
+
+def config_file() -> Path:
+    return require_config(_given_config())
+
+
+def optional_config_file() -> Path | None:
+    return find_config(_given_config())
+
+
+def name_argument(function: F) -> F:
+    """NAME: a run in runs.toml."""
+    return click.argument("name")(function)
+
+
+def run_argument(function: F) -> F:
+    """[RUN]: a run that has been started."""
+    return click.argument("run", required=False)(function)
+
+
+def json_option(function: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
+
+
+def setting_options(function: F) -> F:
+    return _all(
+        click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Override a key or a param."),
+        click.option("--tag", help="Make it a separate run of that name, with its own links and history."),
+    )(function)
+
+
+def _duration(_: click.Context, __: click.Parameter, value: str | None) -> float | None:
+    try:
+        return None if value is None else kinds.duration(value)
+    except Error as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def start_options(function: F) -> F:
+    """What `up` takes, and so `plan` too."""
+    return _all(
+        name_argument,
+        click.argument("args", nargs=-1, metavar="[-- ARGS...]"),
+        click.option("-d", "--detach", is_flag=True, help="Return once the ranks have started, or the job is queued."),
+        setting_options,
+        click.option("--resume", is_flag=True, help="Continue the latest run in its own directory."),
+        click.option("--from-checkpoint", metavar="PATH", help="Start a new run that continues from this checkpoint."),
+        click.option("--if-changed", is_flag=True, help="Skip if nothing has changed since the last success."),
+        click.option("--wait-gpus", metavar="DURATION", callback=_duration, help="Queue this long for busy GPUs."),
+        click.option("--allow-busy-gpus", is_flag=True, help="Share GPUs that are in use."),
+        click.option("--cron", is_flag=True, help="--if-changed --wait-gpus 1h, silent unless something fails."),
+        click.option("--node-rank", metavar="K", type=int, help="Start only this node's share of the run."),
+        common,
+    )(function)
+
+
+def request_of(
+    name: str,
+    overrides: tuple[str, ...] = (),
+    tag: str | None = None,
+    args: tuple[str, ...] = (),
+    node_rank: int | None = None,
+    from_checkpoint: str | None = None,
+) -> Request:
+    name, colon, own_tag = name.partition(":")
+    tag = tag if tag is not None else own_tag if colon else None
+    if node_rank is not None:
+        tag = f"{tag}-node{node_rank}" if tag else f"node{node_rank}"
+    checkpoint = os.path.expanduser(from_checkpoint or "")
+    # Through a link such as `latest`, the path would soon mean the new run.
+    checkpoint = checkpoint and os.path.realpath(checkpoint)
+    return Request(Identity(str(config_file()), name, tag), overrides, args, node_rank, checkpoint)

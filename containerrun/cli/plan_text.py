@@ -1,0 +1,84 @@
+"""A plan, for people."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+from containerrun.config.placeholders import as_text
+from containerrun.text import counted
+
+Json = dict[str, Any]
+_MOST_COMMANDS = 16
+
+
+def _line(argv: list[str]) -> str:
+    """Shell-quoted, except for names that are filled in later."""
+    return " ".join(word if re.fullmatch(r"(\$\{\w+\}|[\w@%+=:,./-])+", word) else shlex.quote(word) for word in argv)
+
+
+def _arithmetic(plan: Json) -> list[str]:
+    values = plan["values"]
+    lines = [
+        f"{split}: {counted(data['tokens'], 'token')} in {counted(data['shards'], 'shard')} ({data['pattern']})"
+        for split, data in plan["data"].items()
+    ]
+    for name, left, sign, right in (
+        ("steps_per_epoch", "train_tokens", "//", "total_batch_size"),
+        ("max_steps", "steps_per_epoch", "x", "epochs"),
+    ):
+        if values.get(name) is not None and name not in plan["params"]:
+            lines.append(f"{name} = {left} {sign} {right} = {values[left]} {sign} {values[right]} = {values[name]}")
+    return lines
+
+
+def _container(container: Json | list[str] | None) -> list[str]:
+    if not isinstance(container, dict):
+        return [f"container: {_line(container)}"] if container else []
+    mounts = [f"{one['Source']}:{one['Target']}{':ro' * one['ReadOnly']}" for one in container["mounts"]]
+    shown = {name: value for name, value in container.items() if name not in ("image", "mounts", "entrypoint")}
+    settings = " ".join(
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in shown.items()
+    )
+    return [f"container: {settings}", *(f"mount: {mount}" for mount in mounts)]
+
+
+def _abridged(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_COMMANDS:
+        return lines
+    return [*lines[:2], f"... {len(lines) - 3} more, which --json lists", lines[-1]]
+
+
+def _stage(stage: Json) -> tuple[str, list[str]]:
+    traits = [f"launcher {stage['launcher']}", f"runtime {stage['runtime']}"]
+    traits += [f"gpus {stage['gpus']}"] if stage["gpus"] else []
+    traits += ["in the background"] if stage["background"] else []
+    traits += [f"after {', '.join(stage['wait_for'])}"] if stage["wait_for"] else []
+    lines = [f"image: {stage['image']} ({stage['image_id'] or 'fetched if it is missing'})"] if stage["image"] else []
+    lines += _container(stage["container"])
+    lines += [f"env: {name}={value}" for name, value in stage["env"].items()]
+    lines += _abridged([f"launcher: {_line(argv)} WORKER" for argv in stage["launcher_commands"]])
+    lines += _abridged(
+        [f"rank {rank}: {_line(argv)}" for rank, argv in zip(stage["ranks"], stage["commands"], strict=True)]
+    )
+    return f"Stage {stage['name']} ({', '.join(traits)})", lines
+
+
+def plan_text(plan: Json) -> str:
+    values = plan["values"]
+    run = [f"workspace: {plan['workspace']}", f"run directory: {plan['run_root']}/${{run_id}}"]
+    run += [f"resumes: {plan['resumes']}"] if plan["resumes"] else []
+    run += [f"nodes: {values['nodes']} {' '.join(plan['hosts'])}".strip(), f"world size: {values['world_size']}"]
+    run += [f"GPU {gpu['number']}: {gpu['name']} ({gpu['uuid']})" for gpu in plan["gpus"]]
+    changes = plan["changes"] or ["nothing, so --if-changed would skip this run"]
+    sections = [
+        (f"Run {plan['name']}{':' + plan['tag'] if plan['tag'] else ''}, from {plan['file']}", run),
+        ("Data", _arithmetic(plan)),
+        ("Params", [f"{name} = {as_text(values.get(name))}" for name in plan["params"]]),
+        ("Build", [_line(plan["build"])] if plan["build"] else []),
+        *map(_stage, plan["stages"]),
+        ("Batch script", (plan["batch_script"] or "").splitlines()),
+        (f"Changed since {plan['last_success']} succeeded", changes if plan["last_success"] else []),
+        ("Not checked", plan["unchecked"]),
+    ]
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections if lines)

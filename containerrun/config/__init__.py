@@ -1,0 +1,1 @@
+"""runs.toml: its keys, loading and merging, and placeholders."""

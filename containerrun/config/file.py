@@ -1,0 +1,95 @@
+"""Finding runs.toml, and reading it as editors save it."""
+
+import codecs
+import math
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from containerrun import limits
+from containerrun.errors import Error
+
+
+def find_config(given: str | None) -> Path | None:
+    """`-c FILE`, $CONTAINERRUN_CONFIG, or the nearest runs.toml upwards."""
+    if given := given or os.environ.get("CONTAINERRUN_CONFIG"):
+        path = Path(os.path.abspath(os.path.expanduser(given)))
+        path = path / "runs.toml" if path.is_dir() else path
+        return path.parent.resolve() / path.name
+    here = Path.cwd()
+    return next((folder / "runs.toml" for folder in (here, *here.parents) if (folder / "runs.toml").is_file()), None)
+
+
+def require_config(given: str | None) -> Path:
+    if (file := find_config(given)) is None:
+        raise Error("no runs.toml in this folder or above it. Name one with -c FILE, or run `containerrun init`.")
+    return file
+
+
+def read_text(path: Path) -> str:
+    """A small text file, whatever its byte-order mark and line endings."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limits.CONFIG_BYTES + 1)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if len(raw) > limits.CONFIG_BYTES:
+        raise Error(f"{path} is over {limits.CONFIG_BYTES:,} bytes. Is it the right file?")
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise Error(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise Error(f"{path} holds NUL bytes. Save the file as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError on bad TOML."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        parsed: dict[str, Any] = _plain(tomllib.loads(text), "")
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return parsed
+
+
+def _plain(value: Any, key: str) -> Any:
+    """The value in types that JSON can store."""
+    if isinstance(value, dict):
+        return {name: _plain(item, f"{key}.{name}" if key else name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, key) for item in value]
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError(f"{key} holds a NUL character, which no program can be given")
+    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value)
+
+
+_CAUSES = (
+    ("[\u2018\u2019\u201c\u201d]", "It has curly quotes: use straight ones."),
+    ("[\u00a0\u200b\u202f\u3000]", "It has a non-breaking or invisible space: type a plain one."),
+    (r"\\", "In double quotes a backslash starts an escape: use single quotes ('...' or '''...''')."),
+    (r"=\s*(True|False)\b", "TOML writes true and false in lower case."),
+    (r"=\s*[^\s\"'\[{]", 'Text needs quotes, as in key = "text", and a list needs brackets.'),
+)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return parse_toml(text)
+    except ValueError as error:
+        if not (place := re.search(r" \(at line (\d+), column \d+\)", str(error))):
+            raise Error(f"{path}: {error}.") from None
+        what, line = str(error)[: place.start()], text.split("\n")[int(place[1]) - 1]
+        cause = next((cause for pattern, cause in _CAUSES if re.search(pattern, line)), "")
+        cause = "It is set twice: remove one." if re.search("overwrite|twice", what) else cause
+        raise Error(f"{path}, line {place[1]}: {what}. {cause}".strip() + f"\n    {line[:200]}") from None

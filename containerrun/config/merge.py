@@ -1,0 +1,170 @@
+"""One run's table: [defaults], `extends` and `--set` laid over each other, and stages laid over the run."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from containerrun import limits
+from containerrun.config.file import parse_toml, read_config
+from containerrun.config.schema import Run, Stage, Work, keys
+from containerrun.errors import Error, Findings
+from containerrun.text import suggestion
+
+Table = dict[str, Any]
+_ALTERNATIVES = {"command": "shell", "shell": "command", "image": "dockerfile", "dockerfile": "image"}
+_SUBTABLES = {name: key.kind for name, key in keys(Run).items() if isinstance(key.kind, type)}
+_FREE_TABLES = ("env", "params", "options")
+
+
+def merge(under: Table, over: Table, *, ours: bool = True) -> Table:
+    """Tables merge, other values replace, and `false` drops a table. In `ours`, the keys are the schema's."""
+    merged = dict(under)
+    for name, value in over.items():
+        if ours and name in _ALTERNATIVES and _ALTERNATIVES[name] not in over:
+            merged.pop(_ALTERNATIVES[name], None)
+        below = merged.get(name)
+        if value is False and (isinstance(below, dict) or (ours and (name in _SUBTABLES or name in _FREE_TABLES))):
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(below, dict):
+            merged[name] = merge(below, value, ours=ours and name not in _FREE_TABLES)
+        else:
+            merged[name] = value
+    return merged
+
+
+def _homes(name: str) -> list[str]:
+    return [f"{table}.{name}" for table, kind in _SUBTABLES.items() if kind is not Stage and name in keys(kind)]
+
+
+def _unknown_keys(table: Any, kind: type[Struct], where: str) -> Iterator[str]:
+    for name, value in table.items() if isinstance(table, dict) else ():
+        if name not in keys(kind):
+            if kind is not Run and name in keys(Run):
+                fix = "It belongs to the run: move it above this table's heading."
+            elif kind is Run and _homes(name):
+                fix = f"Did you mean {_homes(name)[0]}?"
+            else:
+                fix = suggestion(name.replace("-", "_"), keys(kind), "Remove it, or put it under [params].")
+            yield f"unknown key {where}{name}. {fix}"
+        elif isinstance(inner := keys(kind)[name].kind, type):
+            for item in value if isinstance(value, list) else [value]:
+                yield from _unknown_keys(item, inner, f"{where}{name}.")
+
+
+def read_runs(file: Path, findings: Findings) -> tuple[Table, dict[str, Table]]:
+    """The file's defaults and its runs."""
+    document = read_config(file)
+    defaults, runs = document.get("defaults", {}), document.get("runs", {})
+    for name in document.keys() - {"defaults", "runs"}:
+        fix = suggestion(name, ["defaults", "runs"], "Keys go under [runs.NAME] or [defaults].")
+        findings.add(f"{file}: unknown key {name}. {fix}")
+    if not isinstance(runs, dict) or not all(isinstance(table, dict) for table in (defaults, *runs.values())):
+        raise Error(f"{file}: each run needs a heading of its own, such as [runs.train], and defaults [defaults].")
+    for where, table in {"defaults.": defaults, **{f"runs.{name}.": run for name, run in runs.items()}}.items():
+        for problem in _unknown_keys(table, Run, where):
+            findings.add(f"{file}: {problem}")
+    return defaults, runs
+
+
+def load_run(file: Path, name: str, overrides: Sequence[str], findings: Findings) -> Table:
+    defaults, runs = read_runs(file, findings)
+    chain: list[str] = []
+    following: Any = name
+    while following:
+        if not isinstance(following, str) or following not in runs:
+            fix = suggestion(str(following), runs, f"It has: {', '.join(runs) or 'none; add [runs.NAME]'}.")
+            asker = f"runs.{chain[-1]}.extends: " if chain else ""
+            findings.add(f"{asker}{file} has no run named {following}. {fix}")
+            findings.refuse()
+        if following in chain:
+            raise Error(f"{file}: extends goes in a circle: {' -> '.join([*chain, following])}. Remove one of them.")
+        if len(chain) > limits.EXTENDS_DEPTH:
+            raise Error(f"{file}: runs.{name}.extends is over {limits.EXTENDS_DEPTH} runs deep. Shorten the chain.")
+        chain.append(following)
+        following = runs[following].get("extends")
+    table = merge({}, defaults)
+    for ancestor in reversed(chain):
+        table = merge(table, runs[ancestor])
+    for override in overrides:
+        with findings.collect(f"--set {override.partition('=')[0]}: "):
+            table = _apply(table, override)
+    return table
+
+
+def _typed(text: str) -> Any:
+    # Inside brackets a comment is an error, so "1 # one" stays text.
+    try:
+        values = parse_toml(f"value = [{text}]")["value"]
+    except ValueError:
+        return text
+    whole = len(values) == 1 and text == text.strip().rstrip(",") and "\n" not in text
+    return values[0] if whole and (not isinstance(values[0], str) or text[0] in "'\"") else text
+
+
+def _apply(table: Table, override: str) -> Table:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise Error("write it as KEY=VALUE.")
+    key, value = key.strip(), _typed(text)
+    params = table["params"] if isinstance(table.get("params"), dict) else {}
+    path = ["params", key] if key in params else key.split(".")
+    if path[-2:-1] == ["env"] and not isinstance(value, str):
+        value = text
+    if path[0] not in keys(Run):
+        fix = suggestion(key, [*params, *keys(Run)], f"To add a param, write --set params.{key}=...")
+        raise Error(f"no such key or param. {f'Did you mean {_homes(key)[0]}?' if _homes(key) else fix}")
+    if path[0] == "extends":
+        raise Error("extends can be set only in the file.")
+    if path[0] == "stages" and len(path) > 2:
+        stages = stage_list(table)
+        names = [str(stage.get("name")) for stage in stages]
+        if path[1] not in names:
+            raise Error(f"no such stage. {suggestion(path[1], names, 'Write stages.NAME.KEY.')}")
+        changed = [_set(stage, path[2:], value, Stage) if stage.get("name") == path[1] else stage for stage in stages]
+        return {**table, "stages": changed}
+    return _set(table, path, value, Run)
+
+
+def _set(table: Table, path: list[str], value: Any, kind: type[Struct]) -> Table:
+    for name in reversed(path):
+        value = {name: value}
+    for problem in _unknown_keys(value, kind, ""):
+        raise Error(problem)
+    return merge(table, value)
+
+
+def stage_list(table: Table) -> list[Table]:
+    stages = table.get("stages", [])
+    if not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
+        raise Error("stages: give each stage a heading with double brackets, [[runs.NAME.stages]].")
+    return stages
+
+
+def stage_tables(table: Table) -> list[Table]:
+    """Each stage with the run's keys under its own. A run without stages is one stage."""
+    inherited = {name: value for name, value in table.items() if name in keys(Work)}
+    if not (stages := stage_list(table)):
+        return [inherited]
+    inherited.setdefault("launcher", "per-node")
+    # The run's timeout covers all its stages together.
+    inherited.pop("timeout", None)
+    merged = []
+    for stage in stages:
+        under = dict(inherited)
+        launcher = stage.get("launcher", under["launcher"])
+        unwanted = ["gpus", "ranks_per_node"] if stage.get("background") in (True, "true") else []
+        unwanted += ["ranks_per_node"] if "gpus" in stage else []
+        unwanted += ["launcher_args"] if launcher not in ("torchrun", "accelerate") else []
+        # The run's checkpoints are the trainer's, not those of the chores around it.
+        if launcher in ("per-node", "once") and not (stage is stages[-1] and _only_chores(stages, inherited)):
+            unwanted += ["checkpoint_glob", "resume_args"]
+        for name in unwanted:
+            under.pop(name, None)
+        merged.append(merge(under, stage))
+    return merged
+
+
+def _only_chores(stages: list[Table], inherited: Table) -> bool:
+    return all(stage.get("launcher", inherited["launcher"]) in ("per-node", "once") for stage in stages)

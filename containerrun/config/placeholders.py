@@ -1,0 +1,252 @@
+"""`${...}`: finding placeholders in text, and working out their values."""
+
+import ast
+import json
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from containerrun import limits
+from containerrun.errors import Error
+from containerrun.text import suggestion
+
+_PLACEHOLDER = re.compile(r"""\$\$\{|\$\{((?:[^}'"]|'[^']*'|"[^"]*")*)\}|\$\{""")
+_NUMBER = re.compile(r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
+
+
+class Late(str):
+    """Text with a `${name}` still in it, because that value is not known yet."""
+
+
+class Expression(str):
+    """What stands between `${` and `}`."""
+
+
+class Unusable(Error):
+    """An error that already names the key or param at fault."""
+
+
+class _NotYet(Exception):
+    pass
+
+
+class _Unset:
+    def __init__(self, name: str) -> None:
+        self.error = Error(f"{name} is not set in the environment. Set it, or write ${{env.{name} or 'default'}}.")
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def pieces(template: str) -> Iterator[str]:
+    """The template's literal text and its Expressions, in order."""
+    position = 0
+    for match in _PLACEHOLDER.finditer(template):
+        if match.start() > position:
+            yield template[position : match.start()]
+        if match[0] == "${":
+            raise Error(f"{template[match.start() :][:40]!r} is never closed. Add the }}, or write $${{ for a literal.")
+        yield Expression("'${'") if match[1] is None else Expression(match[1].strip())
+        position = match.end()
+    if position < len(template):
+        yield template[position:]
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e18:
+        return str(int(value))
+    if isinstance(value, list):
+        return ",".join(map(as_text, value))
+    return "" if value is None else str(value)
+
+
+def plain(values: dict[str, Any]) -> dict[str, Any]:
+    """The values as they are after being stored: Late text becomes ordinary text."""
+    return dict(json.loads(json.dumps(values)))
+
+
+def as_number(value: Any) -> Any:
+    """A number typed in quotes, or read from the environment, as that number; anything else as it is."""
+    if isinstance(value, _Unset):
+        raise value.error
+    if isinstance(value, str) and len(value) < 64 and _NUMBER.fullmatch(value.strip()):
+        digits = value.strip().replace("_", "")
+        return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+    return value
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def apply(left: Any, right: Any) -> Any:
+        a, b = as_number(left), as_number(right)
+        if not (isinstance(a, int | float) and isinstance(b, int | float)):
+            if operation is operator.add:
+                return as_text(left) + as_text(right)
+            raise TypeError(f"{b if isinstance(a, int | float) else a!r} is not a number")
+        if (operation is operator.pow and abs(b) > 1024) or abs(result := operation(a, b)) > 1e100:
+            raise OverflowError("the result is too large")
+        return result
+
+    return apply
+
+
+def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: function(*map(as_number, values))
+
+
+_ARITHMETIC = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+}
+_OTHERS: dict[type, Callable[..., Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    **{node: _arithmetic(function) for node, function in _ARITHMETIC.items()},
+    **{node: _on_numbers(function) for node, function in _OTHERS.items()},
+    ast.Not: operator.not_,
+}
+_PLAIN_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "int": int, "abs": abs, "ceil": math.ceil}
+_FUNCTIONS = {name: _on_numbers(function) for name, function in _PLAIN_FUNCTIONS.items()}
+_CONSTANTS = {"true": True, "false": False}
+_SYNTAX = (ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Constant, ast.Name, ast.Attribute)
+
+
+@lru_cache(maxsize=1024)
+def _parse(source: str) -> tuple[ast.expr, list[str], list[str]]:
+    """The expression's tree, and the names and environment variables that it uses."""
+    if len(source) > limits.EXPRESSION_CHARACTERS:
+        raise Error(f"an expression is over {limits.EXPRESSION_CHARACTERS:,} characters. Split it into params.")
+    try:
+        tree = ast.parse(f"({source})", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        fix = "It holds a name or an expression, such as ${env.NAME or 'default'}."
+        fix = "Use straight quotes." if re.search("[\u2018\u2019\u201c\u201d]", source) else fix
+        raise Error(f"cannot read ${{{source}}}. {fix}") from None
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr)]
+    owners = [node.value for node in nodes if isinstance(node, ast.Attribute)]
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    if not (
+        all(isinstance(node, _SYNTAX) for node in nodes)
+        and all(isinstance(node, ast.Name) and node.id == "env" for node in owners)
+        and all(isinstance(node, ast.Name) and node.id in _FUNCTIONS for node in called)
+    ):
+        raise Error(
+            f"${{{source}}} may use only bare names, env.NAME, quoted text, arithmetic, comparisons, or, if, "
+            f"and the functions {', '.join(_FUNCTIONS)}."
+        )
+    names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in owners + called]
+    return tree, names, [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+
+
+class Scope:
+    """The names that placeholders may use. Each is worked out once, when it is first needed.
+
+    A built-in may be a function of no arguments. `used_environment` gathers the variables that were read.
+    """
+
+    def __init__(self, params: Mapping[str, Any], builtins: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+        self.params = params
+        self.builtins = builtins
+        self.environment = environment
+        self.used_environment: dict[str, str | None] = {}
+        self._values: dict[str, Any] = {}
+        self._pending: list[str] = []
+
+    def names(self) -> list[str]:
+        return list({**self.builtins, **self.params})
+
+    def __getitem__(self, name: str) -> Any:
+        # A param shadows a built-in name, but may itself be written in terms of that built-in.
+        is_param = name in self.params and not (name in self.builtins and self._pending[-1:] == [f"params.{name}"])
+        key = f"params.{name}" if is_param else name
+        if key not in self._values:
+            if key in self._pending:
+                circle = " -> ".join([*self._pending[self._pending.index(key) :], key])
+                raise Unusable(f"{key} depends on itself: {circle}. Give one of them a plain value.")
+            if len(self._pending) > limits.PLACEHOLDER_DEPTH:
+                raise Unusable(f"{self._pending[0]}: params are nested over {limits.PLACEHOLDER_DEPTH} deep.")
+            self._pending.append(key)
+            try:
+                found = self.fill(self.params[name], key) if is_param else self.builtins[name]
+                self._values[key] = found() if callable(found) else found
+            finally:
+                self._pending.pop()
+        return self._values[key]
+
+    def fill(self, value: Any, key: str) -> Any:
+        """The value of `key` with its placeholders filled in. One placeholder alone keeps its type."""
+        if isinstance(value, list):
+            return [self.fill(item, key) for item in value]
+        if isinstance(value, dict):
+            return {name: self.fill(item, f"{key}.{name}") for name, item in value.items()}
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        try:
+            parts = [self.evaluate(piece) if isinstance(piece, Expression) else piece for piece in pieces(value)]
+            if sum(len(as_text(part)) for part in parts) > limits.VALUE_BYTES:
+                raise Error(f"the value is over {limits.VALUE_BYTES:,} characters. Put it in a file.")
+        except Unusable:
+            raise
+        except Error as error:
+            raise Unusable(f"{key}: {error}") from None
+        if len(parts) == 1:
+            return parts[0]
+        text = "".join(map(as_text, parts))
+        return Late(text) if any(isinstance(part, Late) for part in parts) else text
+
+    def text(self, template: str, key: str) -> str:
+        return as_text(self.fill(template, key))
+
+    def evaluate(self, source: str) -> Any:
+        if source in self.params or source in self.builtins:
+            return self[source]
+        import simpleeval
+
+        tree, names, variables = _parse(source)
+        self.used_environment |= {variable: self.environment.get(variable) for variable in variables}
+        for name in names:
+            if name not in self.params and name not in self.builtins and name not in _CONSTANTS:
+                otherwise = f"Add it to [params], or write env.{name} for an environment variable."
+                raise Error(f"unknown name {name} in ${{{source}}}. {suggestion(name, self.names(), otherwise)}")
+        evaluator = simpleeval.SimpleEval(_OPERATORS, _FUNCTIONS, self._name)
+        evaluator.nodes[ast.Attribute] = self._variable
+        try:
+            result = evaluator.eval(source, ast.Expr(tree))
+        except _NotYet:
+            return Late(f"${{{source}}}")
+        except (simpleeval.InvalidExpression, ArithmeticError, TypeError, ValueError, RecursionError) as error:
+            raise Error(f"cannot work out ${{{source}}}: {error}.") from None
+        if isinstance(result, _Unset):
+            raise result.error
+        if not isinstance(result, str | int | float | list | None):
+            raise Error(f"${{{source}}} gives neither text nor a number.")
+        return int(result) if isinstance(result, float) and result.is_integer() and abs(result) < 1e18 else result
+
+    def _name(self, node: ast.Name) -> Any:
+        value = _CONSTANTS[node.id] if node.id in _CONSTANTS else self[node.id]
+        if isinstance(value, Late):
+            raise _NotYet
+        return value
+
+    def _variable(self, node: ast.Attribute) -> str | _Unset:
+        value = self.environment.get(node.attr)
+        return _Unset(node.attr) if value is None else value

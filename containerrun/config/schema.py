@@ -1,0 +1,132 @@
+"""Every key of runs.toml, with its kind, default and meaning. The JSON Schema and the docs are made from this."""
+
+from functools import cache
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Struct
+
+from containerrun import limits
+from containerrun.config import kinds as k
+
+
+class Key(NamedTuple):
+    kind: k.Kind | type[Struct]
+    meaning: str
+
+
+class Data(Struct, frozen=True, kw_only=True):
+    train: Annotated[str, Key(k.TEXT, "Glob of the training shards.")] = ""
+    val: Annotated[str, Key(k.TEXT, "Glob of the validation shards.")] = ""
+    total_batch_size: Annotated[int | None, Key(k.whole(1), "Tokens a step, over all ranks.")] = None
+    epochs: Annotated[int, Key(k.whole(1), "Passes over the training tokens.")] = 1
+    format: Annotated[str, Key(k.choice("auto", "uint16", "uint32"), "The token type of headerless shards.")] = "auto"
+    pin: Annotated[bool, Key(k.FLAG, "Point the patterns at per-run links, which later shards cannot join.")] = False
+    settle: Annotated[float, Key(k.LIMIT, "Pin, and leave out shards modified more recently than this.")] = 0.0
+    after: Annotated[str, Key(k.TEXT, "Read the data when this stage has made it.")] = ""
+
+
+class Build(Struct, frozen=True, kw_only=True):
+    command: Annotated[list[str], Key(k.WORDS, "The words that build, run in the workspace and the image.")] = []
+    shell: Annotated[str, Key(k.SCRIPT, "A script that builds, instead of `command`.")] = ""
+    outputs: Annotated[list[str], Key(k.TEXTS, "What the build makes; each is copied to `${build_dir}`.")] = []
+    inputs: Annotated[list[str], Key(k.TEXTS, "Globs (`**` too) of what it reads. Without them it always runs.")] = []
+
+
+class Docker(Struct, frozen=True, kw_only=True):
+    context: Annotated[str, Key(k.LINE, "The Docker context to use, instead of the current one.")] = ""
+    options: Annotated[dict[str, Any], Key(k.TABLE, "docker-py create arguments, such as `shm_size`.")] = {}
+
+
+class Apptainer(Struct, frozen=True, kw_only=True):
+    options: Annotated[list[str], Key(k.WORDS, "Extra words for `apptainer exec`.")] = []
+
+
+class Slurm(Struct, frozen=True, kw_only=True):
+    partition: Annotated[str, Key(k.LINE, "sbatch's `--partition`.")] = ""
+    account: Annotated[str, Key(k.LINE, "sbatch's `--account`.")] = ""
+    qos: Annotated[str, Key(k.LINE, "sbatch's `--qos`.")] = ""
+    time: Annotated[str, Key(k.SLURM_TIME, "sbatch's `--time`. A bare number is minutes, as in Slurm.")] = ""
+    cpus_per_node: Annotated[int | None, Key(k.whole(1), "CPUs on each node, shared by its ranks.")] = None
+    memory: Annotated[str, Key(k.LINE, "sbatch's `--mem`: memory on each node.")] = ""
+    constraint: Annotated[str, Key(k.LINE, "sbatch's `--constraint`.")] = ""
+    requeue: Annotated[bool | None, Key(k.FLAG, "Allow requeueing, and requeue before the time limit.")] = None
+    signal: Annotated[str, Key(k.SLURM_SIGNAL, 'Sent to the ranks before the time limit: "USR2", "USR2@5m".')] = ""
+    options: Annotated[list[str], Key(k.LINES, "Any other sbatch flags. They win over ours.")] = []
+
+
+_RUNTIME = k.choice("docker", "host", "apptainer")
+_LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "per-node", "once")
+_RANKS = k.whole(1, limits.RANKS_PER_NODE)
+
+
+class Work(Struct, frozen=True, kw_only=True):
+    """The keys that a run has, and that each of its stages may set for itself."""
+
+    runtime: Annotated[str, Key(_RUNTIME, "What the commands run in. It never falls back by itself.")] = "docker"
+    image: Annotated[str, Key(k.LINE, "Pulled only if missing. For Apptainer, a file or a `docker://` name.")] = ""
+    dockerfile: Annotated[str, Key(k.TEXT, "Instead of `image`: built if changed, its folder the context.")] = ""
+    gpus: Annotated[list[int | str] | int | str, Key(k.GPUS, "On each node: these, so many free ones, or all.")] = 0
+    ranks_per_node: Annotated[int, Key(_RANKS, "Default: one rank a GPU, else 1.")] = 0
+    command: Annotated[list[str], Key(k.WORDS, "Words, as a string or an array, that no shell interprets.")] = []
+    shell: Annotated[str, Key(k.SCRIPT, "Instead of `command`: a script for `bash -eo pipefail`.")] = ""
+    launcher: Annotated[str, Key(_LAUNCHER, "How the command is started. A stage's default: per-node.")] = "per-rank"
+    launcher_args: Annotated[list[str], Key(k.WORDS, "Words for torchrun or accelerate. They win over ours.")] = []
+    env: Annotated[dict[str, str], Key(k.ENVIRONMENT, "Environment variables. They are recorded.")] = {}
+    prelude: Annotated[str, Key(k.SCRIPT, "Shell lines run before each command, such as `module load`.")] = ""
+    grace: Annotated[float, Key(k.DURATION, "The time between SIGTERM and SIGKILL.")] = 10.0
+    timeout: Annotated[float, Key(k.LIMIT, "Fail when an attempt (on a stage: that stage) takes longer.")] = 0.0
+    stall_timeout: Annotated[float | None, Key(k.LIMIT, "Fail after this much silence. For llmc: 15m.")] = None
+    progress_regex: Annotated[str, Key(k.REGEX, "Reads the groups `step`, `total`, `loss` and `val_loss`.")] = ""
+    fail_on_nan: Annotated[bool, Key(k.FLAG, "Fail when a loss is NaN or infinite.")] = True
+    retries: Annotated[int, Key(k.whole(0), "New attempts after a failure. A new checkpoint resets the count.")] = 0
+    retry_delay: Annotated[float, Key(k.DURATION, "The pause before a retry.")] = 10.0
+    checkpoint_glob: Annotated[str, Key(k.TEMPLATE, "Where checkpoints appear. llmc does not need it.")] = ""
+    resume_args: Annotated[list[str], Key(k.WORDS, "Words added when there is a `${checkpoint}`.")] = []
+
+
+class Stage(Work, frozen=True, kw_only=True):
+    name: Annotated[str, Key(k.NAME, "The stage's name.")] = "train"
+    background: Annotated[bool, Key(k.FLAG, "Run beside the later stages, without GPUs.")] = False
+    wait_for: Annotated[list[str], Key(k.NAMES, "Background stages that must finish first.")] = []
+
+
+class Run(Work, frozen=True, kw_only=True):
+    extends: Annotated[str, Key(k.NAME, "Another run, whose keys lie under this one's.")] = ""
+    workspace: Annotated[str, Key(k.TEXT, "The working directory. Default: this file's folder.")] = ""
+    workspace_mount: Annotated[str, Key(k.TEXT, "Where a container sees the workspace.")] = "/workspace"
+    run_root: Annotated[str, Key(k.TEXT, "Where the run directories go. Default: `log_NAME_runs`.")] = ""
+    mounts: Annotated[list[str], Key(k.TEXTS, 'More host paths for the container: "src:dst[:ro]".')] = []
+    gpu_pool: Annotated[list[int | str], Key(k.GPU_LIST, 'The GPUs that a count or "all" picks from.')] = []
+    nodes: Annotated[int, Key(k.whole(1, limits.RANKS), "How many machines. Default: one, or all `hosts`.")] = 0
+    hosts: Annotated[list[str], Key(k.HOSTS, "Machines to reach over ssh. The first is node 0.")] = []
+    master_addr: Annotated[str, Key(k.LINE, "Where the ranks meet. Default: node 0's address.")] = ""
+    master_port: Annotated[int | None, Key(k.whole(1, 65535), "Default: a free port.")] = None
+    node_timeout: Annotated[float, Key(k.DURATION, "How long a node may be unreachable before it is lost.")] = 300.0
+    pass_env: Annotated[list[str], Key(k.VARIABLES, "Names of secrets to pass on from your environment.")] = []
+    env_file: Annotated[str, Key(k.TEXT, "A file of NAME=value secrets.")] = ""
+    params: Annotated[dict[str, Any], Key(k.PARAMS, "Your own values, for placeholders and `--set`.")] = {}
+    requires: Annotated[list[str], Key(k.TEXTS, "Paths that must exist.")] = []
+    min_free_disk: Annotated[int, Key(k.SIZE, "Refuse to start with less space under `run_root`.")] = 0
+    schedule: Annotated[str, Key(k.CRON, "When `schedule install` has cron start the run.")] = ""
+    promote_if: Annotated[str, Key(k.TEXT, "When a success becomes `promoted`. Default: always.")] = ""
+    keep: Annotated[int | None, Key(k.whole(0), "Finished runs to keep. Default: all.")] = None
+    on_success: Annotated[str | list[str], Key(k.HOOK, "A host command, given the status JSON on stdin.")] = ""
+    on_failure: Annotated[str | list[str], Key(k.HOOK, "The same, for a failed, lost or refused run.")] = ""
+    hook_timeout: Annotated[float, Key(k.INTERVAL, "How long a hook may take.")] = 60.0
+    metrics_interval: Annotated[float, Key(k.INTERVAL, "The time between GPU samples.")] = 30.0
+    data: Annotated[Data | None, Key(Data, "Token shards, from which the steps are worked out.")] = None
+    build: Annotated[Build | None, Key(Build, "What to compile before the ranks start.")] = None
+    docker: Annotated[Docker, Key(Docker, "Settings of the docker runtime.")] = Docker()
+    apptainer: Annotated[Apptainer, Key(Apptainer, "Settings of the apptainer runtime.")] = Apptainer()
+    slurm: Annotated[Slurm | None, Key(Slurm, "Run under Slurm, with these settings.")] = None
+    stages: Annotated[list[Stage], Key(Stage, "A pipeline: stages that run in order.")] = []
+
+
+@cache
+def keys(table: type[Struct]) -> dict[str, Key]:
+    return {
+        name: annotation.__metadata__[0]
+        for base in reversed(table.__mro__)
+        if issubclass(base, Struct) and base is not Struct
+        for name, annotation in base.__annotations__.items()
+    }

@@ -1,0 +1,1 @@
+"""The life of a run: admitting it, driving it, and completing its record."""

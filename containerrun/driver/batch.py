@@ -1,0 +1,31 @@
+"""The driver, as a Slurm batch script starts it."""
+
+import os
+import sys
+import time
+
+from containerrun.backends.slurm_steps import SlurmSteps
+from containerrun.driver.allocation import Allocation
+from containerrun.driver.lifecycle import drive
+from containerrun.errors import Findings
+from containerrun.plan.make import load_secrets
+from containerrun.record.history import read_history
+from containerrun.record.layout import RunDir
+from containerrun.record.status import Status
+
+
+def main(run_dir: str) -> int:
+    run, job = RunDir(run_dir), os.environ["SLURM_JOB_ID"]
+    # The job may start before `up` has recorded its id, or before a shared file system shows that here.
+    deadline = time.monotonic() + 90
+    while (history := read_history(run)).slurm_job != job and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if history.slurm_job != job or history.outcome:
+        print(f"containerrun: job {job} is no longer this run's. To continue the run, use `up --resume`.")
+        return 1
+    drive(run, SlurmSteps(run.plan), load_secrets(run.plan, Findings()), Allocation(run, ours=True))
+    return Status(run, read_history(run)).exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,93 @@
+"""All of pre-flight, as `plan` shows it and `up` requires it."""
+
+import os
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from containerrun.backends import slurm
+from containerrun.backends.batch_script import batch_script
+from containerrun.backends.direct import Direct, machine_for
+from containerrun.backends.local import LocalMachine
+from containerrun.backends.node import gpu_candidates
+from containerrun.backends.node_checks import check_nodes
+from containerrun.config.schema import Run
+from containerrun.driver.checkpoints import first_to_resume
+from containerrun.driver.promotion import previous_checkpoint
+from containerrun.errors import Error, Findings, Unreachable
+from containerrun.gpu.cards import Wanted
+from containerrun.gpu.nvml import NoDriver
+from containerrun.plan.draft import Draft
+from containerrun.plan.make import Planned, check_text, make_plan
+from containerrun.plan.model import Plan, Request, launcher_of
+from containerrun.plan.shards import Progress, Scan
+from containerrun.record.create import example_run_dir
+
+
+class Checked(NamedTuple):
+    planned: Planned
+    transport: Direct | None
+    """None under Slurm, whose nodes are not known yet."""
+
+
+def in_allocation() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def new_draft(request: Request, findings: Findings, progress: Progress, *, lenient: bool = False) -> Draft:
+    """If `lenient`, what cannot be reached is marked as not checked, and is not a problem."""
+    for text in (request.identity.file, *request.overrides, *request.args, request.from_checkpoint):
+        check_text(f"the argument {os.fsencode(text)[:40]!r}", text)
+
+    def count_gpus(config: Run) -> int:
+        if config.slurm:
+            raise Error('gpus: under Slurm "all" cannot be known before the job starts. Give a count, as in gpus = 8.')
+        try:
+            return gpu_candidates(machine_for(config, 0, request.node_rank is not None, ""), config, "all")[1]
+        except (NoDriver, Unreachable):
+            if not lenient:
+                raise
+            findings.unchecked.append('gpus: how many "all" is. This plan assumes 1.')
+            return 1
+
+    return Draft(request, findings, count_gpus, progress)
+
+
+def _check_slurm(plan: Plan, findings: Findings, *, lenient: bool) -> None:
+    example = example_run_dir(plan)
+    with findings.collect():
+        script = batch_script(plan, str(example.path), str(example.slurm_log))
+        try:
+            if not in_allocation():
+                slurm.submit(script, test_only=True)
+            elif (nodes := int(os.environ.get("SLURM_JOB_NUM_NODES", plan.config.nodes))) < plan.config.nodes:
+                raise Error(f"nodes: the run needs {plan.config.nodes}, but this allocation has {nodes}. Lower it.")
+        except Unreachable as error:
+            if not lenient:
+                raise
+            findings.unchecked.append(str(error))
+
+
+def check_site(plan: Plan, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> Direct | None:
+    if plan.config.docker.options and any(stage.runtime == "docker" for stage in plan.stages):
+        from containerrun.backends.docker_runtime import check_options
+
+        check_options(plan.config.docker.options, findings)
+    if plan.config.slurm:
+        _check_slurm(plan, findings, lenient=lenient)
+        return None
+    transport = Direct(plan)
+    check_nodes(transport, gpus, scans, findings, lenient=lenient)
+    return transport
+
+
+def check(draft: Draft, plan: Plan, progress: Progress, *, lenient: bool = False) -> Checked:
+    """Problems go to the draft's findings."""
+    findings, example = draft.findings, example_run_dir(plan)
+    plan = replace(plan, previous_checkpoint=previous_checkpoint(plan))
+    planned = make_plan(draft, plan, example.facts(10, plan.main_stage.name), progress)
+    if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint):
+        with findings.collect("--from-checkpoint: "):
+            world_size = plan.config.nodes * stage.ranks_per_node
+            launcher_of(stage).foreign_checkpoint(plan.from_checkpoint, world_size, LocalMachine().glob)
+    return Checked(planned, check_site(planned.plan, plan.config.gpus, planned.scans, findings, lenient=lenient))

@@ -1,0 +1,54 @@
+"""How the driver waits, shows that it is alive, and hears that it should stop."""
+
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from containerrun.record.layout import RunDir
+
+HEARTBEAT_SECONDS = 5
+
+
+class Control:
+    def __init__(self, run: RunDir) -> None:
+        self._stop_request, self._heartbeat = run.stop_request, run.heartbeat
+        self.terminated = False
+        """Whether SIGTERM has come: from a user, from systemd, or from Slurm."""
+        self._wake, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_terminate)
+        # A handler and not SIG_IGN, which the ranks would inherit.
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _on_terminate(self, *_: object) -> None:
+        self.terminated = True
+
+    def _beat(self) -> None:
+        """For readers on other hosts, which cannot see this process."""
+        while True:
+            with suppress(OSError):
+                self._heartbeat.touch()
+            time.sleep(HEARTBEAT_SECONDS)
+
+    @property
+    def stop_requested(self) -> bool:
+        return os.path.exists(self._stop_request)
+
+    @property
+    def should_stop(self) -> bool:
+        return self.terminated or self.stop_requested
+
+    def sleep(self, seconds: float, wakers: Iterable[int] = ()) -> None:
+        poll = select.poll()
+        for descriptor in (self._wake, *wakers):
+            poll.register(descriptor, select.POLLIN)
+        if poll.poll(max(0, seconds) * 1000):
+            with suppress(BlockingIOError):
+                os.read(self._wake, 4096)

@@ -1,0 +1,73 @@
+"""`on_success` and `on_failure`: host commands that are given the status on stdin."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from typing import IO, Any
+
+from containerrun.config.placeholders import Expression, Scope, as_text, pieces
+from containerrun.errors import Error
+from containerrun.plan.bind import Binding, Facts, known_values, variable_name
+from containerrun.plan.model import Plan
+from containerrun.text import duration
+
+
+def _shell_line(template: str, scope: Scope, env: dict[str, str]) -> str:
+    """Each placeholder becomes a variable, quoted to suit where it stands, so that its value is never read as shell."""
+    line, quote = "", ""
+    for piece in pieces(template):
+        if isinstance(piece, Expression) and piece != "'${'":
+            name = f"CONTAINERRUN_WORD_{len(env)}"
+            env[name] = as_text(scope.evaluate(piece))
+            line += {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}[quote] % name
+            continue
+        text, escaped = "${" if isinstance(piece, Expression) else piece, False
+        for character in text:
+            if not escaped and character in "'\"" and quote in ("", character):
+                quote = "" if quote else character
+            escaped = not escaped and character == "\\" and quote != "'"
+        line += text
+    return line
+
+
+def _command(plan: Plan, key: str, facts: Facts, status: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+    hook, scope = getattr(plan.config, key), Binding(plan, None, facts).scope()
+    env = {"CR_NAME": plan.name, "CR_STATE": status["state"]}
+    with suppress(Error):  # a refused run's params may be what is wrong with it
+        env |= {variable_name(name): as_text(value) for name, value in known_values(scope).items()}
+    if isinstance(hook, list):
+        return [scope.text(word, key) for word in hook], env
+    return ["sh", "-c", _shell_line(hook, scope, env)], env
+
+
+def run_hook(
+    plan: Plan, key: str, facts: Facts, status: dict[str, Any], secrets: dict[str, str], output: IO[bytes] | int
+) -> str | None:
+    """What went wrong with the hook, if anything did."""
+    config = plan.config
+    # A hook that starts the next run must not take it to be inside this job, which is ending.
+    inherited = {
+        name: value for name, value in os.environ.items() if not (config.slurm and name.startswith("SLURM_JOB"))
+    }
+    try:
+        argv, env = _command(plan, key, facts, status)
+        hook = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=config.workspace if os.path.isdir(config.workspace) else os.path.dirname(plan.file),
+            env=inherited | secrets | env,
+            start_new_session=True,
+        )
+    except (Error, OSError) as error:
+        return f"{key} could not be started: {error}"
+    try:
+        hook.communicate(json.dumps(status).encode() + b"\n", timeout=config.hook_timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(hook.pid, signal.SIGKILL)
+        hook.wait()
+        return f"{key} was killed after {duration(config.hook_timeout)} (hook_timeout)"
+    return f"{key} exited with code {hook.returncode}" if hook.returncode else None

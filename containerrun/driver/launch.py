@@ -1,0 +1,87 @@
+"""The moment a run starts or resumes: its record is opened, and its driver is detached or submitted."""
+
+import os
+import shutil
+from pathlib import Path
+
+from containerrun.backends import slurm
+from containerrun.backends.batch_script import batch_script
+from containerrun.backends.direct import Direct
+from containerrun.backends.job import SCRIPTS, container_name, job_name
+from containerrun.backends.slurm_steps import SlurmSteps
+from containerrun.driver import daemon
+from containerrun.driver.allocation import Allocation
+from containerrun.driver.checks import in_allocation
+from containerrun.driver.lifecycle import drive
+from containerrun.errors import Error
+from containerrun.plan.make import Planned
+from containerrun.record import create, events, index, links
+from containerrun.record.history import read_history
+from containerrun.record.layout import BUILD, RunDir, write_whole
+from containerrun.record.processes import ProcessId
+
+
+def _open(run: RunDir, event: str) -> None:
+    """Until there is a driver, this process is what keeps the run live."""
+    plan = run.plan
+    for name, text in SCRIPTS.items():
+        write_whole(run.private / name, text)
+    run.reserve.write_bytes(os.urandom(events.RESERVE_BYTES))  # random, or a compressing file system would not keep it
+    run.stop_request.unlink(missing_ok=True)
+    phase = "building" if plan.config.build and BUILD not in read_history(run).finished else "running"
+    phase = "queued" if plan.config.slurm and not in_allocation() else phase
+    events.append(run, event, process=ProcessId.of(os.getpid())._asdict(), phase=phase)
+    index.register(run)
+
+
+def _submit(run: RunDir) -> str | None:
+    if not run.plan.config.slurm or in_allocation():
+        return None
+    write_whole(run.batch_script, script := batch_script(run.plan, str(run.path), str(run.slurm_log)))
+    return slurm.submit(script)
+
+
+def _hand_to_driver(
+    run: RunDir, job: str | None, transport: Direct | None, secrets: dict[str, str], private: list[int]
+) -> None:
+    if job:
+        events.append(run, "submitted", job=job)
+    elif transport:
+        daemon.detach(lambda started: drive(run, transport, secrets, None, started), run.driver_log, private)
+        transport.hand_over()
+    else:
+        steps, allocation = SlurmSteps(run.plan), Allocation(run, ours=False)
+        daemon.detach(lambda started: drive(run, steps, secrets, allocation, started), run.driver_log, private)
+
+
+def start_new(planned: Planned, transport: Direct | None, private: list[int]) -> RunDir:
+    """`private` are file descriptors that the driver must not keep."""
+    plan, stage = planned.plan, planned.plan.main_stage
+    run = create.new_run_dir(plan)
+    try:
+        create.write_record(run, planned)
+        name = container_name(plan, job_name(plan, stage.name, 1, plan.nodes[0]))
+        create.write_host_meta(run, name if stage.runtime == "docker" else "")
+        _open(run, "created")
+        job = _submit(run)
+    except BaseException:
+        if links.identity_of(run):
+            index.forget(run)
+        shutil.rmtree(run.path)
+        raise
+    links.point(links.LATEST, run)
+    _hand_to_driver(run, job, transport, planned.secrets, private)
+    return run
+
+
+def resume(run: RunDir, transport: Direct | None, secrets: dict[str, str], private: list[int]) -> None:
+    job = _submit(run)  # first, so that a refusal leaves the record as it was
+    _open(run, "resumed")
+    _hand_to_driver(run, job, transport, secrets, private)
+
+
+def make_run_root(run_root: str) -> None:
+    try:
+        Path(run_root).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"run_root: cannot create {run_root}: {error.strerror}. Choose another.") from None

@@ -1,0 +1,162 @@
+"""What `up` would do, as the object that `plan --json` prints. It is made from the same plan that `up` runs."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from containerrun.backends import apptainer
+from containerrun.backends.batch_script import batch_script
+from containerrun.backends.direct import Direct
+from containerrun.backends.docker_request import container_request
+from containerrun.backends.job import build_argv
+from containerrun.backends.local import LocalMachine, user_name
+from containerrun.backends.runtime import Image, image_name
+from containerrun.config.schema import Stage
+from containerrun.driver import changes, checks
+from containerrun.driver.admission import latest_run
+from containerrun.driver.attempt import plan_with_data, stage_gpus
+from containerrun.driver.checkpoints import Checkpoints, first_to_resume
+from containerrun.driver.observe import Observer
+from containerrun.errors import Busy, Error, Findings
+from containerrun.gpu.cards import Gpu
+from containerrun.launchers.base import Checkpoint
+from containerrun.plan.bind import Binding, Facts, late
+from containerrun.plan.make import load_secrets
+from containerrun.plan.model import FORMAT, Plan, Request, launcher_of
+from containerrun.plan.shards import Progress, Scan
+from containerrun.record.layout import PRIVATE
+from containerrun.record.status import Status
+
+Json = dict[str, Any]
+
+
+def _look_at_nodes(transport: Direct | None, findings: Findings, *, share: bool) -> tuple[list[Gpu], dict[str, Image]]:
+    """The first node's GPUs and images, as far as they can be seen."""
+    gpus: list[Gpu] = []
+    images: dict[str, Image] = {}
+    if not transport or any("cannot reach" in line and "ssh" in line for line in findings.unchecked):
+        return gpus, images
+    first = transport.nodes[transport.plan.nodes[0]]
+    for stage in first.container_stages:
+        with suppress(Error):
+            if image := first.runtime(stage.runtime).find_image(stage):
+                images[image.name] = image
+    with suppress(Error):
+        if wanted := transport.plan.config.gpus:
+            try:
+                free, count = transport.on_each(lambda node: node.free_gpus(wanted, share=share))[0]
+                gpus = free[:count]
+            except Busy as busy:
+                findings.warn(str(busy))
+    return gpus, images
+
+
+def _container(binding: Binding, gpus: list[Gpu]) -> Json | list[str] | None:
+    plan, stage, mounts = binding.plan, binding.stage, binding.view.mounts
+    if stage.runtime == "apptainer":
+        return apptainer.exec_argv(plan, mounts, stage.image, gpus=bool(stage.gpus), root=os.getuid() == 0)
+    if stage.runtime == "host":
+        return None
+    uuids: list[str] = [gpu.uuid for gpu in stage_gpus(stage, gpus)] or ([late("gpus")] if stage.gpus else [])
+    user = f"{os.getuid()}:{os.getgid()}"
+    request = container_request(plan, late("run_dir"), image_name(stage), mounts, uuids, user, user_name(os.getuid()))
+    return {name: value for name, value in request.items() if name not in ("labels", "environment", "healthcheck")}
+
+
+def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, gpus: list[Gpu], images: dict[str, Image]) -> Json:
+    facts = Facts(checkpoint=checkpoint.path, checkpoint_step=checkpoint.step or 0) if checkpoint else Facts()
+    by_hand = plan.node_rank is not None and plan.config.nodes > 1
+    binding = Binding(plan, stage, facts._replace(sync_dir="") if by_hand else facts)
+    nodes, scope, image = plan.nodes_of(stage), binding.scope(), images.get(image_name(stage))
+    return {
+        "name": stage.name,
+        "launcher": stage.launcher,
+        "runtime": stage.runtime,
+        "background": stage.background,
+        "wait_for": stage.wait_for,
+        "image": image_name(stage) or None,
+        "image_id": image and image.id,
+        "gpus": stage.gpus,
+        "ranks": plan.ranks_of(stage),
+        "commands": [process.argv for node in nodes for process in binding.processes(node)],
+        "launcher_commands": [launcher.argv for node in nodes if (launcher := binding.launcher(node))],
+        "env": {name: scope.text(value, name) for name, value in stage.env.items()},
+        "container": _container(binding, gpus),
+    }
+
+
+def _describe(
+    plan: Plan,
+    scans: dict[str, Scan],
+    checkpoints: dict[str, Checkpoint | None],
+    gpus: list[Gpu],
+    images: dict[str, Image],
+) -> Json:
+    config = plan.config
+    run_dir = f"{config.run_root}/{late('run_id')}"
+    submits = config.slurm and not checks.in_allocation()
+    return {
+        "format": FORMAT,
+        **plan.identity._asdict(),
+        "workspace": config.workspace,
+        "run_root": config.run_root,
+        "hosts": config.hosts,
+        "gpus": [gpu._asdict() for gpu in gpus],
+        "values": plan.values,
+        "params": list(config.params),
+        "data": {
+            split: {"pattern": getattr(config.data, split), "shards": len(scan.shards), "tokens": scan.tokens}
+            for split, scan in scans.items()
+        },
+        "build": build_argv(Binding(plan, plan.main_stage, Facts())) if config.build else None,
+        "stages": [_stage(plan, stage, checkpoints.get(stage.name), gpus, images) for stage in plan.stages],
+        "batch_script": batch_script(plan, run_dir, f"{run_dir}/{PRIVATE}/slurm.log") if submits else None,
+    }
+
+
+def _resumption(latest: Status, now: Plan, findings: Findings, progress: Progress, *, share: bool) -> Json:
+    run, history = latest.run, latest.history
+    plan = plan_with_data(run, history)
+    scans = changes.check_resumable(run, now, load_secrets(plan, findings), findings, progress)
+    transport = checks.check_site(plan, now.config.gpus, scans, findings, lenient=True)
+    started = [stage for stage in plan.stages if stage.name in history.stages]
+    checkpoints = {stage.name: Checkpoints(run, plan, stage, history, None).choose() for stage in started}
+    found = _describe(plan, scans, checkpoints, *_look_at_nodes(transport, findings, share=share))
+    found["stages"] = [stage for stage in found["stages"] if stage["name"] not in history.finished]
+    return found | {"resumes": run.label}
+
+
+def preview(request: Request, findings: Findings, progress: Progress, *, resume: bool, share: bool) -> Json | None:
+    """None where the problems in the findings leave nothing sound to show."""
+    draft = checks.new_draft(request, findings, progress, lenient=True)
+    plan = draft.plan()
+    latest = Observer().status(run) if (run := latest_run(plan)) else None
+    if latest and latest.is_live:
+        findings.warn(f"{latest.run.label} is {latest.state}, so `up` would be refused.")
+    if resume and latest and latest.state != "succeeded":
+        now = checks.new_draft(changes.as_started(request, latest.run.plan), findings, progress, lenient=True).plan()
+        found = _resumption(latest, now, findings, progress, share=share)
+    else:
+        if resume and latest:
+            findings.warn(f"{latest.run.label} has already succeeded, so `up --resume` would do nothing.")
+        planned, transport = checks.check(draft, plan, progress, lenient=True)
+        if findings.problems:
+            return None
+        plan, (gpus, images) = planned.plan, _look_at_nodes(transport, findings, share=share)
+        checkpoints: dict[str, Checkpoint | None] = {}
+        if plan.from_checkpoint and (stage := first_to_resume(plan)):
+            world_size = plan.config.nodes * stage.ranks_per_node
+            checkpoints[stage.name] = launcher_of(stage).foreign_checkpoint(
+                plan.from_checkpoint, world_size, LocalMachine().glob
+            )
+        found = _describe(plan, planned.scans, checkpoints, gpus, images)
+        if success := changes.last_success(plan):
+            found |= {"last_success": success.label, "changes": changes.changes_since(success, planned, images)}
+    if plan.config.slurm:
+        findings.unchecked.append("the nodes' GPUs and images, which are found inside the job.")
+    defaults = {"resumes": None, "last_success": None, "changes": None}
+    return (
+        None
+        if findings.problems
+        else defaults | found | {"warnings": findings.warnings, "unchecked": findings.unchecked}
+    )

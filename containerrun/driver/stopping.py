@@ -1,0 +1,61 @@
+"""Stopping a run from outside, and waiting for a run's end."""
+
+import time
+from contextlib import suppress
+
+from containerrun.backends import slurm
+from containerrun.driver import closing
+from containerrun.driver.observe import Observer
+from containerrun.driver.orphan import active_jobs
+from containerrun.errors import Error, Unreachable
+from containerrun.record.history import STOPPED
+from containerrun.record.layout import RunDir
+from containerrun.record.status import Status
+
+_MARGIN_SECONDS = 20
+
+
+def settle(observer: Observer, status: Status) -> Status:
+    """The status of a run that has ended, once its record is complete and its hooks have run."""
+    while observer.is_closing(status):
+        time.sleep(0.01)
+        status = observer.status(status.run)
+    if not status.is_live:
+        closing.complete(status)
+    return observer.status(status.run)
+
+
+def request_stop(run: RunDir) -> None:
+    try:
+        run.stop_request.touch()
+    except OSError as error:
+        raise Error(f"cannot stop the run: {run.stop_request}: {error.strerror}. Is it another user's?") from None
+
+
+def stop(observer: Observer, run: RunDir) -> Status:
+    """Files carry the request, so it works from any host that shares them, and with or without a driver."""
+    deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS
+    request_stop(run)
+    told = cancelled = False
+    while (status := observer.status(run)).is_live:
+        history, overdue = status.history, time.monotonic() > deadline
+        for job in active_jobs(run, history):
+            with suppress(OSError):
+                job.folder.stop.touch()
+        driver = history.driver
+        if history.slurm_job:
+            if not cancelled and (status.state == "queued" or overdue):
+                cancelled = True
+                slurm.command(["scancel", history.slurm_job])
+            if cancelled:
+                time.sleep(0.5)
+                observer.queue.hurry()
+        elif not (driver and driver.is_alive):
+            if not told:
+                told = True
+                observer.orphan(run).stop(history)
+            if status.state == "unreachable" and (overdue or run.plan.config.hosts):
+                closing.complete(Status(run, history, STOPPED))
+                raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
+        time.sleep(0.05)
+    return settle(observer, status)

@@ -1,0 +1,61 @@
+"""Errors that users can act on, and the exit codes that go with them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+FAILED = 1
+BAD_INPUT = 2
+UNREACHABLE = 69
+BUSY = 75
+STOPPED = 130
+
+
+class Error(Exception):
+    """Bad usage, configuration or pre-flight. The message names the file or key, and the fix."""
+
+    code = BAD_INPUT
+
+
+class Failed(Error):
+    code = FAILED
+
+
+class Unreachable(Error):
+    code = UNREACHABLE
+
+
+class Busy(Error):
+    code = BUSY
+
+
+class Findings:
+    """What checking has found, gathered so that all of it can be listed at once."""
+
+    def __init__(self) -> None:
+        self.problems: list[Error] = []
+        self.warnings: list[str] = []
+        self.unchecked: list[str] = []
+
+    def add(self, problem: Error | str) -> None:
+        if all(str(known) != str(problem) for known in self.problems):
+            self.problems.append(Error(problem) if isinstance(problem, str) else problem)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    @contextmanager
+    def collect(self, prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Error as problem:
+            self.add(type(problem)(f"{prefix}{problem}"))
+
+    def refuse(self) -> None:
+        """Raise every problem as one error, with the code of the one that waiting would help least."""
+        if len(self.problems) == 1:
+            raise self.problems[0]
+        if self.problems:
+            lines = ["  - " + str(problem).replace("\n", "\n    ") for problem in self.problems]
+            worst = min(self.problems, key=lambda problem: problem.code)
+            raise type(worst)("\n".join([f"{len(lines)} problems:", *lines]))

@@ -1,0 +1,71 @@
+"""GPUs as we describe them, and choosing among them."""
+
+from typing import NamedTuple
+
+from containerrun.errors import Busy, Error
+from containerrun.text import counted
+
+Wanted = list[int | str] | int | str
+
+
+class Gpu(NamedTuple):
+    number: int
+    """NVML's index, which follows the PCI bus."""
+    uuid: str
+    name: str
+    capability: str
+    """As nvcc writes it, such as "80"; empty if unknown."""
+
+
+def find(gpus: list[Gpu], name: int | str) -> Gpu | None:
+    """By index, or by UUID or the start of one."""
+    matches = [
+        gpu for gpu in gpus if str(gpu.number) == str(name) or (len(str(name)) > 4 and gpu.uuid.startswith(str(name)))
+    ]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _named(gpus: list[Gpu], names: list[int | str], key: str) -> list[Gpu]:
+    if missing := [str(name) for name in names if not find(gpus, name)]:
+        have = f"GPUs 0 to {len(gpus) - 1}" if gpus else "no GPUs"
+        raise Error(f"{key}: there is no GPU {', '.join(missing)}. This machine has {have}: choose among those.")
+    return [gpu for name in names if (gpu := find(gpus, name))]
+
+
+def visible(gpus: list[Gpu], variable: str | None) -> list[Gpu]:
+    """What CUDA_VISIBLE_DEVICES leaves. As in CUDA, the list ends at its first bad entry."""
+    found: list[Gpu] = []
+    for name in (variable or "").split(","):
+        if not (gpu := find(gpus, name.strip())):
+            break
+        found.append(gpu)
+    return gpus if variable is None else found
+
+
+def candidates(gpus: list[Gpu], wanted: Wanted, pool: list[int | str], variable: str | None) -> tuple[list[Gpu], int]:
+    """The cards that may be used, in order of preference, and how many of them are needed."""
+    allowed = visible(gpus, variable)
+    limit = f"CUDA_VISIBLE_DEVICES={variable}"
+    if isinstance(wanted, list):
+        named = _named(gpus, wanted, "gpus")
+        if len(set(named)) < len(named):
+            raise Error("gpus: one card is named twice, by index and by UUID. Name it once.")
+        if hidden := [str(gpu.number) for gpu in named if gpu not in allowed]:
+            raise Error(f"gpus: {limit} leaves out GPU {', '.join(hidden)}. Unset it, or give a count.")
+        return named, len(named)
+    found = [gpu for gpu in (_named(gpus, pool, "gpu_pool") if pool else gpus) if gpu in allowed]
+    count = wanted if isinstance(wanted, int) else max(1, len(found))
+    if count > len(found):
+        within = " and ".join(["gpu_pool"] * bool(pool) + [limit] * (variable is not None))
+        have = f"{within} leaves" if within else "this machine has"
+        raise Error(f"gpus: the run needs {counted(count, 'GPU')}, but {have} {len(found)}. Lower `gpus`.")
+    return found, count
+
+
+def too_busy(pool: list[Gpu], count: int, holders: dict[str, str]) -> Busy:
+    taken = [f"\n  GPU {gpu.number}: {holders[gpu.uuid]}" for gpu in pool if gpu.uuid in holders]
+    return Busy(
+        f"gpus: the run needs {counted(count, 'GPU')}, and {len(taken)} of the {len(pool)} it may use "
+        f"{'is' if len(taken) == 1 else 'are'} busy. Queue with --wait-gpus 1h, or share with --allow-busy-gpus."
+        + "".join(taken)
+    )

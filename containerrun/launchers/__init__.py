@@ -1,0 +1,1 @@
+"""Launchers. Each knows one kind of trainer: its argv, its traps and its checkpoints."""

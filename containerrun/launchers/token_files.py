@@ -1,0 +1,80 @@
+"""Counting the tokens in a shard from its header alone."""
+
+import ast
+import math
+import os
+import re
+import struct
+from typing import NamedTuple
+
+HEADER_BYTES = 1024
+GPT2 = "llm.c GPT-2"
+MODEL_MAGIC = 20240326
+_SHARDS = {20240520: (GPT2, 1, 2), 20240801: ("llm.c Llama-3", 7, 4)}  # magic: kind, version, bytes a token
+_NOT_SHARDS = {
+    MODEL_MAGIC: "model",
+    20240527: "optimizer state",
+    20240522: "evaluation set",
+    20240327: "debug state",
+    20240328: "tokenizer",
+    20240803: "Llama-3 model",
+}
+_HEADERLESS = {"uint16": 2, "uint32": 4}
+first_three = struct.Struct("<3i").unpack_from
+
+
+class Shard(NamedTuple):
+    path: str
+    size: int
+    modified_ns: int
+    tokens: int
+    kind: str
+
+
+class NotAShard(Exception):
+    """The arguments are what is wrong, the fix, and any detail of this one file."""
+
+
+def _check_size(size: int, expected: int) -> None:
+    if size != expected:
+        what = "truncated" if size < expected else "longer than its header says"
+        raise NotAShard(what, "Write it again, or remove it.", f"{size:,} bytes, expected {expected:,}")
+
+
+def _npy_tokens(descriptor: int, size: int) -> int:
+    head = os.pread(descriptor, 4096, 0)
+    try:
+        start = 10 if head[6] == 1 else 12
+        end = start + int.from_bytes(head[8:start], "little")
+        header = ast.literal_eval(head[start:end].decode("latin-1").strip())
+        tokens, element = int(math.prod(map(int, header["shape"]))), str(header["descr"])
+    except (ValueError, SyntaxError, LookupError, TypeError, ArithmeticError, RecursionError, MemoryError):
+        raise NotAShard("a .npy file with a damaged header", "Write it again, or remove it.", "") from None
+    if not re.fullmatch(r"[<>|=]?[iu][1248]", element):
+        raise NotAShard("a .npy file that does not hold integers", "Narrow the pattern.", element[:20])
+    _check_size(size, end + tokens * int(element[-1]))
+    return tokens
+
+
+def count_tokens(descriptor: int, size: int, token_type: str) -> tuple[int, str]:
+    """How many tokens the open file holds, and what kind of shard it is."""
+    head = os.read(descriptor, 12)
+    magic, version, tokens = first_three(head.ljust(12, b"\0"))
+    if magic in _SHARDS:
+        kind, known_version, width = _SHARDS[magic]
+        _check_size(size, HEADER_BYTES + max(tokens, 0) * width)
+        if version != known_version or tokens < 0:
+            raise NotAShard("a shard with a damaged or unknown header", "Write it again.", f"version {version}")
+        return tokens, kind
+    if magic in _NOT_SHARDS:
+        raise NotAShard(f"an llm.c {_NOT_SHARDS[magic]}, not a token shard", "Narrow the pattern.", "")
+    if head.startswith(b"\x93NUMPY"):
+        return _npy_tokens(descriptor, size), ".npy"
+    if size == 0:
+        raise NotAShard("empty", "Write it again, or remove it.", "")
+    if token_type not in _HEADERLESS:
+        fix = 'If it holds bare tokens, set data.format = "uint16" or "uint32"; otherwise narrow the pattern.'
+        raise NotAShard("not a shard with a known header (bad magic)", fix, "")
+    width = _HEADERLESS[token_type]
+    _check_size(size, -(-size // width) * width)
+    return size // width, token_type

@@ -1,0 +1,74 @@
+"""torchrun and accelerate. Each starts our rank wrapper as its worker, which then starts the user's script."""
+
+import os
+import re
+
+from containerrun.config.placeholders import Late
+from containerrun.launchers.base import Inputs, Launcher, Topology
+
+_MODULE = ("-m", "--module")
+_NO_PYTHON = ("--no-python", "--no_python")
+
+
+def _named(launcher_args: list[str]) -> set[str]:
+    return {word.partition("=")[0].lstrip("-").replace("_", "-") for word in launcher_args if word.startswith("--")}
+
+
+def _combined(ours: dict[str, object], launcher_args: list[str]) -> list[str]:
+    """Our flags, less those that the user's words override, and then the user's."""
+    named = _named(launcher_args)
+    kept = [(flag, value) for flag, value in ours.items() if flag.replace("_", "-") not in named]
+    words = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in kept]
+    return words + [word for word in launcher_args if word not in _MODULE + _NO_PYTHON]
+
+
+class Torchrun(Launcher):
+    def rank_argv(self, words: list[str], launcher_args: list[str], topology: Topology, rank: str) -> list[str]:
+        if any(flag in launcher_args for flag in _NO_PYTHON):
+            return words
+        if re.fullmatch(r"python[\d.]*", words[0]):
+            words = words[1:]
+        if any(flag in launcher_args for flag in _MODULE):
+            words = ["-m", *words]
+        # torchrun's own command line needs a `--` after the script, and the script never sees it.
+        end = 2 if words[:1] == ["-m"] else 1
+        return ["python", "-u", *words[:end], *words[end + (words[end : end + 1] == ["--"]) :]]
+
+    def node_argv(self, launcher_args: list[str], topology: Topology) -> list[str]:
+        ours: dict[str, object] = {"nnodes": topology.nodes, "nproc_per_node": topology.ranks_per_node}
+        if "standalone" not in _named(launcher_args):
+            ours |= {"node_rank": topology.node_rank}
+            ours |= {"master_addr": topology.master_addr, "master_port": topology.master_port}
+        if "rdzv-backend" in _named(launcher_args):
+            ours["rdzv_endpoint"] = f"{topology.master_addr}:{topology.master_port}"
+        return ["torchrun", *_combined(ours, launcher_args), "--no_python"]
+
+    def check(self, argv: list[str], inputs: Inputs) -> None:
+        if argv[:2] != ["python", "-u"]:
+            return
+        script = argv[2] if len(argv) > 2 else ""
+        if script in ("", "torchrun", "accelerate"):
+            inputs.findings.add("command: give the script or `-m module`. Flags for the launcher go in launcher_args.")
+        elif inputs.files_are_ready and not script.startswith("-") and not isinstance(script, Late):
+            path = inputs.host_path(script, "command", may_be_in_image=True)
+            if path and not os.path.exists(path):
+                inputs.findings.add(f"command: the script {path} does not exist. Paths are relative to the workspace.")
+
+
+class Accelerate(Torchrun):
+    def node_argv(self, launcher_args: list[str], topology: Topology) -> list[str]:
+        ours: dict[str, object] = {
+            "num_machines": topology.nodes,
+            "num_processes": topology.world_size,
+            "machine_rank": topology.node_rank,
+            "main_process_ip": topology.master_addr,
+            "main_process_port": topology.master_port,
+            "rdzv_backend": "static",
+        }
+        if topology.nodes > 1:
+            # Otherwise DeepSpeed reaches the other nodes itself, by pdsh, and writes the environment to a file.
+            ours["deepspeed_multinode_launcher"] = "standard"
+        modes = {"config-file", "cpu", "tpu", "use-deepspeed", "use-fsdp", "use-megatron-lm"}
+        if topology.world_size > 1 and not modes & _named(launcher_args):
+            ours["multi_gpu"] = True
+        return ["accelerate", "launch", *_combined(ours, launcher_args), "--no_python"]

@@ -1,0 +1,1 @@
+"""From a config to one immutable plan, and from a plan to each argv."""

@@ -1,0 +1,225 @@
+"""A plan and the late facts make each process's argv and environment. `plan` prints these and `up` runs them."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from containerrun.config.placeholders import Late, Scope, as_number, as_text
+from containerrun.config.schema import Run, Stage
+from containerrun.errors import Error
+from containerrun.launchers.base import Topology
+from containerrun.plan.model import Plan, launcher_of
+from containerrun.plan.paths import Mount, View, is_within, parse_mount
+from containerrun.plan.shards import PINNED, SPLITS, is_pinned
+
+BASH = ["bash", "-eo", "pipefail", "-c"]
+PER_PROCESS = ("rank", "local_rank", "node_rank")
+
+
+def late(name: str) -> Late:
+    return Late(f"${{{name}}}")
+
+
+class Facts(NamedTuple):
+    """What is known only once a run has started. Paths are host paths; the defaults are what `plan` shows."""
+
+    run_id: str = late("run_id")
+    run_dir: str = late("run_dir")
+    build_dir: str = late("build_dir")
+    sync_dir: str = late("sync_dir")
+    attempt: int | str = late("attempt")
+    master_addr: str = late("master_addr")
+    master_port: int | str = late("master_port")
+    checkpoint: str = late("checkpoint")
+    checkpoint_step: int | str = late("checkpoint_step")
+
+
+LATE_NAMES = (*Facts._fields, *PER_PROCESS)
+
+
+class Process(NamedTuple):
+    rank: int
+    argv: list[str]
+    env: dict[str, str]
+
+
+def view_of(config: Run, runtime: str) -> View:
+    if runtime == "host":
+        return View(config.workspace)
+    mounts = [Mount(config.workspace, config.workspace_mount)]
+    if not is_within(os.path.realpath(config.run_root), os.path.realpath(config.workspace)):
+        mounts.append(Mount(config.run_root, config.run_root))
+    taken = {mount.target for mount in mounts}
+    extra = [parse_mount(config.workspace, text) for text in config.mounts]
+    return View(config.workspace, mounts + [mount for mount in extra if mount.target not in taken])
+
+
+def step_arithmetic(scope: Callable[[], Scope]) -> dict[str, Callable[[], Any]]:
+    """The derived names. They go through the scope, so a param that shadows one of their parts counts."""
+
+    def derived(name: str, left: str, right: str, operation: Callable[[int, int], int]) -> Any:
+        a, b = as_number(scope()[left]), as_number(scope()[right])
+        if isinstance(a, Late) or isinstance(b, Late):
+            return late(name)
+        try:
+            return operation(int(a), int(b))
+        except (ArithmeticError, TypeError, ValueError):
+            raise Error(f"{name} cannot be worked out from {left} = {a!r} and {right} = {b!r}.") from None
+
+    return {
+        "steps_per_epoch": lambda: derived("steps_per_epoch", "train_tokens", "total_batch_size", int.__floordiv__),
+        "max_steps": lambda: derived("max_steps", "steps_per_epoch", "epochs", int.__mul__),
+    }
+
+
+def from_data(config: Run, key: str, name: str, value: Callable[[Any], Any] = lambda found: found) -> Callable[[], Any]:
+    """A built-in that exists only where [data] has the key."""
+
+    def get() -> Any:
+        if not (config.data and (found := getattr(config.data, key))):
+            raise Error(f"{name} needs data.{key}. Set it under [runs.NAME.data].")
+        return value(found)
+
+    return get
+
+
+class Binding:
+    """One stage, or with no stage the host, under one set of facts."""
+
+    def __init__(self, plan: Plan, stage: Stage | None, facts: Facts) -> None:
+        config = plan.config
+        self.plan, self.stage = plan, stage or plan.main_stage
+        self.view = view_of(config, stage.runtime if stage else "host")
+        self.facts = facts._replace(
+            master_addr=config.master_addr or facts.master_addr, master_port=config.master_port or facts.master_port
+        )
+
+    def _path(self, path: str) -> str:
+        return path if isinstance(path, Late) or not path else self.view.inside(path)
+
+    def _pattern(self, split: str, pattern: str) -> str:
+        assert self.plan.config.data
+        if is_pinned(self.plan.config.data):
+            if isinstance(self.facts.run_dir, Late):
+                return Late(f"{self.facts.run_dir}/{PINNED}/{split}/*")
+            folder = self._path(self.facts.run_dir).removeprefix(self.view.workspace + "/")
+            return f"{glob.escape(folder)}/{PINNED}/{split}/*"
+        if pattern.startswith(("/", "../")):
+            return self.view.inside(os.path.normpath(os.path.join(self.plan.config.workspace, pattern)))
+        return pattern
+
+    def scope(self, **overrides: Any) -> Scope:
+        plan, config = self.plan, self.plan.config
+        tokens = late("train_tokens") if plan.train_tokens is None else plan.train_tokens
+        builtins: dict[str, Any] = {
+            "name": plan.name,
+            "tag": plan.tag or "",
+            "workspace": self.view.workspace,
+            "nodes": config.nodes,
+            "world_size": config.nodes * self.stage.ranks_per_node,
+            "total_batch_size": from_data(config, "total_batch_size", "total_batch_size"),
+            "epochs": from_data(config, "epochs", "epochs"),
+            "train_tokens": from_data(config, "train", "train_tokens", lambda _: tokens),
+            **step_arithmetic(lambda: scope),
+            "train_pattern": from_data(config, SPLITS[0], "train_pattern", lambda p: self._pattern(SPLITS[0], p)),
+            "val_pattern": from_data(config, SPLITS[1], "val_pattern", lambda p: self._pattern(SPLITS[1], p)),
+            "previous_checkpoint": self._path(plan.previous_checkpoint),
+            **self.facts._asdict(),
+            **{
+                name: self._path(getattr(self.facts, name))
+                for name in ("run_dir", "build_dir", "sync_dir", "checkpoint")
+            },
+            **{name: late(name) for name in PER_PROCESS},
+            **overrides,
+        }
+        scope: Scope = Scope(config.params, builtins, plan.environment)
+        return scope
+
+    def key(self, name: str) -> str:
+        return f"stages.{self.stage.name}.{name}" if self.plan.pipeline else name
+
+    def words(self, scope: Scope, name: str) -> list[str]:
+        return [scope.text(word, self.key(name)) for word in getattr(self.stage, name)]
+
+    def topology(self, node: int) -> Topology:
+        facts = self.facts
+        port = facts.master_port if isinstance(facts.master_port, str) else str(facts.master_port)
+        resuming = bool(facts.checkpoint) and not isinstance(facts.checkpoint, Late)
+        nodes, ranks = self.plan.config.nodes, self.stage.ranks_per_node
+        return Topology(nodes, node, ranks, facts.master_addr, port, self._path(facts.sync_dir), resuming)
+
+    def environment(self, scope: Scope, node: int) -> dict[str, str]:
+        """What every process on the node gets: the values as CR_ variables, the topology, and `env`."""
+        topology = self.topology(node)
+        env = {variable_name(name): as_text(value) for name, value in known_values(scope).items()}
+        env |= {"NODE_RANK": str(node), "NNODES": str(topology.nodes)}
+        env |= {"MASTER_ADDR": topology.master_addr, "MASTER_PORT": topology.master_port}
+        return env | {name: scope.text(value, self.key(f"env.{name}")) for name, value in self.stage.env.items()}
+
+    def with_prelude(self, argv: list[str]) -> list[str]:
+        if not self.stage.prelude.strip():
+            return argv
+        if argv[: len(BASH)] == BASH:
+            return [*BASH, f"{self.stage.prelude}\n{argv[len(BASH)]}", *argv[len(BASH) + 1 :]]
+        return [*BASH, f'{self.stage.prelude}\nexec "$@"', self.stage.name, *argv]
+
+    def trainer_argv(self, scope: Scope, node: int, rank: int) -> list[str]:
+        """The rank's own words, before any prelude."""
+        stage, topology = self.stage, self.topology(node)
+        extra = list(self.plan.args) if stage.name == self.plan.main_stage.name else []
+        resume = self.words(scope, "resume_args")
+        extra = (resume if topology.resuming else []) + extra
+        if stage.shell:
+            return [*BASH, stage.shell, stage.name, *extra]
+        words = self.words(scope, "command") + extra
+        return launcher_of(stage).rank_argv(words, self.words(scope, "launcher_args"), topology, str(rank))
+
+    def launcher(self, node: int) -> Process | None:
+        """torchrun or accelerate, where the stage uses one. The supervisor adds the worker's words."""
+        scope = self.scope(node_rank=node)
+        argv = launcher_of(self.stage).node_argv(self.words(scope, "launcher_args"), self.topology(node))
+        if not argv:
+            return None
+        env = {name: value for name, value in self.environment(scope, node).items() if not isinstance(value, Late)}
+        return Process(-1, self.with_prelude(argv), env)
+
+    def processes(self, node: int) -> list[Process]:
+        topology, launched = self.topology(node), self.launcher(node) is not None
+        processes = []
+        for local, rank in enumerate(self.plan.ranks_of(self.stage, node)):
+            scope = self.scope(rank=rank, local_rank=local, node_rank=node)
+            argv, env = self.trainer_argv(scope, node, rank), self.environment(scope, node)
+            if launched:
+                # The launcher has the last word on the rendezvous, and has run the prelude.
+                env = {name: value for name, value in env.items() if name not in ("MASTER_ADDR", "MASTER_PORT")}
+                env = {name: value for name, value in env.items() if name.startswith("CR_") or self._per_rank(name)}
+            elif launcher_of(self.stage).starts_ranks:
+                places = {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node}
+                places |= {"WORLD_SIZE": topology.world_size, "LOCAL_WORLD_SIZE": topology.ranks_per_node}
+                env = {name: str(value) for name, value in places.items()} | env
+            processes.append(Process(rank, argv if launched else self.with_prelude(argv), env))
+        return processes
+
+    def _per_rank(self, variable: str) -> bool:
+        return "${" in self.stage.env.get(variable, "")
+
+
+def variable_name(name: str) -> str:
+    return "CR_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
+
+
+def known_values(scope: Scope, keep_late: bool = False) -> dict[str, Any]:
+    """Every name that has a value. The built-ins of [data] have none in a run without it."""
+    values = {}
+    for name in scope.names():
+        try:
+            value = scope[name]
+        except Error:
+            if name in scope.params:
+                raise
+            continue
+        if keep_late or not isinstance(value, Late):
+            values[name] = value
+    return values

@@ -1,0 +1,120 @@
+"""Keys that contradict each other, or that need another key."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from containerrun import limits
+from containerrun.config.placeholders import Scope
+from containerrun.config.schema import Stage
+from containerrun.errors import Findings
+from containerrun.plan.bind import variable_name
+from containerrun.plan.model import Plan, can_resume
+from containerrun.plan.paths import parse_mount
+from containerrun.text import suggestion
+
+PROMOTION_NAMES = ("val_loss", "initial_val_loss", "previous_val_loss")
+GpuCount = Callable[[Any], int]
+
+
+def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
+    """Raises where no command could be made; other problems wait for the rest of pre-flight."""
+    config, fatal = plan.config, Findings()
+    for stage in plan.stages:
+        where = f"stages.{stage.name}." if plan.pipeline else ""
+        if bool(stage.command) == bool(stage.shell.strip()):
+            fatal.add(f"{where}command: set exactly one of `command` and `shell`.")
+        if config.nodes * stage.ranks_per_node > limits.RANKS:
+            fatal.add(f"nodes: the run would have over {limits.RANKS:,} ranks. Lower nodes or ranks_per_node.")
+        for problem in _stage_problems(plan, stage, gpu_count):
+            findings.add(where + problem)
+    for text in config.mounts:
+        with fatal.collect():
+            parse_mount(config.workspace, text)
+    if plan.node_rank is not None and not 0 <= plan.node_rank < config.nodes:
+        fatal.add(f"--node-rank {plan.node_rank}: out of range. Give 0 to {config.nodes - 1}.")
+    for problem in (*_run_problems(plan), *_node_problems(plan), *_build_problems(plan)):
+        findings.add(problem)
+    if config.promote_if:
+        with findings.collect("promote_if: "):
+            Scope({}, dict(zip(PROMOTION_NAMES, (1.0, 2.0, 3.0), strict=True)), {}).evaluate(config.promote_if)
+    if fatal.problems:
+        findings.problems += fatal.problems
+        findings.refuse()
+
+
+def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[str]:
+    if stage.runtime != "host" and not (stage.image or stage.dockerfile):
+        yield f'image: the {stage.runtime} runtime needs one. Set image or dockerfile, or runtime = "host".'
+    if stage.image and stage.dockerfile:
+        yield "image: set only one of `image` and `dockerfile`."
+    if stage.runtime == "apptainer" and stage.dockerfile:
+        yield "dockerfile: Apptainer cannot build one. Set image to an image file or a docker:// name."
+    if stage.command and re.match(r"[A-Za-z_]\w*=", stage.command[0]):
+        yield f"command: it starts by setting {stage.command[0].partition('=')[0]}. Move that to `env`, or use `shell`."
+    if stage.shell and stage.launcher == "llmc":
+        yield "shell: the llmc launcher reads and extends the flags, so it needs `command`. Other lines go in `prelude`."
+    if stage.launcher_args and stage.launcher not in ("torchrun", "accelerate"):
+        yield f"launcher_args: the {stage.launcher} launcher takes none. Move the words to `command`."
+    if "CUDA_VISIBLE_DEVICES" in stage.env:
+        yield "env.CUDA_VISIBLE_DEVICES: containerrun sets it. Choose the cards with `gpus`, as in gpus = [0, 1]."
+    if stage.background and stage.gpus:
+        yield "gpus: a background stage has no GPUs. Remove `gpus` or `background`."
+    if gpu_count(stage.gpus) > gpu_count(plan.config.gpus):
+        yield "gpus: a stage picks from the run's GPUs, and this is more than it has. Raise the run's `gpus`."
+    elif isinstance(stage.gpus, list) and stage.gpus and not _among(stage.gpus, plan.config.gpus):
+        yield "gpus: a stage can name only cards that the run names. Give a count, or list them in the run's `gpus`."
+    earlier = [other.name for other in plan.stages[: plan.stages.index(stage)]]
+    for name in stage.wait_for:
+        if name not in earlier:
+            yield f"wait_for: no earlier stage is named {name}. {suggestion(name, earlier, 'Move that stage up.')}"
+
+
+def _among(gpus: list[int | str], run_gpus: list[int | str] | int | str) -> bool:
+    return run_gpus == "all" or (isinstance(run_gpus, list) and set(gpus) <= set(run_gpus))
+
+
+def _run_problems(plan: Plan) -> Iterator[str]:
+    config, names = plan.config, [stage.name for stage in plan.stages]
+    for name in {name for name in names if names.count(name) > 1}:
+        yield f"stages: two are named {name}. Give each its own name."
+    if not config.workspace_mount.startswith("/") or config.workspace_mount == "/":
+        yield 'workspace_mount: give an absolute path below /, such as "/workspace".'
+    if config.data and config.data.after and config.data.after not in names[:-1]:
+        fix = suggestion(config.data.after, names[:-1], "Name the stage that writes the shards.")
+        yield f"data.after: no stage before the last is named {config.data.after}. {fix}"
+    if plan.from_checkpoint and not any(map(can_resume, plan.stages)):
+        yield '--from-checkpoint: the command cannot be told of one. Set resume_args, as in "--resume ${checkpoint}".'
+    variables: dict[str, str] = {}
+    for name in config.params:
+        if (other := variables.setdefault(variable_name(name), name)) != name:
+            yield f"params: {other} and {name} would both be ${variable_name(name)}. Rename one."
+
+
+def _node_problems(plan: Plan) -> Iterator[str]:
+    config = plan.config
+    if config.hosts and config.slurm:
+        yield "hosts: Slurm chooses the nodes. Remove `hosts`, or set slurm = false."
+    if config.hosts and config.nodes != len(config.hosts):
+        yield f"nodes: it is {config.nodes}, but `hosts` has {len(config.hosts)}. Remove `nodes`, or make them agree."
+    if len(set(config.hosts)) < len(config.hosts):
+        yield "hosts: a host is listed twice. List each once, and set ranks_per_node."
+    if plan.node_rank is not None:
+        if config.slurm:
+            yield "--node-rank: Slurm starts every node. Leave it out, or add --set slurm=false."
+        if config.nodes > 1 and not (config.master_addr or config.hosts):
+            yield "master_addr: --node-rank needs node 0's address. Set it, or add --set master_addr=ADDRESS."
+    elif config.nodes > 1 and not (config.hosts or config.slurm):
+        yield f"nodes: it is {config.nodes}. Name them in `hosts`, add [slurm], or start each with --node-rank K."
+    if config.slurm and (not isinstance(config.gpus, int) or config.gpu_pool):
+        yield "gpus: Slurm chooses the cards. Give a count, as in gpus = 8, and no gpu_pool."
+
+
+def _build_problems(plan: Plan) -> Iterator[str]:
+    if not (build := plan.config.build):
+        return
+    if bool(build.command) == bool(build.shell.strip()):
+        yield "build.command: set exactly one of `command` and `shell`."
+    for output in build.outputs:
+        if output.startswith(("/", "~")) or ".." in output.split("/") or not output.strip("./"):
+            yield f"build.outputs: {output} must be a path inside the workspace, relative to it."

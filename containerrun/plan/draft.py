@@ -1,0 +1,171 @@
+"""From runs.toml and a request to a plan whose keys are all read and agree with each other."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from containerrun.config import kinds
+from containerrun.config.merge import load_run, stage_list, stage_tables
+from containerrun.config.placeholders import Scope
+from containerrun.config.reader import Reader
+from containerrun.config.schema import Run, Stage
+from containerrun.errors import Error, Findings
+from containerrun.plan import consistency
+from containerrun.plan.bind import LATE_NAMES, from_data, late, step_arithmetic
+from containerrun.plan.model import Plan, Request, launcher_of, main_stage
+from containerrun.plan.paths import host_path, is_within
+from containerrun.plan.shards import SPLITS, Progress, Scan, read_data, tidy_pattern
+
+CountGpus = Callable[[Run], int]
+
+
+class Draft:
+    """Reads one run. Keys may use each other's values, so each is worked out when first needed.
+
+    `count_gpus` says how many GPUs "all" means.
+    """
+
+    def __init__(self, request: Request, findings: Findings, count_gpus: CountGpus, progress: Progress) -> None:
+        self.request, self.findings = request, findings
+        self._count_gpus, self._progress = count_gpus, progress
+        identity = request.identity
+        self._table = load_run(Path(identity.file), identity.name, request.overrides, findings)
+        for what, name in (("the run's name", identity.name), ("--tag", identity.tag)):
+            with findings.collect(f"{what}: "):
+                name is None or kinds.name(name)
+        params = self._table.get("params", {})
+        builtins: dict[str, Any] = {}
+        self.scope = Scope(params if isinstance(params, dict) else {}, builtins, os.environ)
+        self._reader = Reader(Run, self._table, self.scope)
+        self._stage_readers = [
+            Reader(Stage, table, self.scope, f"stages.{table.get('name', n)}." if self._pipeline else "", self._table)
+            for n, table in enumerate(stage_tables(self._table), 1)
+        ]
+        run = self._reader.lazy()
+        builtins |= {
+            "name": identity.name,
+            "tag": identity.tag or "",
+            "workspace": lambda: self.workspace,
+            "nodes": lambda: self._nodes,
+            "world_size": lambda: self._nodes * self._ranks(main_stage([r.lazy() for r in self._stage_readers])),
+            "total_batch_size": from_data(run, "total_batch_size", "total_batch_size"),
+            "epochs": from_data(run, "epochs", "epochs"),
+            "train_tokens": from_data(
+                run, "train", "train_tokens", lambda _: self.train_tokens or late("train_tokens")
+            ),
+            **step_arithmetic(lambda: self.scope),
+            **{f"{split}_pattern": from_data(run, split, f"{split}_pattern") for split in SPLITS},
+            **{name: late(name) for name in (*LATE_NAMES, "previous_checkpoint")},
+        }
+
+    @property
+    def _pipeline(self) -> bool:
+        return bool(stage_list(self._table))
+
+    @cached_property
+    def workspace(self) -> str:
+        return host_path(os.path.dirname(self.request.identity.file), self._reader.workspace)
+
+    @property
+    def _nodes(self) -> int:
+        return int(self._reader.nodes or len(self._reader.hosts) or 1)
+
+    @cached_property
+    def _all_gpus(self) -> int:
+        return self._count_gpus(self._reader.lazy())
+
+    def _gpu_count(self, gpus: list[int | str] | int | str) -> int:
+        if isinstance(gpus, str):
+            return self._all_gpus if (own := self._reader.gpus) in (0, "all") else self._gpu_count(own)
+        return gpus if isinstance(gpus, int) else len(gpus)
+
+    def _ranks(self, stage: Stage) -> int:
+        return stage.ranks_per_node or self._gpu_count(stage.gpus) or 1
+
+    @cached_property
+    def scans(self) -> dict[str, Scan]:
+        """The run's shards; nothing where a stage has yet to make them."""
+        data = self._reader.data
+        if not data or data.after or not os.path.isdir(self.workspace):
+            return {}
+        return read_data(self.workspace, self._tidy(data.whole(self.findings)), self.findings, self._progress)
+
+    @property
+    def train_tokens(self) -> int | None:
+        train = self.scans.get("train")
+        return train.tokens if train and train.sound else None
+
+    def _tidy(self, data: Any) -> Any:
+        return replace(data, **{split: tidy_pattern(self.workspace, getattr(data, split)) for split in SPLITS})
+
+    def _path(self, path: str) -> str:
+        return host_path(self.workspace, path) if path else ""
+
+    def _stage(self, reader: Reader[Stage]) -> Stage:
+        stage = reader.whole(self.findings)
+        is_file = stage.runtime == "apptainer" and "://" not in stage.image
+        stall = launcher_of(stage).stall_timeout or None if stage.stall_timeout is None else stage.stall_timeout
+        return replace(
+            stage,
+            ranks_per_node=self._ranks(stage),
+            image=self._path(stage.image) if is_file else stage.image,
+            dockerfile=self._path(stage.dockerfile),
+            stall_timeout=stall,
+        )
+
+    def _run_root(self, config: Run) -> str:
+        root = self._path(config.run_root or f"log_{self.request.identity.name}_runs")
+        # A link out of the workspace would dangle in a container.
+        real = os.path.realpath(root)
+        escapes = is_within(root, self.workspace) and not is_within(real, os.path.realpath(self.workspace))
+        return real if escapes else root
+
+    def plan_for_hooks(self) -> Plan:
+        """As much of a plan as a hook needs, for telling someone that the run was refused."""
+        config = self._reader.whole(Findings())
+        config = replace(config, workspace=self.workspace, env_file=self._path(config.env_file), stages=[Stage()])
+        return Plan(uid="", **self.request.identity._asdict(), config=config, environment=dict(os.environ))
+
+    def plan(self) -> Plan:
+        """The plan, before any data is counted. Raises if a key cannot be read: later checks would only mislead."""
+        request, findings = self.request, self.findings
+        before = len(findings.problems)
+        with findings.collect():
+            config = self._reader.whole(findings)
+            stages = [self._stage(reader) for reader in self._stage_readers]
+            widest = max(stages, key=lambda stage: self._gpu_count(stage.gpus))
+            config = replace(
+                config,
+                workspace=self.workspace,
+                workspace_mount=os.path.normpath(config.workspace_mount),
+                run_root=self._run_root(config),
+                env_file=self._path(config.env_file),
+                requires=[self._path(path) for path in config.requires],
+                nodes=self._nodes,
+                gpus=config.gpus or widest.gpus,
+                data=config.data and self._tidy(config.data),
+                stages=stages,
+            )
+        if len(findings.problems) > before:
+            findings.refuse()
+        if self._pipeline and any("name" not in table for table in stage_list(self._table)):
+            raise Error('stages: every stage needs a name, such as name = "train".')
+        plan = Plan(
+            uid=os.urandom(8).hex(),
+            file=request.identity.file,
+            name=request.identity.name,
+            tag=request.identity.tag,
+            overrides=list(request.overrides),
+            args=list(request.args),
+            node_rank=request.node_rank,
+            from_checkpoint=request.from_checkpoint,
+            config=config,
+            pipeline=self._pipeline,
+            environment=dict(os.environ),
+        )
+        consistency.check(plan, findings, self._gpu_count)
+        return plan

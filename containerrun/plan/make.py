@@ -1,0 +1,113 @@
+"""Making a plan: the config is read, the data counted, and everything on this machine checked."""
+
+import os
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from containerrun import limits
+from containerrun.config.placeholders import Late, Scope, plain
+from containerrun.config.secrets import read_secrets
+from containerrun.errors import Error, Findings
+from containerrun.plan import fingerprint, preflight
+from containerrun.plan.bind import LATE_NAMES, Binding, Facts, known_values
+from containerrun.plan.code import Code, read_code
+from containerrun.plan.draft import Draft
+from containerrun.plan.model import Plan, digest
+from containerrun.plan.shards import Progress, Scan, shard_table
+
+
+class Planned(NamedTuple):
+    """A plan, with what goes into the run directory beside it and the secrets, which never do."""
+
+    plan: Plan
+    scans: dict[str, Scan]
+    shard_table: str
+    code: Code
+    secrets: dict[str, str]
+
+
+def _used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, str | None]:
+    """Every variable that a placeholder names, whether or not its value is needed yet."""
+    config, scope = plan.config, Binding(plan, None, Facts()).scope()
+    for key in ("on_success", "on_failure"):
+        with findings.collect():
+            scope.fill(getattr(config, key), key)
+    templates = [*config.params.values(), *(config.build.command if config.build else [])]
+    for stage in plan.stages:
+        templates += [
+            *stage.command,
+            *stage.launcher_args,
+            *stage.resume_args,
+            *stage.env.values(),
+            stage.checkpoint_glob,
+        ]
+    for template in templates:
+        # A fault here is reported, with its key, by the stage's own check.
+        with Findings().collect():
+            scope.fill(template, "")
+    return draft.scope.used_environment | scope.used_environment
+
+
+def load_secrets(plan: Plan, findings: Findings) -> dict[str, str]:
+    secrets: dict[str, str] = {}
+    with findings.collect():
+        secrets = read_secrets(plan.config)
+    for name in plan.config.pass_env:
+        if name not in secrets:
+            findings.warn(f"pass_env: {name} is not set, so the ranks will not get it.")
+    return secrets
+
+
+def check_text(what: str, text: str) -> None:
+    try:
+        if len(text.encode()) > limits.VALUE_BYTES:
+            raise Error(f"{what} is over {limits.VALUE_BYTES:,} bytes. Put it in a file.")
+    except UnicodeEncodeError:
+        raise Error(f"{what} is not UTF-8 text, so it cannot be recorded. Rename or re-encode it.") from None
+
+
+def planned_values(scope: Scope) -> dict[str, object]:
+    values = known_values(scope, keep_late=True)
+    unknown = [name for name, value in values.items() if isinstance(value, Late) and value == f"${{{name}}}"]
+    late_names = [name for name in LATE_NAMES if name not in scope.params]
+    return plain({name: None if name in unknown else v for name, v in values.items() if name not in late_names})
+
+
+def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> Planned:
+    """Finish the draft's plan. Problems go to the draft's findings."""
+    findings, config = draft.findings, plan.config
+    preflight.check_files(plan, findings)
+    secrets = load_secrets(plan, findings)
+    plan = replace(plan, train_tokens=draft.train_tokens)
+    used = _used_environment(draft, plan, findings)
+    for name in sorted(used.keys() & {*secrets, *config.pass_env}):
+        findings.add(
+            f"${{env.{name}}} would record a secret. The ranks get {name} in their environment: read it there."
+        )
+    plan = replace(plan, environment={name: value for name, value in used.items() if value is not None})
+    for name, value in plan.environment.items():
+        check_text(f"${name}", value)
+
+    for stage in plan.stages if os.path.isdir(config.workspace) else ():
+        with findings.collect():
+            preflight.check_stage(plan, stage, example, draft.scans, findings, progress)
+    table = shard_table(draft.scans) if draft.scans else ""
+    code = read_code(config.workspace, plan.file, config.env_file, secrets)
+    if (
+        config.build
+        and config.build.inputs
+        and os.path.isdir(config.workspace)
+        and not fingerprint.build_inputs(config)
+    ):
+        findings.add("build.inputs: no file matches, so a change would never be rebuilt. Correct the globs.")
+    with findings.collect():
+        preflight.check_steps(plan, findings)
+        plan = replace(
+            plan,
+            values=planned_values(Binding(plan, plan.main_stage, Facts()).scope()),
+            settings=fingerprint.settings(plan),
+            fingerprint={"shards": digest(table)} | fingerprint.code_parts(config, code),
+            git_commit=code.commit,
+        )
+    return Planned(plan, draft.scans, table, code, secrets)

@@ -1,0 +1,120 @@
+"""The plan: everything that a run will do, frozen when it starts and stored as plan.json."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from containerrun.config.schema import Run, Stage
+from containerrun.launchers.base import Launcher
+from containerrun.launchers.registry import LAUNCHERS
+
+FORMAT = 1
+
+
+def digest(data: str | bytes, length: int = 16) -> str:
+    return hashlib.sha256(data.encode(errors="surrogateescape") if isinstance(data, str) else data).hexdigest()[:length]
+
+
+class Identity(NamedTuple):
+    """One run of an identity is live at a time, and nothing is carried from one identity to another."""
+
+    file: str
+    name: str
+    tag: str | None
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.tag}" if self.tag else self.name
+
+    @property
+    def key(self) -> str:
+        return digest(f"{self.file}\0{self}")
+
+
+class Request(NamedTuple):
+    """What the user asked of `up` or `plan`."""
+
+    identity: Identity
+    overrides: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    node_rank: int | None = None
+    from_checkpoint: str = ""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """In `config`, paths are absolute, each stage has all its keys, and a run without stages has one."""
+
+    format: int = FORMAT
+    uid: str
+    file: str
+    name: str
+    tag: str | None = None
+    overrides: list[str] = []
+    args: list[str] = []
+    node_rank: int | None = None
+    config: Run
+    pipeline: bool = False
+    environment: dict[str, str] = {}
+    """The variables that placeholders read."""
+    train_tokens: int | None = None
+    previous_checkpoint: str = ""
+    from_checkpoint: str = ""
+    values: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    """The config by dotted key, as `--if-changed` and `--resume` compare it."""
+    fingerprint: dict[str, str] = {}
+    git_commit: str = ""
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.file, self.name, self.tag)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.config.stages
+
+    @property
+    def uses_previous_checkpoint(self) -> bool:
+        return "previous_checkpoint" in repr(self.config).lower()
+
+    def stage(self, name: str) -> Stage:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    @property
+    def main_stage(self) -> Stage:
+        return main_stage(self.stages)
+
+    def nodes_of(self, stage: Stage) -> list[int]:
+        """The nodes on which this run starts the stage."""
+        nodes = range(self.config.nodes if launcher_of(stage).every_node else 1)
+        return [node for node in nodes if self.node_rank in (None, node)]
+
+    @property
+    def nodes(self) -> list[int]:
+        return list(range(self.config.nodes)) if self.node_rank is None else [self.node_rank]
+
+    def ranks_of(self, stage: Stage, node: int | None = None) -> list[int]:
+        """Global ranks. A stage with one process a node numbers them by node."""
+        each = stage.ranks_per_node if launcher_of(stage).starts_ranks else 1
+        return [n * each + local for n in self.nodes_of(stage) if node in (None, n) for local in range(each)]
+
+
+def launcher_of(stage: Stage) -> Launcher:
+    return LAUNCHERS[stage.launcher]
+
+
+def main_stage(stages: list[Stage]) -> Stage:
+    """The last stage that starts ranks: it gets ARGS, and it is the one that a shell imitates."""
+    foreground = [stage for stage in stages if not stage.background] or stages
+    return next((stage for stage in reversed(foreground) if launcher_of(stage).starts_ranks), foreground[-1])
+
+
+def can_resume(stage: Stage) -> bool:
+    """Whether the stage's command can be told of a checkpoint."""
+    templates = [*stage.command, *stage.env.values()]
+    return (
+        launcher_of(stage).finds_checkpoints
+        or bool(stage.resume_args)
+        or "CR_CHECKPOINT" in stage.shell
+        or any("${checkpoint" in template for template in templates)
+    )

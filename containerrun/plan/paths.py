@@ -1,0 +1,79 @@
+"""Host paths, and how a rank sees them."""
+
+import os
+from typing import NamedTuple
+
+from containerrun.errors import Error
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    read_only: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.target}{':ro' if self.read_only else ''}"
+
+
+def host_path(workspace: str, path: str) -> str:
+    return os.path.normpath(os.path.join(workspace, os.path.expanduser(path)))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _moved(path: str, old: str, new: str) -> str:
+    return os.path.normpath(os.path.join(new, path[len(old) :].lstrip("/")))
+
+
+def parse_mount(workspace: str, text: str) -> Mount:
+    source, *rest = text.rsplit(":", 2 if text.endswith((":ro", ":rw")) else 1)
+    mode = rest.pop() if rest and rest[-1] in ("ro", "rw") else "rw"
+    source = host_path(workspace, source)
+    target = os.path.expanduser(rest[0]) if rest else source
+    if not target.startswith("/") or os.path.normpath(target) == "/":
+        raise Error(f'mounts: cannot read {text!r}. Write "src:dst" or "src:dst:ro", with dst an absolute path.')
+    return Mount(source, os.path.normpath(target), mode == "ro")
+
+
+class View:
+    """The file system as a rank sees it. With no mounts it is the host's."""
+
+    def __init__(self, workspace: str, mounts: list[Mount] | None = None) -> None:
+        self.mounts = mounts or []
+        self._host_workspace = workspace
+        self.workspace = self.mounts[0].target if self.mounts else workspace
+        self._real = [mount._replace(source=os.path.realpath(mount.source)) for mount in self.mounts]
+
+    def inside(self, path: str) -> str:
+        """The rank's name for an absolute host path. A path that no mount covers keeps its name."""
+        for mounts in (self.mounts, self._real):
+            if covering := [mount for mount in mounts if is_within(path, mount.source)]:
+                mount = max(covering, key=lambda mount: len(mount.source))
+                return _moved(path, mount.source, mount.target)
+        return path
+
+    def _on_host(self, path: str) -> str | None:
+        if not (covering := [mount for mount in self._real if is_within(path, mount.target)]):
+            return None
+        mount = max(covering, key=lambda mount: len(mount.target))
+        return _moved(path, mount.target, mount.source)
+
+    def outside(self, path: str) -> str | None:
+        """The host path that the rank would open, following links as it would; None if no mount covers it."""
+        if not self.mounts:
+            return os.path.normpath(os.path.join(self.workspace, path))
+        remaining, reached = os.path.join(self.workspace, path).split("/")[::-1], "/"
+        links = 0
+        while remaining:
+            reached = os.path.normpath(os.path.join(reached, remaining.pop()))
+            if (real := self._on_host(reached)) and os.path.islink(real) and links < 40:
+                links += 1
+                remaining += os.path.join(os.path.dirname(reached), os.readlink(real)).split("/")[::-1]
+                reached = "/"
+        return self._on_host(reached)
+
+    def meant(self, path: str) -> str:
+        """The host path that the user probably meant by a path that the rank cannot see."""
+        return self._on_host(os.path.join(self.workspace, path)) or host_path(self._host_workspace, path)

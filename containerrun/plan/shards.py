@@ -1,0 +1,154 @@
+"""Finding a run's shards and counting their tokens."""
+
+import fnmatch
+import glob
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from containerrun import limits
+from containerrun.config.schema import Data
+from containerrun.errors import Error, Findings
+from containerrun.launchers.token_files import NotAShard, Shard, count_tokens
+from containerrun.text import counted, duration, some
+
+Progress = Callable[[str], None]
+PINNED = ".containerrun/pinned"
+SPLITS = ("train", "val")
+
+
+@dataclass
+class Scan:
+    """What one pattern matched. Paths are relative to the workspace where the pattern is."""
+
+    shards: list[Shard] = field(default_factory=list)
+    unsettled: list[str] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)
+    """The folders and links: a rank that can see these can see every shard."""
+    sound: bool = True
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+
+def is_pinned(data: Data) -> bool:
+    return data.pin or data.settle > 0
+
+
+def tidy_pattern(workspace: str, pattern: str) -> str:
+    """The pattern with `~` expanded, and relative if it lies in the workspace, whose name may hold glob characters."""
+    if pattern.startswith("~"):
+        home, slash, rest = pattern.partition("/")
+        if not (expanded := os.path.expanduser(home) + slash + rest).startswith(workspace + "/"):
+            return glob.escape(os.path.expanduser(home)) + slash + rest
+        pattern = expanded
+    pattern = pattern.removeprefix(workspace + "/")
+    folder, name = os.path.split(pattern)
+    if glob.has_magic(folder) and os.path.isdir(os.path.join(workspace, folder)):
+        return os.path.join(glob.escape(folder), name)
+    return pattern
+
+
+def _matches(workspace: str, pattern: str) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+    folders, name = os.path.split(pattern)
+    wanted = re.compile(("" if name.startswith(".") else r"(?!\.)") + fnmatch.translate(name)).match
+    for folder in sorted(glob.glob(folders + "/", root_dir=workspace, recursive=True)) if folders else [""]:
+        with os.scandir(os.path.join(workspace, folder)) as entries:
+            found = {entry.name: entry for entry in entries if wanted(entry.name) and not entry.is_dir()}
+        if found:
+            yield folder, [found[name] for name in sorted(found)]
+
+
+def scan(workspace: str, pattern: str, data: Data, what: str, findings: Findings, progress: Progress) -> Scan:
+    """Read the header of each match. Every fault is added to the findings."""
+    result = Scan()
+    faults: dict[tuple[str, str], list[str]] = {}
+    settled_ns = time.time_ns() - int(data.settle * 1e9) if data.settle else 2**63
+    try:
+        matches = list(_matches(workspace, pattern))
+    except OSError as error:
+        findings.add(f"{what}: cannot list {error.filename}: {error.strerror}. Check its permissions.")
+        return Scan(sound=False)
+    if (total := sum(len(entries) for _, entries in matches)) > limits.SHARDS:
+        raise Error(f"{what}: {pattern} matches over {limits.SHARDS:,} files. Narrow it, or merge the shards.")
+    seen = 0
+    for folder, entries in matches:
+        result.places.append(folder or ".")
+        for entry in entries:
+            path = folder + entry.name
+            seen += 1
+            if not seen & 255:
+                progress(f"reading shard headers: {seen:,}/{total:,}")
+            if entry.is_symlink():
+                result.places.append(path)
+            try:
+                descriptor = os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    stat = os.fstat(descriptor)
+                    if stat.st_mtime_ns > settled_ns:
+                        result.unsettled.append(path)
+                        continue
+                    tokens, kind = count_tokens(descriptor, stat.st_size, data.format)
+                finally:
+                    os.close(descriptor)
+                result.shards.append(Shard(path, stat.st_size, stat.st_mtime_ns, tokens, kind))
+            except NotAShard as fault:
+                wrong, fix, detail = fault.args
+                faults.setdefault((wrong, fix), []).append(f"{path} ({detail})" if detail else path)
+            except OSError as error:
+                faults.setdefault((f"cannot be read ({error.strerror})", "Mend or remove it."), []).append(path)
+
+    for (wrong, fix), paths in faults.items():
+        findings.add(f"{what}: {some(paths)}: {wrong}. {fix}")
+    if result.unsettled:
+        findings.warn(f"{what}: left out {some(result.unsettled)}, modified in the last {duration(data.settle)}.")
+    if not total:
+        findings.add(f"{what}: no file matches {pattern} in {workspace}. Check the pattern and the workspace.")
+    elif len(result.unsettled) == total:
+        findings.add(f"{what}: none of the {counted(total, 'shard')} has settled yet. Wait, or lower data.settle.")
+    result.sound = bool(result.shards) and not faults
+    return result
+
+
+def read_data(workspace: str, data: Data, findings: Findings, progress: Progress) -> dict[str, Scan]:
+    patterns = {split: getattr(data, split) for split in SPLITS}
+    return {
+        split: scan(workspace, pattern, data, f"data.{split}", findings, progress)
+        for split, pattern in patterns.items()
+        if pattern
+    }
+
+
+def shard_table(scans: dict[str, Scan]) -> str:
+    """The text of shards.tsv."""
+    rows = ["split\tpath\ttokens\tbytes\tmodified_ns\tformat\n"]
+    for split, found in scans.items():
+        rows += [
+            f"{split}\t{path if path.isprintable() else repr(path)}\t{tokens}\t{size}\t{modified}\t{kind}\n"
+            for path, size, modified, tokens, kind in found.shards
+        ]
+    return "".join(rows)
+
+
+def parse_shard_table(text: str) -> dict[str, Scan]:
+    import ast
+
+    scans: dict[str, Scan] = {}
+    for row in text.split("\n")[1:-1]:
+        split, path, tokens, size, modified, kind = row.split("\t")
+        path = path if path[0] not in "'\"" or "\\" not in path else ast.literal_eval(path)
+        scans.setdefault(split, Scan()).shards.append(Shard(path, int(size), int(modified), int(tokens), kind))
+    return scans
+
+
+def shard_changes(before: dict[str, Scan], after: dict[str, Scan]) -> list[str]:
+    old, new = ({s.path: s[1:3] for scan in scans.values() for s in scan.shards} for scans in (before, after))
+    groups = {
+        "new": [path for path in new if path not in old],
+        "removed": [path for path in old if path not in new],
+        "modified": [path for path in new if old.get(path, new[path]) != new[path]],
+    }
+    return [f"{counted(len(paths), how + ' shard')}: {some(paths)}" for how, paths in groups.items() if paths]

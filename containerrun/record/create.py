@@ -1,0 +1,93 @@
+"""Making a run directory, with the files that describe the run before it starts."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from containerrun.config.placeholders import as_text
+from containerrun.plan.bind import Binding, known_values
+from containerrun.plan.make import Planned
+from containerrun.plan.model import Plan
+from containerrun.plan.paths import is_within
+from containerrun.plan.shards import Scan, is_pinned
+from containerrun.record import events, index
+from containerrun.record.layout import RunDir, write_whole
+
+_META_NAMES = ("train_tokens", "epochs", "steps_per_epoch", "max_steps", "total_batch_size")
+
+
+def new_run_dir(plan: Plan) -> RunDir:
+    """An empty directory whose id sorts after those of the identity's earlier runs."""
+    root = Path(plan.config.run_root)
+    stem = time.strftime("%Y%m%d_%H%M%S") + (f"_{plan.tag}" if plan.tag else "")
+    taken = [name for name in index.listing(index.identity_folder(plan.identity)) if name.startswith(stem)]
+    number = 1
+    while True:
+        name = stem if number == 1 else f"{stem}_{number}"
+        number += 1
+        if all(index.age_order(name) > index.age_order(other) for other in taken):
+            try:
+                (root / name).mkdir()
+            except FileExistsError:
+                continue
+            return RunDir(root / name)
+
+
+def example_run_dir(plan: Plan) -> RunDir:
+    """A path at least as long as the real one will be."""
+    return RunDir(Path(plan.config.run_root, "00000000_000000_00" + (f"_{plan.tag}" if plan.tag else "")))
+
+
+def meta_text(binding: Binding, first: dict[str, Any]) -> str:
+    """`key=value` lines: the given ones, the data's arithmetic, and every param."""
+    values = known_values(binding.scope(), keep_late=True)
+    names = ("run_dir", *_META_NAMES, *binding.plan.config.params, "train_pattern", "val_pattern")
+    lines = first | {name: values[name] for name in names if name in values and name not in first}
+    one_line = str.maketrans({"\n": "\\n", "\r": "\\r"})
+    return "".join(f"{key}={as_text(value)}".translate(one_line) + "\n" for key, value in lines.items())
+
+
+def write_record(run: RunDir, planned: Planned) -> None:
+    run.private.mkdir()
+    run.git_ignore.write_text("*\n")
+    write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(planned.plan, enc_hook=str)) + b"\n")
+    if planned.code.commit or planned.code.diff:
+        run.git_diff.write_bytes(planned.code.diff)
+    if planned.scans:
+        write_shards(run, planned.scans, planned.shard_table)
+
+
+def write_host_meta(run: RunDir, container: str) -> None:
+    plan, stage = run.plan, run.plan.main_stage
+    first = {"host_launch_time": events.now(), "container_name": container, "name": plan.name, "tag": plan.tag}
+    first |= {
+        "image": "" if stage.runtime == "host" else stage.image or stage.dockerfile,
+        "git_commit": plan.git_commit,
+    }
+    write_whole(run.host_meta, meta_text(Binding(plan, None, run.facts(1, stage.name)), first))
+
+
+def write_shards(run: RunDir, scans: dict[str, Scan], table: str) -> None:
+    """shards.tsv, and the links that pin the data."""
+    plan = run.plan
+    write_whole(run.shards, table)
+    if not (plan.config.data and is_pinned(plan.config.data)):
+        return
+    workspace, view = plan.config.workspace, Binding(plan, plan.main_stage, run.facts(1, "")).view
+    for split, scan in scans.items():
+        folder = run.pinned / split
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in os.listdir(folder):
+            (folder / name).unlink()
+        # Within the workspace a relative link holds on the host and in a container alike.
+        real_folder, real_workspace = os.path.realpath(folder), os.path.realpath(workspace)
+        up = os.path.relpath(real_workspace, real_folder) if is_within(real_folder, real_workspace) else None
+        names = [os.path.basename(shard.path) for shard in scan.shards]
+        numbered = len(set(names)) < len(names) or any(name.startswith(".") for name in names)
+        for number, (shard, name) in enumerate(zip(scan.shards, names, strict=True)):
+            path = os.path.normpath(os.path.join(workspace, shard.path))
+            target = up + path[len(workspace) :] if up and is_within(path, workspace) else view.inside(path)
+            os.symlink(target, os.path.join(folder, f"{number:07}_{name}" if numbered else name))

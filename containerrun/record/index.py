@@ -1,0 +1,99 @@
+"""Links under the user's state directory, by which readers find runs wherever their run_root is.
+
+runs/FILE_KEY/NAME[:TAG]/ID   every run
+open/UID                      runs whose record is not complete, so that `ps` need not open the old ones
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from containerrun.plan.model import Identity, digest
+from containerrun.record.layout import RunDir
+from containerrun.record.links import identity_of
+
+RUN_ID = re.compile(r"\d{8}_\d{6}(_.+)?")
+
+
+def state_folder() -> Path:
+    given = os.environ.get("XDG_STATE_HOME", "")
+    return Path(given if given.startswith("/") else os.path.expanduser("~/.local/state")) / "containerrun"
+
+
+def identity_folder(identity: Identity) -> Path:
+    return state_folder() / "runs" / digest(identity.file) / str(identity)
+
+
+def listing(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def age_order(run_id: str) -> tuple[str, int, str]:
+    return run_id[:15], len(run_id), run_id
+
+
+def register(run: RunDir) -> None:
+    for link in (identity_folder(run.plan.identity) / run.id, state_folder() / "open" / run.plan.uid):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(run.path)
+
+
+def mark_closed(run: RunDir) -> None:
+    with suppress(OSError):
+        (state_folder() / "open" / run.plan.uid).unlink()
+
+
+def forget(run: RunDir) -> None:
+    mark_closed(run)
+    with suppress(OSError):
+        (identity_folder(run.plan.identity) / run.id).unlink()
+
+
+def follow(links: Iterable[Path]) -> Iterator[RunDir]:
+    for link in links:
+        with suppress(OSError):
+            if (run := RunDir(os.readlink(link))).plan_file.exists():
+                yield run
+
+
+def open_runs() -> list[RunDir]:
+    folder = state_folder() / "open"
+    runs = follow(folder / name for name in listing(folder))
+    return sorted((run for run in runs if identity_of(run)), key=lambda run: age_order(run.id))
+
+
+def identity_folders(file: Path | None) -> list[Path]:
+    """One for each NAME[:TAG] that has been run from the file, or from any file."""
+    top = state_folder() / "runs"
+    files = [digest(str(file))] if file else listing(top)
+    return [top / key / label for key in files for label in listing(top / key)]
+
+
+def newest_first(folders: Iterable[Path]) -> Iterator[RunDir]:
+    """Lazily: most callers want only the first."""
+    by_second: dict[str, list[tuple[Path, str]]] = {}
+    for folder in folders:
+        for name in listing(folder):
+            by_second.setdefault(name[:15], []).append((folder, name))
+    for second in sorted(by_second, reverse=True):
+        links = [folder / name for folder, name in by_second[second] if RUN_ID.fullmatch(name)]
+        with suppress(OSError):
+            links.sort(key=lambda link: (link.lstat().st_mtime_ns, age_order(link.name)), reverse=True)
+        yield from follow(links)
+
+
+def runs_of(identity: Identity, run_root: str) -> Iterator[RunDir]:
+    """The identity's runs, newest first: those in the index, and those in run_root that it lacks."""
+    folder = identity_folder(identity)
+    places = {name: folder / name for name in listing(folder)}
+    places |= {name: Path(run_root, name) for name in listing(Path(run_root)) if name not in places}
+    for name in sorted(filter(RUN_ID.fullmatch, places), key=age_order, reverse=True):
+        path = places[name]
+        found = follow([path]) if path.parent == folder else [] if path.is_symlink() else [RunDir(path)]
+        yield from (run for run in found if identity_of(run) == identity)

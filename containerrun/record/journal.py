@@ -1,0 +1,62 @@
+"""A supervisor's journal: the starts and exits on one node. supervise.sh writes it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from containerrun.record.layout import JobFolder, text_of
+
+LAUNCHER = "launcher"
+
+
+class Exit(NamedTuple):
+    who: str
+    """A global rank, or the launcher."""
+    code: int | None
+    after_term: bool
+    after_kill: bool
+
+
+@dataclass
+class Journal:
+    up: bool = False
+    ready: bool = False
+    done: bool = False
+    signalled: bool = False
+    stopping: str = ""
+    """Why the supervisor stopped its ranks: failure, request, signal, lease, launcher or supervisor."""
+    stopped_at: float = math.inf
+    started: list[str] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
+    out_of_memory: set[str] = field(default_factory=set)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.done and self.ready and not self.stopping and all(end.code == 0 for end in self.exits)
+
+
+def read_journal(job: JobFolder) -> Journal:
+    journal, killing = Journal(), False
+    for line in text_of(job.journal).split("\n")[:-1]:
+        match line.split():
+            case ["up" | "ready" | "done" | "signalled" as fact]:
+                setattr(journal, fact, True)
+            case ["start", who, _]:
+                journal.started.append(who)
+            case ["exit", who, code]:
+                journal.exits.append(
+                    Exit(who, int(code) if code.isdecimal() else None, bool(journal.stopping), killing)
+                )
+            case ["oom", who]:
+                journal.out_of_memory.add(who)
+            case ["stopping", why]:
+                journal.stopping = why
+            case ["at", moment]:
+                # busybox's date may not know %N.
+                seconds, _, fraction = moment.partition(".")
+                journal.stopped_at = float(
+                    moment if fraction.isdecimal() else seconds if seconds.isdecimal() else "inf"
+                )
+            case ["killing"]:
+                killing = True
+    return journal

@@ -1,0 +1,139 @@
+"""The run directory. This module owns every file name in it."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from containerrun.errors import Error
+from containerrun.plan.bind import Facts
+from containerrun.plan.model import FORMAT, Plan
+from containerrun.plan.shards import PINNED
+
+PRIVATE = ".containerrun"
+BUILD = ".build"
+"""The build's name among the stages. No stage's name starts with a dot."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _File:
+    """A path under the run directory, made only when asked for: `ps` opens thousands of runs."""
+
+    def __init__(self, *parts: str) -> None:
+        self._parts = parts
+
+    def __get__(self, run: "RunDir", _: object) -> Path:
+        return run.path.joinpath(*self._parts)
+
+
+class JobFolder:
+    """One node's share of one stage in one attempt: the supervisor's folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.script, self.spec, self.meta = path / "job.sh", path / "job.json", path / "meta"
+        self.journal, self.supervisor_log = path / "journal", path / "supervisor.log"
+        self.lease, self.gone = path / "lease", path / "gone"
+        self.stop, self.signal = path.parent / "stop", path.parent / "signal"
+
+
+class RunDir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = path = Path(path)
+        self.id = path.name
+
+    plan_file = _File("plan.json")
+    events = _File("events.jsonl")
+    private = _File(PRIVATE)
+    host_meta = _File("host_launch_meta.txt")
+    run_meta = _File("run_meta.txt")
+    build_log = _File("build.log")
+    build = _File("build")
+    shards = _File("shards.tsv")
+    git_diff = _File("git.diff")
+    git_ignore = _File(".gitignore")
+    pinned = _File(PINNED)
+    supervisor = _File(PRIVATE, "supervise.sh")
+    build_script = _File(PRIVATE, "build.sh")
+    batch_script = _File(PRIVATE, "job.sbatch")
+    slurm_log = _File(PRIVATE, "slurm.log")
+    driver_log = _File(PRIVATE, "driver.log")
+    hook_log = _File(PRIVATE, "hooks.log")
+    progress = _File(PRIVATE, "progress.json")
+    heartbeat = _File(PRIVATE, "heartbeat")
+    stop_request = _File(PRIVATE, "stop")
+    closing_lock = _File(PRIVATE, "closing.lock")
+    reserve = _File(PRIVATE, "reserve")
+
+    @cached_property
+    def plan(self) -> Plan:
+        try:
+            raw = self.plan_file.read_bytes()
+            if (found := msgspec.json.decode(raw, type=_Versioned).format) > FORMAT:
+                raise Error(f"{self.path} has format {found}, and this containerrun reads up to {FORMAT}. Upgrade it.")
+            return msgspec.json.decode(raw, type=Plan)
+        except OSError as error:
+            raise Error(f"cannot read {self.plan_file}: {error.strerror}. Is it a run directory?") from None
+        except msgspec.DecodeError as error:
+            raise Error(f"{self.plan_file} is not a containerrun plan, or is damaged: {error}.") from None
+
+    @property
+    def label(self) -> str:
+        """The name that selects exactly this run."""
+        return f"{self.plan.identity}/{self.id}"
+
+    def stage_folder(self, stage: str) -> Path:
+        return self.path / "stages" / stage if self.plan.pipeline and stage != BUILD else self.path
+
+    def rank_log(self, stage: str, rank: int) -> Path:
+        return self.build_log if stage == BUILD else self.stage_folder(stage) / f"rank{rank}.log"
+
+    def logged_ranks(self, stage: str) -> list[int]:
+        names = (path.stem.removeprefix("rank") for path in self.stage_folder(stage).glob("rank*.log"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def command_file(self, stage: str, rank: int) -> Path:
+        return self.stage_folder(stage) / f"command_rank{rank}.txt"
+
+    def launcher_log(self, stage: str, node: int) -> Path:
+        return self.stage_folder(stage) / f"launcher_node{node}.log"
+
+    def gpu_metrics(self, node: int) -> Path:
+        return self.path / ("gpu_metrics.csv" if node == self.plan.nodes[0] else f"gpu_metrics_node{node}.csv")
+
+    def job(self, attempt: int, stage: str, node: int) -> JobFolder:
+        return JobFolder(self.private / f"attempt{attempt}" / stage / f"node{node}")
+
+    def facts(self, attempt: int, stage: str) -> Facts:
+        """The late names that the layout decides."""
+        sync_dir = self.private / f"attempt{attempt}" / stage / "sync"
+        return Facts(self.id, str(self.path), str(self.build), str(sync_dir), attempt)
+
+
+def write_whole(path: Path, data: str | bytes) -> None:
+    """Write so that a reader sees the old content or the new, never a part."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        temporary.write_bytes(os.fsencode(data))
+        temporary.replace(path)
+    except OSError:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def text_of(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""

@@ -1,0 +1,66 @@
+"""Naming a process so that a reused pid, or another machine's, is never taken for it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+
+@cache
+def _boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def this_host() -> str:
+    return os.uname().nodename
+
+
+def start_time(stat: str) -> str | None:
+    """From the text of /proc/PID/stat; None for a process that has ended."""
+    fields = stat.rpartition(")")[2].split()
+    return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else None
+
+
+def read_proc(pid: int | str, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def all_pids() -> Iterator[int]:
+    return (int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
+class ProcessId(NamedTuple):
+    host: str
+    boot_id: str
+    pid: int
+    start: str
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessId":
+        return cls(this_host(), _boot_id(), pid, start_time(read_proc(pid, "stat").decode("latin-1")) or "ended")
+
+    @classmethod
+    def load(cls, stored: dict[str, Any] | None) -> "ProcessId | None":
+        return cls(*(stored[name] for name in cls._fields)) if stored else None
+
+    @property
+    def is_local(self) -> bool:
+        return self.host == this_host()
+
+    @property
+    def is_alive(self) -> bool:
+        """False also for a process on another host."""
+        return self.start != "ended" and self == ProcessId.of(self.pid)
+
+    def send(self, signal: int) -> bool:
+        with suppress(OSError):
+            if self.is_alive:
+                os.kill(self.pid, signal)
+                return True
+        return False

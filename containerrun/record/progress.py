@@ -1,0 +1,102 @@
+"""How far a stage has come, from its ranks' logs."""
+
+import json
+import math
+import time
+from typing import Any
+
+from containerrun.launchers.progress import ProgressParser, Reading
+from containerrun.record.history import History
+from containerrun.record.layout import RunDir, size_of, text_of
+from containerrun.record.logs import Follower
+
+Snapshot = dict[str, Any]
+_READER_BYTES = 1 << 15
+
+
+class Tracker:
+    """Follows a stage's logs from the given offsets. Progress is the lowest rank's that prints any."""
+
+    def __init__(self, run: RunDir, stage: str, offsets: dict[int, int], earlier: Snapshot | None = None) -> None:
+        self._parser = ProgressParser(run.plan.stage(stage).progress_regex)
+        self._followers = {
+            rank: Follower(run.rank_log(stage, rank), offset) for rank, offset in sorted(offsets.items())
+        }
+        self._stage = stage
+        self.values: Snapshot = dict(earlier) if earlier and earlier["stage"] == stage else {}
+        self.advanced = False
+        """Whether a step has been printed since the offsets."""
+        self.diverged: tuple[int, Reading] | None = None
+        self._first_step: tuple[float, int] | None = None
+
+    def look(self, *, final: bool = False, seconds: float = math.inf) -> bool:
+        """Read what is new, for at most so long. Returns whether there was anything."""
+        grew, deadline = False, time.monotonic() + seconds
+        for rank, follower in self._followers.items():
+            while True:
+                data = follower.read()
+                grew |= bool(data)
+                # tqdm ends a line only when it draws the next, but the `]` shows that it is whole.
+                lines = follower.whole_lines(data, final=(final and not data) or data.endswith(b"]"), ends=b"\r\n")
+                for reading in self._parser.skim(lines) if lines else ():
+                    self._take(rank, reading)
+                if not data or time.monotonic() > deadline:
+                    break
+        return grew
+
+    def _take(self, rank: int, reading: Reading) -> None:
+        if reading.diverged and not self.diverged:
+            self.diverged = rank, reading
+        if rank > self.values.get("rank", rank):
+            return
+        # A bar without a loss, such as an evaluation's, does not displace the training steps.
+        is_other_bar = reading.total is not None and reading.total != self.values.get("total")
+        if is_other_bar and reading.loss is None and "loss" in self.values:
+            return
+        self.values |= {name: value for name, value in reading._asdict().items() if value is not None}
+        self.values |= {"stage": self._stage, "rank": rank}
+        if reading.val_loss is not None:
+            self.values.setdefault("initial_val_loss", reading.val_loss)
+        self.advanced |= reading.step is not None and reading.val_loss is None
+
+    def snapshot(self) -> Snapshot | None:
+        if not self.values:
+            return None
+        if self.advanced:
+            now, step = time.monotonic(), self.values["step"]
+            if not self._first_step or step < self._first_step[1]:
+                self._first_step = now, step
+            elif step > self._first_step[1]:
+                self.values["seconds_per_step"] = (now - self._first_step[0]) / (step - self._first_step[1])
+        follower = self._followers.get(self.values["rank"])
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in self.values.items()}
+        return finite | {"offset": follower.offset if follower else 0}
+
+
+def stage_offsets(history: History, stage: str) -> dict[int, int]:
+    """Where each rank's log stood when the stage last started."""
+    return {int(rank): offset for rank, offset in history.stages[stage]["offsets"].items()}
+
+
+def saved_progress(run: RunDir, history: History) -> Snapshot | None:
+    try:
+        return dict(json.loads(text_of(run.progress)))
+    except (ValueError, TypeError):
+        return history.progress
+
+
+def current_progress(run: RunDir, history: History) -> Snapshot | None:
+    """The driver's last snapshot, brought up to date from the end of the log, so that it holds without a driver."""
+    if history.outcome or history.stage is None:
+        return history.progress
+    stage, saved = history.stage, saved_progress(run, history)
+    if stage not in history.active:
+        return history.progress
+    offsets = stage_offsets(history, stage)
+    mine = saved if saved and saved["stage"] == stage else {}
+    if (rank := mine.get("rank", min(offsets, default=None))) is None:
+        return None
+    start = max(offsets.get(rank, 0), size_of(run.rank_log(stage, rank)) - _READER_BYTES)
+    tracker = Tracker(run, stage, {rank: start}, mine)
+    tracker.look(seconds=0)
+    return tracker.snapshot()

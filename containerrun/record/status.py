@@ -1,0 +1,99 @@
+"""A run's status: its history, and what is alive now."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from containerrun import errors
+from containerrun.record.history import Failure, History, Outcome
+from containerrun.record.layout import RunDir
+from containerrun.record.links import is_promoted
+from containerrun.record.progress import Snapshot, current_progress
+
+LIVE_STATES = ("queued", "building", "running", "unreachable")
+JSON_KEYS = (
+    *("format", "name", "tag", "id", "run_dir", "stage", "attempt", "state", "reason", "started_at", "ended_at"),
+    *("failure", "progress", "eta_seconds", "silent_seconds", "checkpoint", "promoted", "slurm_job"),
+)
+_EXIT_CODES = {"succeeded": 0, "stopped": errors.STOPPED, "unreachable": errors.UNREACHABLE}
+
+
+@dataclass
+class Status:
+    """`found` is what looking at the processes showed: a live state, or the outcome of a run that lost its driver."""
+
+    run: RunDir
+    history: History
+    found: Outcome | None = None
+    reason: str | None = None
+    """Why the run is queued or unreachable."""
+    ended_at: str | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        history = self.history
+        return history.outcome or self.found or Outcome("unreachable" if history.unreachable else history.phase)
+
+    @property
+    def state(self) -> str:
+        return self.outcome.state
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.outcome.failure
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES.get(self.state, errors.FAILED)
+
+    @cached_property
+    def progress(self) -> Snapshot | None:
+        return current_progress(self.run, self.history) if self.is_live else self.history.progress
+
+    @property
+    def eta_seconds(self) -> float | None:
+        progress = self.progress or {}
+        if self.state != "running" or any(progress.get(name) is None for name in ("step", "total", "seconds_per_step")):
+            return None
+        return float(round(max(0, progress["total"] - progress["step"]) * progress["seconds_per_step"], 1))
+
+    @property
+    def silent_seconds(self) -> float | None:
+        """How long ago any log of the running stages was last written."""
+        if not self.is_live:
+            return None
+        logs = [
+            self.run.rank_log(stage, int(rank))
+            for stage in self.history.active
+            for rank in self.history.stages[stage]["offsets"]
+        ]
+        times = [log.stat().st_mtime for log in logs if log.exists()]
+        return round(max(0.0, time.time() - max(times)), 1) if times else None
+
+    def as_json(self) -> dict[str, Any]:
+        run, history, progress = self.run, self.history, self.progress
+        return {
+            "format": run.plan.format,
+            "name": run.plan.name,
+            "tag": run.plan.tag,
+            "id": run.id,
+            "run_dir": str(run.path),
+            "stage": (self.failure and self.failure.stage) or history.stage,
+            "attempt": max(1, history.attempt),
+            "state": self.state,
+            "reason": self.reason,
+            "started_at": history.started_at,
+            "ended_at": history.ended_at or self.ended_at,
+            "failure": self.failure._asdict() if self.failure else None,
+            "progress": progress and {name: progress.get(name) for name in ("step", "total", "loss", "val_loss")},
+            "eta_seconds": self.eta_seconds,
+            "silent_seconds": self.silent_seconds,
+            "checkpoint": history.checkpoint and history.checkpoint["path"],
+            "promoted": history.promoted and is_promoted(run),
+            "slurm_job": history.slurm_job,
+        }
