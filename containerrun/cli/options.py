@@ -1,18 +1,21 @@
 """Options and arguments that several commands share."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from containerrun.config import kinds
-from containerrun.config.file import find_config, require_config
+from containerrun.config.file import find_config, read_config, require_config
 from containerrun.errors import Error
 from containerrun.plan.model import Identity, Request
 
 F = TypeVar("F", bound=Callable[..., Any])
+# The shell pastes a completion into the command line unquoted.
+_PLAIN_WORD = re.compile(r"[\w.:-]+", re.ASCII)
 
 
 def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -63,14 +66,44 @@ def optional_config_file() -> Path | None:
     return find_config(_given_config())
 
 
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+
+
+def completer(words: Callable[[Path | None], Iterable[str]]) -> Completer:
+    """Shell completion from `words`, which is given the runs.toml in use. A broken file completes to nothing."""
+
+    def complete(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+        try:
+            found = words(find_config(ctx.find_root().params.get("config")))
+            return [word for word in found if word.startswith(typed) and _PLAIN_WORD.fullmatch(word)]
+        except (Error, OSError):
+            return []
+
+    return complete
+
+
+def _defined_runs(file: Path | None) -> list[str]:
+    runs = read_config(file).get("runs") if file else None
+    return list(runs) if isinstance(runs, dict) else []
+
+
+def _started_runs(file: Path | None) -> list[str]:
+    from containerrun.record import index
+
+    return sorted({folder.name for folder in index.identity_folders(file) if index.listing(folder)})
+
+
+complete_name, complete_run = completer(_defined_runs), completer(_started_runs)
+
+
 def name_argument(function: F) -> F:
     """NAME: a run in runs.toml."""
-    return click.argument("name")(function)
+    return click.argument("name", shell_complete=complete_name)(function)
 
 
 def run_argument(function: F) -> F:
     """[RUN]: a run that has been started."""
-    return click.argument("run", required=False)(function)
+    return click.argument("run", required=False, shell_complete=complete_run)(function)
 
 
 def json_option(function: F) -> F:
