@@ -8,6 +8,7 @@ BAD_INPUT = 2
 UNREACHABLE = 69
 BUSY = 75
 STOPPED = 130
+_MOST_LISTED = 40
 
 
 class Error(Exception):
@@ -56,6 +57,7 @@ class Findings:
         if len(self.problems) == 1:
             raise self.problems[0]
         if self.problems:
-            lines = ["  - " + str(problem).replace("\n", "\n    ") for problem in self.problems]
+            lines = ["  - " + str(problem).replace("\n", "\n    ") for problem in self.problems[:_MOST_LISTED]]
+            lines += ["  ... and more, once these are mended."] * (len(self.problems) > _MOST_LISTED)
             worst = min(self.problems, key=lambda problem: problem.code)
-            raise type(worst)("\n".join([f"{len(lines)} problems:", *lines]))
+            raise type(worst)("\n".join([f"{len(self.problems)} problems:", *lines]))

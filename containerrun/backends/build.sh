@@ -3,7 +3,7 @@
 #
 #   build.sh FOLDER CAPABILITY COUNT OUTPUT... COMMAND...
 set -eu
-folder=$1 capability=$2 count=$3
+folder=$1 capability=$2 count=$3 code=0
 shift 3
 
 # An older nvcc rejects a newer GPU's number, but the code that it makes for its own newest still runs there.
@@ -28,19 +28,21 @@ each_output() {
 
 # Another run may have built this file with other flags. Made to look old, it is built again, and none is deleted.
 old=$folder.old
-make_old() { [ ! -f "$1" ] || touch -r "$old" "$1"; }
+make_old() { [ ! -f "$1" ] || { touch -r "$1" "$old.$left" && touch -r "$old" "$1"; }; }
+# shellcheck disable=SC3013 # every sh that we support has -nt
+is_new() { [ "$1" -nt "$old" ]; }
+restore_time() { [ ! -f "$1" ] || is_new "$1" || touch -r "$old.$left" "$1"; }
 
 keep() {
-    # shellcheck disable=SC3013 # every sh that we support has -nt
-    if [ ! -d "$1" ] && [ ! "$1" -nt "$old" ]; then
+    if [ ! -d "$1" ] && ! is_new "$1"; then
         echo "containerrun: the build did not write ${1#./}. Correct build.outputs or the command."
-        exit 1
+        code=1
+        return
     fi
     mkdir -p "$folder/$(dirname "$1")"
     cp -RLp "$1" "$folder/$(dirname "$1")/"
 }
 
-trap 'rm -f "$old"' EXIT
 touch -t 198001020000 "$old"
 each_output make_old "$@"
 (
@@ -50,5 +52,8 @@ each_output make_old "$@"
         set -- sh -e "$@"
     fi
     exec "$@"
-)
-each_output keep "$@"
+) || code=$?
+[ "$code" != 0 ] || each_output keep "$@"
+each_output restore_time "$@"
+rm -f "$old" "$old".*
+exit "$code"

@@ -77,8 +77,9 @@ def plan_text(plan: Json) -> str:
         ("Params", [f"{name} = {as_text(values.get(name))}" for name in plan["params"]]),
         ("Build", [_line(plan["build"])] if plan["build"] else []),
         *map(_stage, plan["stages"]),
-        ("Batch script", (plan["batch_script"] or "").splitlines()),
         (f"Changed since {plan['last_success']} succeeded", changes if plan["last_success"] else []),
         ("Not checked", plan["unchecked"]),
     ]
-    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections if lines)
+    text = "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections if lines)
+    # Last and not indented, so that it can be pasted: sbatch reads directives only in the first column.
+    return f"{text}\n\nBatch script\n{plan['batch_script'].rstrip()}" if plan["batch_script"] else text

@@ -103,6 +103,7 @@ def _describe(
         "hosts": config.hosts,
         "gpus": [gpu._asdict() for gpu in gpus],
         "values": plan.values,
+        "settings": plan.settings,
         "params": list(config.params),
         "data": {
             split: {"pattern": getattr(config.data, split), "shards": len(scan.shards), "tokens": scan.tokens}

@@ -1,0 +1,33 @@
+"""Past a limit, the refusal is clear."""
+
+import pytest
+
+RUN = '[runs.job]\nruntime = "host"\ncommand = "true"\n'
+DOUBLING = "".join(f'params.p{n + 1} = "${{p{n}}}${{p{n}}}"\n' for n in range(30))
+CASES = {
+    "is over 1,048,576 bytes": RUN + "#" * 2**20,
+    "over 32 runs deep": RUN + 'extends = "r0"\n' + "".join(f'[runs.r{n}]\nextends = "r{n + 1}"\n' for n in range(99)),
+    "over 1,000 characters": RUN + 'params.x = "${' + "1+" * 600 + '1}"',
+    "the result is too large": RUN + 'params.x = "${9 ** 9 ** 9}"',
+    "is not a number": RUN + "params.x = \"${'a' * 10 ** 10}\"",
+    "over 100,000 characters": RUN + 'params.p0 = "x"\n' + DOUBLING,
+    "nested over 32 deep": RUN + "".join(f'params.p{n} = "${{p{n + 1}}}"\n' for n in range(99)) + "params.p99 = 1",
+    "nested too deeply": RUN + "params.x = " + "[" * 5000 + "]" * 5000,
+    "from 1 to 1,024": RUN + "ranks_per_node = 1e9",
+    "over 16,384 ranks": RUN + "ranks_per_node = 1000\nnodes = 1000",
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_a_limit(project, message):
+    project.config(CASES[message])
+    refused = project.run("plan", "job").expect(2)
+    assert message in refused.stderr
+    assert len(refused.stderr) < 3000
+
+
+def test_an_endless_line_is_kept_whole_and_quoted_short(project):
+    project.add_run("job", shell="head -c 3000000 /dev/zero | tr '\\0' x; exit 3")
+    failed = project.run("up", "job").expect(1)
+    assert project.log() == "x" * 3_000_000
+    assert len(failed.stderr) < 5000
