@@ -77,7 +77,7 @@ class Context:
         narrowed = patterns if sources is None else ["*", *(f"!{source}" for source in sources)]
         ignored = docker.utils.build.PatternMatcher(patterns).matches
         files = docker.utils.build.exclude_paths(Path(self._folder), narrowed)
-        self._files = sorted(path for path in files if path != "Dockerfile" and not ignored(path))
+        self._files = sorted(path for path in files if path != "Dockerfile" and not ignored(Path(path)))
         self.tag = f"containerrun-build:{digest(self._text + hash_files(self._folder, self._files))}"
 
     def build(self, engine: Engine, progress: Progress) -> None:

@@ -31,6 +31,7 @@ from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
+from containerrun.record.journal import read_journal
 from containerrun.record.processes import ProcessId
 from containerrun.text import suggestion
 
@@ -78,6 +79,7 @@ def remove_container(engine: Engine, name: str, *, wait: bool) -> None:
 
 class Docker(Runtime):
     _asked_at = -math.inf
+    _engine_at_start: object = None
 
     @cached_property
     def engine(self) -> Engine:
@@ -165,9 +167,23 @@ class Docker(Runtime):
                 self._launch(job, combined(INFINIBAND, request))  # an engine without the privilege refuses memlock
         else:
             self._launch(job, request)
+        self._engine_at_start = self._engine_life()
         # Watching the process itself costs nothing, and holds while dockerd is down.
         pid = self._state(job).get("Pid")
         return self.machine.identify(pid, job.name) if pid else None
+
+    def _engine_life(self) -> object:
+        """Something that changes when dockerd restarts: its pid file, as root or rootless."""
+        return self.machine.glob("/run/docker.pid") or self.machine.glob("/run/user/*/docker.pid")
+
+    def interruption(self, job: Job) -> str:
+        # An engine stops its containers just as `docker stop` does, but nobody meant the run to end.
+        if read_journal(job.folder).stopping != "signal":
+            return ""
+        with suppress(Error), self.engine.errors("answer"):
+            if self.engine.api.ping() and self._engine_life() == self._engine_at_start:
+                return ""
+        return "Docker was stopped or restarted, and stopped the run's container"
 
     def _name(self, job: Job) -> str:
         return container_name(self.plan, job.name)

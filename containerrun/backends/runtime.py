@@ -60,6 +60,10 @@ class Runtime:
         if job.process:
             self.machine.terminate(job.process)
 
+    def interruption(self, job: Job) -> str:
+        """If the runtime itself, and no person, sent the job's supervisor SIGTERM: why."""
+        return ""
+
     def kill(self, job: Job) -> None:
         self.machine.sweep(f"CONTAINERRUN_JOB={job.name}")
 

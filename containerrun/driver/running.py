@@ -117,7 +117,8 @@ class Running:
         run, transport, stage = self.run, self.transport, None if self.name == BUILD else self.name
         for job in self.jobs:
             if problem := transport.start_error(job):
-                return Outcome("failed", diagnosis.with_hint(Failure("start", problem, stage, job.node)))
+                kind = "signal" if self.journals[job.node].started else "start"
+                return Outcome("failed", diagnosis.with_hint(Failure(kind, problem, stage, job.node)))
         lost = [
             job.node
             for job in self.jobs

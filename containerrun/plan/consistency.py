@@ -53,7 +53,7 @@ def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[s
     if stage.command and re.match(r"[A-Za-z_]\w*=", stage.command[0]):
         yield f"command: it starts by setting {stage.command[0].partition('=')[0]}. Move that to `env`, or use `shell`."
     if stage.shell and stage.launcher == "llmc":
-        yield "shell: the llmc launcher reads and extends the flags, so it needs `command`. Other lines go in `prelude`."
+        yield "shell: the llmc launcher reads the flags, so it needs `command`. Other lines go in `prelude`."
     if stage.launcher_args and stage.launcher not in ("torchrun", "accelerate"):
         yield f"launcher_args: the {stage.launcher} launcher takes none. Move the words to `command`."
     if "CUDA_VISIBLE_DEVICES" in stage.env:

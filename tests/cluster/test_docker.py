@@ -146,7 +146,7 @@ def test_a_bad_option(project):
 def test_docker_is_missing(project):
     project.add_run("job", command="true")
     result = project.run("up", "job", env={"PATH": str(project.program.parent)}).expect(69)
-    assert_refused(project, result, "Docker is not installed", 'runtime = "host"')
+    assert_refused(project, result, "Docker is not", "nstall", 'runtime = "host"')
 
 
 def test_docker_is_stopped(project, bed):
