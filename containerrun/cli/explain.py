@@ -1,24 +1,21 @@
 """A run's status and events, in words."""
 
 import os
-import time
 from shlex import join
 
 from containerrun.config.file import find_config
-from containerrun.record import events
-from containerrun.record.diagnosis import node_name, relevant_lines
+from containerrun.plan.model import can_resume
+from containerrun.record import links
+from containerrun.record.diagnosis import node_name
 from containerrun.record.events import Event
-from containerrun.record.history import Failure
 from containerrun.record.layout import BUILD, RunDir
 from containerrun.record.logs import read_end, screen_lines
-from containerrun.record.progress import stage_offsets
 from containerrun.record.status import Status
 from containerrun.text import duration
 
 
 def elapsed(status: Status) -> float:
-    started, ended = status.history.started_at, status.history.ended_at or status.ended_at
-    return max(0.0, (events.seconds_of(ended) if ended else time.time()) - events.seconds_of(started)) if started else 0
+    return status.elapsed_seconds
 
 
 def step_text(status: Status) -> str:
@@ -37,15 +34,32 @@ def _progress_text(status: Status) -> str:
     return ", ".join(parts)
 
 
-def resume_command(run: RunDir) -> str:
+def resume_command(run: RunDir, checkpoint: str = "") -> str:
+    """`--resume` remembers the run's overrides. A new run from its checkpoint must be given them again."""
     plan = run.plan
-    words = ["containerrun", "up", plan.name, "--resume"]
+    words = ["containerrun", "up", plan.name, *(["--from-checkpoint", checkpoint] if checkpoint else ["--resume"])]
     tag = plan.tag
     if plan.node_rank is not None:
         tag = (tag or "").removesuffix(f"node{plan.node_rank}").removesuffix("-")
         words += ["--node-rank", str(plan.node_rank)]
     words += ["--tag", tag] if tag else []
-    return join(words + (["-c", plan.file] if str(find_config(None)) != plan.file else []))
+    words += ["-c", plan.file] if str(find_config(None)) != plan.file else []
+    if checkpoint:
+        words += [word for override in plan.overrides for word in ("--set", override)]
+        words += ["--", *plan.args] if plan.args else []
+    return join(words)
+
+
+def _to_continue(status: Status) -> str | None:
+    run, checkpoint = status.run, status.history.checkpoint
+    if status.is_live or status.state == "succeeded" or (status.failure and status.failure.kind == "nan"):
+        return None
+    latest = links.linked(run.path.parent, links.LATEST, run.plan.identity)
+    if not latest or latest.id == run.id:
+        return resume_command(run)
+    # --resume would continue the later run.
+    can_load = checkpoint and can_resume(run.plan.stage(checkpoint["stage"]))
+    return resume_command(run, checkpoint["path"]) if checkpoint and can_load else None
 
 
 def last_gpu_sample(run: RunDir, node: int) -> list[str]:
@@ -53,16 +67,9 @@ def last_gpu_sample(run: RunDir, node: int) -> list[str]:
     rows = [line.split(", ") for line in screen_lines(read_end(run.gpu_metrics(node), 1 << 13))[1:]]
     latest = {row[1]: row for row in rows if len(row) == 8 and row[1].isdecimal()}
     return [
-        f"GPU {index}: {use} used, {memory} of {total}, {power}, {temperature} C"
+        f"GPU {index}: {use} used, {memory} of {total}, {power}, {temperature} C".replace("[N/A] C", "[N/A]")
         for _, index, _, use, memory, total, power, temperature in sorted(latest.values(), key=lambda row: int(row[1]))
     ]
-
-
-def _log_lines(status: Status, failure: Failure) -> list[str]:
-    stage = failure.stage or BUILD
-    offsets = stage_offsets(status.history, stage) if stage in status.history.stages else {}
-    start = offsets.get(failure.rank, 0) if failure.rank is not None else 0
-    return relevant_lines(status.run.path / str(failure.log), start, 20 if stage == BUILD else 10)
 
 
 def event_text(run: RunDir, event: Event) -> str | None:
@@ -127,13 +134,12 @@ def explain(status: Status) -> str:
         rows += [("" if number else "last sample", line) for number, line in enumerate(sample)]
     rows += [("warning", event["message"]) for event in history.of_kind("warning")[-3:]]
     rows += [("hook", hook_problem(status)), ("run directory", str(run.path))]
-    if not status.is_live and status.state != "succeeded" and not (failure and failure.kind == "nan"):
-        rows.append(("to continue", resume_command(run)))
+    rows.append(("to continue", _to_continue(status)))
     lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]
     if failure:
         lines += ["", failure.message + "."]
         lines += [f"hint: {failure.hint}"] if failure.hint else []
         if failure.log:
-            lines += [f"  | {line}" for line in _log_lines(status, failure)] or ["  (it printed nothing)"]
+            lines += [f"  | {line}" for line in status.failure_lines] or ["  (it printed nothing)"]
             lines.append(f"log: {os.path.join(run.path, failure.log)}")
     return "\n".join(lines)

@@ -7,22 +7,29 @@ from typing import NamedTuple
 
 from containerrun import limits
 
-_FLOAT = r"[-+]?(?:nan|inf(?:inity)?|\d+\.?\d*(?:e[-+]?\d+)?)\b"
-_BUILT_IN = [
+_FINITE = r"[-+]?\d+\.?\d*(?:e[-+]?\d+)?"
+_FLOAT = rf"(?:{_FINITE}|[-+]?(?:nan|inf(?:inity)?)\b)"
+_LINES = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         # llm.c and nanochat. Only the loss is read: a healthy llm.c line has (+nanz) for its z-scores.
-        rf"\bstep +(?P<step>\d+)/(?P<total>\d+)[^|]{{0,20}}\| loss:? +(?P<loss>{_FLOAT})",
+        rf"\bstep +(?P<step>\d+)(?:/(?P<total>\d+))?[^|]{{0,30}}\| (?:training )?loss:? +(?P<loss>{_FLOAT})",
         rf"^val loss (?P<val_loss>{_FLOAT})",
         rf"\bStep (?P<step>\d+) \| Validation (?:bpb|loss): (?P<val_loss>{_FLOAT})",
-        # tqdm, with a loss in its postfix or without.
-        rf"%\|[^|]{{0,500}}\| *(?P<step>\d+)/(?P<total>\d+) \["
-        rf"(?:.{{0,500}}?[ ,](?:train_)?loss[=:] ?(?P<loss>{_FLOAT}))?",
+        # The Hugging Face Trainer, between its bars. Its eval_loss is NaN for a batch without labels, which is no harm.
+        rf"\{{'loss': '?(?P<loss>{_FLOAT})",
+        rf"\{{'eval_loss': '?(?P<val_loss>{_FINITE})",
     )
 ]
-_RATE = re.compile(r"(?<![\d,])(\d[\d,]{0,20}) tok/s|tok/sec: (\d[\d,]{0,20})")
-_LINE = re.compile(rb"[^\r\n]+")
-_TELLING_WORDS = (b"val", b"nan", b"inf")
+_BAR = re.compile(r"(?:%(?:\|[^|]{0,500}\|)? *(?P<step>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) \[\d+:\d\d")
+_BAR_OF_EVALUATION = re.compile(r"\W*(?:val(?:id\w*)?|eval\w*|test(?:ing)?|sanity)\b(?! loss)", re.IGNORECASE)
+_BAR_LOSS = re.compile(
+    rf"(?<![\w/])(?<!val )(?<!best )(?:train[_/])?loss(?:_step)?(?:[=:] ?| )({_FLOAT})", re.IGNORECASE
+)
+# A bar often shows inf or nan until there has been a validation.
+_BAR_VAL_LOSS = re.compile(rf"(?<![\w/])(?:val|eval)[_/ ]loss[=:] ?({_FINITE})", re.IGNORECASE)
+_RATE = re.compile(r"tok/sec: (\d[\d,]{0,20})| (\d[\d,]{0,20}) tok/s")
+_STYLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _LAST_LINES = 200
 
 
@@ -37,6 +44,18 @@ class Reading(NamedTuple):
     def diverged(self) -> bool:
         return any(loss is not None and not math.isfinite(loss) for loss in (self.loss, self.val_loss))
 
+    @property
+    def is_training(self) -> bool:
+        """Whether it shows that a step was taken, as a validation at that step does not."""
+        return self.loss is not None or (self.step is not None and self.val_loss is None)
+
+    def is_aside(self, total: int | None) -> bool:
+        """Whether it is some other bar, such as an evaluation's, amid training steps that have this total."""
+        return self.total is not None and self.total != total and self.loss is None
+
+
+_NOTHING = Reading()
+
 
 def _number(text: str | None) -> float | None:
     try:
@@ -47,37 +66,81 @@ def _number(text: str | None) -> float | None:
 
 def _whole(text: str | None) -> int | None:
     number = _number(text)
-    return int(number) if number is not None and abs(number) < 1e18 else None
+    return int(number) if number is not None and 0 <= number < 1e18 else None
+
+
+def _reading(match: re.Match[str]) -> Reading:
+    found, line = match.groupdict().get, match.string
+    rate = _RATE.search(line, max(0, at - 24)) if (at := line.find("tok/s")) >= 0 else None
+    return Reading(
+        _whole(found("step")),
+        _whole(found("total")),
+        _number(found("loss")),
+        _number(found("val_loss")),
+        _whole(rate[1] or rate[2]) if rate else None,
+    )
+
+
+def _tqdm(line: str) -> Reading:
+    if not (bar := _BAR.search(line)) or _BAR_OF_EVALUATION.match(line):
+        return _NOTHING
+    step = _whole(bar["step"] or bar["count"])
+    # Before the first step, a loss is only a placeholder.
+    loss, val_loss = _BAR_LOSS.search(line) if step else None, _BAR_VAL_LOSS.search(line)
+    if not (loss or bar["total"]):
+        return _NOTHING
+    return Reading(step, _whole(bar["total"]), _number(loss and loss[1]), _number(val_loss and val_loss[1]))
+
+
+def _built_in(line: str) -> Reading:
+    for pattern in _LINES:
+        if match := pattern.search(line):
+            return _reading(match)
+    return _tqdm(line)
+
+
+def _may_be_built_in(text: str) -> bool:
+    return "oss" in text or "%" in text or "bpb" in text
 
 
 class ProgressParser:
+    """A `regex` with a `step` group replaces the built-in formats. One without adds to them."""
+
     def __init__(self, regex: str = "") -> None:
         self._own = re.compile(regex) if regex else None
-        self._patterns = [self._own] if self._own else _BUILT_IN
+        self.is_own_only = bool(self._own and "step" in self._own.groupindex)
+
+    def _read(self, line: str) -> Reading | None:
+        reading = _NOTHING if self.is_own_only else _built_in(line)
+        if self._own and (match := self._own.search(line)):
+            own = {name: value for name, value in _reading(match)._asdict().items() if value is not None}
+            reading = reading._replace(**own)
+        return None if reading == _NOTHING else reading
+
+    def _candidates(self, data: bytes) -> list[str]:
+        """The lines that may be progress, without their colours. Most of a flood of output ends here."""
+        text, own = data.decode(errors="replace"), self._own
+        if not own and not _may_be_built_in(text):
+            return []
+        text = _STYLE.sub("", text) if "\x1b" in text else text
+        lines = [line[: limits.LOG_LINE_BYTES] for line in text.replace("\r", "\n").split("\n") if line]
+        return [line for line in lines if (own and own.search(line)) or _may_be_built_in(line)]
 
     def read(self, line: bytes) -> Reading | None:
-        text = line[: limits.LOG_LINE_BYTES].decode(errors="replace")
-        for pattern in self._patterns:
-            if match := pattern.search(text):
-                found, rate = match.groupdict(), _RATE.search(text)
-                return Reading(
-                    _whole(found.get("step")),
-                    _whole(found.get("total")),
-                    _number(found.get("loss")),
-                    _number(found.get("val_loss")),
-                    _whole(rate[1] or rate[2]) if rate else None,
-                )
-        return None
+        return next(self.read_all(line), None)
 
     def read_all(self, text: bytes) -> Iterator[Reading]:
-        return filter(None, (self.read(line[0]) for line in _LINE.finditer(text)))
+        return filter(None, map(self._read, self._candidates(text)))
 
     def skim(self, text: bytes) -> Iterator[Reading]:
         """The readings that matter in a burst of output: the last ones, validation losses and divergence."""
-        lines = text.replace(b"\r", b"\n").split(b"\n")
-        early = lines[:-_LAST_LINES]
-        if early and not (self._own and "val_loss" in self._own.groupindex):
-            lower = text.lower()
-            words = [word for word in _TELLING_WORDS if word in lower]
-            early = [line for line in early if any(word in line.lower() for word in words)] if words else []
-        return filter(None, map(self.read, filter(None, early + lines[-_LAST_LINES:])))
+        lines, last = self._candidates(text), list[Reading]()
+        has_loss = False
+        while lines and not (has_loss and len(last) >= _LAST_LINES):
+            if reading := self._read(lines.pop()):
+                last.append(reading)
+                has_loss |= reading.loss is not None
+        if not (self._own and "val_loss" in self._own.groupindex):
+            lines = [line for line in lines if "val" in (low := line.lower()) or "nan" in low or "inf" in low]
+        yield from filter(None, map(self._read, lines))
+        yield from reversed(last)

@@ -30,18 +30,25 @@ SIGNATURES = [
         "The container got no GPUs. Set `gpus`, and check the driver and the NVIDIA Container Toolkit.",
     ),
     Signature(
+        "architecture",
+        r"no kernel image is available",
+        "The program was not compiled for this GPU. Use a newer CUDA image, or a torch build that supports the card.",
+    ),
+    Signature(
         GPU_MEMORY,
-        r"(?i)\b(cuda|cublas|torch|nccl)\b.{0,500}\s{0,3}out of memory|OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED",
+        # llm.c prints "[CUDA ERROR] at file ...:", and the error on the next line.
+        r"(?i)\b(cuda|cublas|nccl)\b.{0,500}\s{0,3}out of memory|torch\.(cuda\.)?OutOfMemoryError"
+        r"|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED",
         "The GPU ran out of memory. Lower the micro batch size or the sequence length, or recompute activations.",
     ),
     Signature(
         HOST_MEMORY,
-        r"OOMKilled|oom[-_]kill event",
+        r"OOMKilled|oom[-_]kill event|DataLoader worker .{0,30} is killed by signal: Killed",
         "The host ran out of memory. Raise docker.options.mem_limit or slurm.memory, or use fewer loader workers.",
     ),
     Signature(
         "shared-memory",
-        r"Error while creating shared memory segment|insufficient shared memory",
+        r"Error while creating shared memory segment|insufficient shared memory|write to file </torch_",
         "/dev/shm is too small. Raise docker.options.shm_size, or remove it and ipc_mode to use the host's.",
     ),
     Signature(
@@ -51,12 +58,12 @@ SIGNATURES = [
     ),
     Signature(
         "memlock",
-        r"ibv_reg_mr.{0,200}Cannot allocate memory",
+        r"ibv_(reg_mr|create_cq|create_qp).{0,200}Cannot allocate memory",
         "InfiniBand cannot pin memory. Raise the memlock limit (`ulimit -l unlimited`) on every node.",
     ),
     Signature(
         "docker-bridge",
-        r"Connect to 172\.17\..{0,200}failed",
+        r"[Cc]onnect to 172\.17\..{0,200}(failed|returned)",
         "NCCL took Docker's bridge. Use host networking, and name the real interface in env.NCCL_SOCKET_IFNAME.",
     ),
     Signature(
@@ -85,6 +92,11 @@ SIGNATURES = [
         'llm.c was left to start by MPI. Use launcher = "llmc" and no -pi, so that it gets -pi fs.',
     ),
     Signature(
+        "shard-on-resume",
+        r"shard_num_samples == loader->shard_num_samples",
+        "llm.c cannot resume here when shards differ in size. Resume again, which tries the checkpoint before.",
+    ),
+    Signature(
         DISK,
         r"No space left on device|Disk quota exceeded",
         "The disk is full. Make room (`containerrun prune --checkpoints`), and set min_free_disk to refuse early.",
@@ -100,15 +112,16 @@ SIGNATURES = [
         "Slurm pre-empted the job. Set slurm.requeue = true, or resume it.",
     ),
     Signature(
-        "not-found",
-        r"failed to (run command|execute) .{0,300}No such file|: (command )?not found$|can't execute",
-        "A program was not found. Check its name, and that the image or the prelude puts it on the PATH.",
-    ),
-    Signature(
         PEER_LOST,
         r"(?i)connection (reset|closed) by (remote )?peer|remote process exited|ncclRemoteError|DistNetworkError"
         r"|Watchdog caught collective operation timeout|connection was likely closed|gloo.{0,300}Broken pipe",
         "This rank lost a peer. Look at the other ranks' logs (`logs --all`), and at the network between the nodes.",
+    ),
+    # Last, since scripts often go on after it.
+    Signature(
+        "not-found",
+        r"failed to (run command|execute) .{0,300}No such file|: (command )?not found$|can't execute",
+        "A program was not found. Check its name, and that the image or the prelude puts it on the PATH.",
     ),
 ]
 

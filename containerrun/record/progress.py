@@ -14,6 +14,13 @@ Snapshot = dict[str, Any]
 _READER_BYTES = 1 << 15
 
 
+def progress_lines(follower: Follower, data: bytes, *, final: bool) -> bytes:
+    """The whole lines so far, given what the follower has just read. `final`: the log will not grow."""
+    # tqdm ends a line only when it draws the next, but the `]` shows that it is whole.
+    bar_is_whole = data.rstrip(b" ").endswith(b"]") and b"\r" in data[data.rfind(b"\n") + 1 :]
+    return follower.whole_lines(data, final=bar_is_whole or (final and not data), ends=b"\r\n")
+
+
 class Tracker:
     """Follows a stage's logs from the given offsets. Progress is the lowest rank's that prints any."""
 
@@ -36,8 +43,7 @@ class Tracker:
             while True:
                 data = follower.read()
                 grew |= bool(data)
-                # tqdm ends a line only when it draws the next, but the `]` shows that it is whole.
-                lines = follower.whole_lines(data, final=(final and not data) or data.endswith(b"]"), ends=b"\r\n")
+                lines = progress_lines(follower, data, final=final)
                 for reading in self._parser.skim(lines) if lines else ():
                     self._take(rank, reading)
                 if not data or time.monotonic() > deadline:
@@ -49,20 +55,20 @@ class Tracker:
             self.diverged = rank, reading
         if rank > self.values.get("rank", rank):
             return
-        # A bar without a loss, such as an evaluation's, does not displace the training steps.
-        is_other_bar = reading.total is not None and reading.total != self.values.get("total")
-        if is_other_bar and reading.loss is None and "loss" in self.values:
+        if "loss" in self.values and reading.is_aside(self.values.get("total")):
             return
+        if reading.step is not None and reading.loss is not None and not self._parser.is_own_only:
+            self.values.pop("total", None)  # it may be an earlier bar's, such as a download's
         self.values |= {name: value for name, value in reading._asdict().items() if value is not None}
         self.values |= {"stage": self._stage, "rank": rank}
         if reading.val_loss is not None:
             self.values.setdefault("initial_val_loss", reading.val_loss)
-        self.advanced |= reading.step is not None and reading.val_loss is None
+        self.advanced |= reading.is_training
 
     def snapshot(self) -> Snapshot | None:
         if not self.values:
             return None
-        if self.advanced:
+        if self.advanced and "step" in self.values:
             now, step = time.monotonic(), self.values["step"]
             if not self._first_step or step < self._first_step[1]:
                 self._first_step = now, step

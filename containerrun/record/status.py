@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from containerrun import errors
+from containerrun.record import events
+from containerrun.record.diagnosis import relevant_lines
 from containerrun.record.history import Failure, History, Outcome
-from containerrun.record.layout import RunDir
+from containerrun.record.layout import BUILD, RunDir
 from containerrun.record.links import is_promoted
-from containerrun.record.progress import Snapshot, current_progress
+from containerrun.record.progress import Snapshot, current_progress, stage_offsets
 
 LIVE_STATES = ("queued", "building", "running", "unreachable")
 JSON_KEYS = (
@@ -50,6 +52,22 @@ class Status:
     @property
     def exit_code(self) -> int:
         return _EXIT_CODES.get(self.state, errors.FAILED)
+
+    @property
+    def elapsed_seconds(self) -> float:
+        started, ended = self.history.started_at, self.history.ended_at or self.ended_at
+        now = events.seconds_of(ended) if ended else time.time()
+        return max(0.0, now - events.seconds_of(started)) if started else 0
+
+    @property
+    def failure_lines(self) -> list[str]:
+        """What the failed process printed last, in the attempt that failed."""
+        if not (failure := self.failure) or not failure.log:
+            return []
+        stage, log = failure.stage or BUILD, self.run.path / failure.log
+        offsets = stage_offsets(self.history, stage) if stage in self.history.stages else {}
+        start = next((offset for rank, offset in offsets.items() if self.run.rank_log(stage, rank) == log), 0)
+        return relevant_lines(log, start, 20 if stage == BUILD else 10)
 
     @cached_property
     def progress(self) -> Snapshot | None:

@@ -1,0 +1,41 @@
+import click
+
+from containerrun.cli import options
+from containerrun.cli.messages import result, result_json, table
+from containerrun.cli.selection import select_run
+from containerrun.driver.observe import Observer
+from containerrun.report.summary import Summary, stage_rows
+
+
+def _text(summary: Summary) -> str:
+    run = summary.status.run
+    rows = [("state", summary.status.state), ("running time", summary.time_text), *summary.gpu_rows()]
+    if not summary.usage.cards:
+        rows.append(("GPUs", "not sampled" if run.plan.config.gpus else "none"))
+    if not summary.curves:
+        rows.append(("loss", "none found in the logs; progress_regex reads other formats"))
+    sections = [(run.label, rows)]
+    for curves in summary.curves:
+        if run.plan.pipeline:
+            sections.append((f"stage {curves.stage}", stage_rows(curves)))
+        else:
+            rows += stage_rows(curves)
+    parts = ["\n".join([title, *(f"  {label + ':':15}{value}" for label, value in rows)]) for title, rows in sections]
+    return "\n\n".join(parts + ([table(summary.card_table())] if summary.usage.cards else []))
+
+
+@click.command("metrics", epilog=options.example("metrics codegpt", "metrics codegpt/20260301_030000 --json"))
+@options.run_argument
+@options.json_option
+@options.common
+def command(run: str | None, as_json: bool) -> None:
+    """Sum up RUN: GPU use, peak memory, energy, GPU-hours, idle time and loss.
+
+    RUN is NAME, NAME:TAG, NAME/ID or a run directory. Left out, it is the one live run, else the newest.
+    """
+    observer = Observer()
+    summary = Summary.of(observer.status(select_run(run, observer)))
+    if as_json:
+        result_json(summary.as_json())
+    else:
+        result(_text(summary))

@@ -1,0 +1,163 @@
+"""Each stage's loss and throughput, from the whole of the log that gives its progress."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from containerrun.launchers.progress import ProgressParser, Reading
+from containerrun.record.layout import size_of
+from containerrun.record.logs import Follower
+from containerrun.record.progress import progress_lines
+from containerrun.record.status import Status
+from containerrun.report.series import Series
+
+
+class Loss(NamedTuple):
+    step: int
+    value: float
+
+
+@dataclass
+class Losses:
+    """`last` may be NaN or infinite. The others are finite."""
+
+    series: Series = field(default_factory=Series)
+    first: Loss | None = None
+    last: Loss | None = None
+    lowest: Loss | None = None
+
+    def add(self, step: int, value: float) -> None:
+        self.last = Loss(step, value)
+        if math.isfinite(value):
+            self.series.add(step, value)
+            self.first = self.first or self.last
+            if not self.lowest or value < self.lowest.value:
+                self.lowest = self.last
+
+
+@dataclass
+class Stretch:
+    """A stage's progress in one attempt."""
+
+    attempt: int
+    train: Losses = field(default_factory=Losses)
+    val: Losses = field(default_factory=Losses)
+    rate: Series = field(default_factory=Series)
+    rate_count: int = 0
+    token_seconds: float = 0
+    """The sum of 1 / rate: a slow step lasts longer, and so must count for more."""
+    first_step: int | None = None
+    step: int | None = None
+    total: int | None = None
+    diverged_at: int | None = None
+
+    def record(self, step: int, reading: Reading) -> None:
+        if reading.loss is not None:
+            self.train.add(step, reading.loss)
+        # A bar shows the latest validation loss again at every step.
+        is_repeat = reading.loss is not None and self.val.last and self.val.last.value == reading.val_loss
+        if reading.val_loss is not None and not is_repeat:
+            self.val.add(step, reading.val_loss)
+        if rate := reading.tokens_per_second:  # llm.c's first line says 0
+            self.rate.add(step, rate)
+            self.rate_count, self.token_seconds = self.rate_count + 1, self.token_seconds + 1 / rate
+        if self.diverged_at is None and reading.diverged:
+            self.diverged_at = step
+
+
+@dataclass
+class Curves:
+    stage: str
+    stretches: list[Stretch]
+    checkpoint_steps: list[int]
+
+    def losses(self, kind: str) -> Losses:
+        """`train` or `val`, over all attempts, without the series."""
+        each: list[Losses] = [getattr(stretch, kind) for stretch in self.stretches]
+        return Losses(
+            first=next((one.first for one in each if one.first), None),
+            last=next((one.last for one in reversed(each) if one.last), None),
+            lowest=min((one.lowest for one in each if one.lowest), key=lambda loss: loss.value, default=None),
+        )
+
+    @property
+    def tokens_per_second(self) -> int | None:
+        count = sum(stretch.rate_count for stretch in self.stretches)
+        return round(count / sum(stretch.token_seconds for stretch in self.stretches)) if count else None
+
+    @property
+    def diverged_at(self) -> int | None:
+        return next((one.diverged_at for one in self.stretches if one.diverged_at is not None), None)
+
+
+def _readings(parser: ProgressParser, log: Path, start: int, end: int, final: bool) -> Iterator[Reading]:
+    follower, data = Follower(log, start), b"-"
+    while data:
+        data = follower.read(max(0, min(1 << 18, end - follower.offset)))
+        yield from parser.read_all(progress_lines(follower, data, final=final))
+
+
+def _read_stretch(attempt: int, readings: Iterator[Reading]) -> Stretch:
+    """Steps that start again within an attempt, as a bar for each epoch does, are counted on."""
+    stretch, printed, before = Stretch(attempt), None, 0
+    held: Reading | None = None
+    for reading in readings:
+        has_loss = stretch.train.last is not None
+        if has_loss and reading.is_aside(stretch.total):
+            continue
+        if reading.step is not None and reading.is_training:
+            if printed is not None and reading.step < printed and has_loss:
+                before += printed
+            printed = reading.step
+            stretch.step = before + printed
+            stretch.total = reading.total or (stretch.total if has_loss else None)
+        elif reading.step is None and printed is None and reading.loss is not None:
+            stretch.step = (stretch.step or 0) + 1  # no steps are printed, so the losses are counted
+        stretch.total = stretch.total or reading.total
+        step = stretch.step if reading.step is None else before + reading.step
+        if step is None:
+            held = reading if reading.val_loss is not None else held  # llm.c validates before it names a step
+            continue
+        if held:
+            stretch.record(max(0, step - 1), held)
+            held = None
+        if reading.loss is not None and not has_loss:
+            stretch.first_step = step
+        stretch.record(step, reading)
+    if held:
+        stretch.record(0, held)
+    if before:
+        stretch.total = None  # it was one epoch's
+    return stretch
+
+
+def _stage_curves(status: Status, stage: str) -> Curves:
+    run, history = status.run, status.history
+    attempt, starts, lead = 0, [], None
+    for event in history.events:
+        if event["event"] == "attempt":
+            attempt = event["number"]
+        elif event["event"] == "stage_started" and event["stage"] == stage:
+            starts.append((attempt, event["offsets"]))
+        elif event["event"] == "stage_ended" and event["stage"] == stage and event.get("progress"):
+            lead = event["progress"]["rank"]
+    if lead is None:
+        now = status.progress or {}
+        lead = now["rank"] if now.get("stage") == stage else min(map(int, starts[0][1]))
+    parser, log = ProgressParser(run.plan.stage(stage).progress_regex), run.rank_log(stage, lead)
+    offsets = [at.get(str(lead), 0) for _, at in starts]
+    size, growing = size_of(log), status.is_live and stage in history.active
+    stretches = [
+        _read_stretch(attempt, _readings(parser, log, start, end, final=not growing or end < size))
+        for (attempt, _), start, end in zip(starts, offsets, [*offsets[1:], size], strict=True)
+    ]
+    saved = {event["step"] for event in history.of_kind("checkpoint") if event["stage"] == stage} - {None}
+    return Curves(stage, [one for one in stretches if one.train.last or one.val.last or one.rate], sorted(saved))
+
+
+def read_curves(status: Status) -> list[Curves]:
+    """In the stages' order. Stages that printed no loss are left out."""
+    started = [stage.name for stage in status.run.plan.stages if stage.name in status.history.stages]
+    return [curves for stage in started if (curves := _stage_curves(status, stage)).stretches]

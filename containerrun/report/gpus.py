@@ -1,0 +1,151 @@
+"""What a run's GPU samples add up to."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import NamedTuple
+
+from containerrun.record.events import seconds_of
+from containerrun.record.logs import Follower
+from containerrun.record.status import Status
+from containerrun.report.attempts import Attempt
+from containerrun.report.series import Series
+
+FIELDS = ("use", "memory", "power", "temperature")
+IDLE_PERCENT = 5
+MOST_LINES = 8
+"""With more GPUs than this, only their mean is plotted."""
+_ZONE_STEP = 900
+
+
+class Sample(NamedTuple):
+    clock: float
+    """The node's local time, read as if it were UTC."""
+    number: int
+    name: str
+    total_memory: float | None
+    values: dict[str, float]
+
+
+@dataclass
+class Tally:
+    count: int = 0
+    total: float = 0
+    peak: float | None = None
+
+    def add(self, value: float) -> None:
+        self.count, self.total = self.count + 1, self.total + value
+        self.peak = value if self.peak is None else max(self.peak, value)
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+@dataclass
+class Card:
+    node: int
+    index: int
+    name: str
+    total_memory: float | None = None
+    samples: int = 0
+    idle_samples: int = 0
+    seconds: float = 0
+    """The time that its samples cover."""
+    clock: float = -math.inf
+    tallies: dict[str, Tally] = field(default_factory=lambda: {name: Tally() for name in FIELDS})
+    series: dict[str, Series] = field(default_factory=dict)
+
+    @property
+    def energy_wh(self) -> float | None:
+        power = self.tallies["power"].mean
+        return None if power is None else power * self.seconds / 3600
+
+    @property
+    def idle_seconds(self) -> float | None:
+        count = self.tallies["use"].count
+        return self.seconds * self.idle_samples / count if count else None
+
+
+@dataclass
+class Usage:
+    """The series' x is seconds since the run started."""
+
+    cards: list[Card]
+    together: dict[str, Series]
+    gpu_hours: float
+    longest_gap: float
+    """Samples further apart than this have a time between them in which nothing was sampled."""
+
+
+def _value(cell: str) -> float | None:
+    """`84.33 W`; or None for `[N/A]`, `[Not Supported]` and the like."""
+    try:
+        value = float(cell.partition(" ")[0])
+    except ValueError:
+        return None
+    return value if 0 <= value < 1e12 else None
+
+
+def _sample(line: str) -> Sample | None:
+    try:
+        moment, index, *name, use, memory, total, power, temperature = line.strip().split(", ")
+        clock = datetime.fromisoformat(moment.replace("/", "-")).replace(tzinfo=timezone.utc).timestamp()
+        values = zip(FIELDS, map(_value, (use, memory, power, temperature)), strict=True)
+        known = {key: value for key, value in values if value is not None}
+        return Sample(clock, int(index), ", ".join(name), _value(total), known) if name else None
+    except ValueError:  # the header, or a torn row
+        return None
+
+
+def _samples(file: Path) -> Iterator[Sample]:
+    follower = Follower(file)
+    while data := follower.read():
+        yield from filter(None, map(_sample, follower.whole_lines(data).decode(errors="replace").split("\n")))
+
+
+def _zone(status: Status, node: int, first_clock: float) -> float:
+    """nvidia-smi's times name no zone. But sampling began just as the node's GPUs were taken, or a job was started."""
+    events = [event for event in status.history.of_kind("gpus", "job_started") if event["node"] == node]
+    for event in events:
+        difference = first_clock - seconds_of(event["time"])
+        zone = round(difference / _ZONE_STEP) * _ZONE_STEP
+        if abs(difference - zone) < 60 and abs(zone) <= 14 * 3600:
+            return zone
+    offset = datetime.fromisoformat(events[0]["time"]).utcoffset() if events else None
+    return offset.total_seconds() if offset else 0
+
+
+def read_usage(status: Status, attempts: list[Attempt]) -> Usage:
+    run, interval = status.run, status.run.plan.config.metrics_interval
+    started = seconds_of(status.history.started_at) if status.history.started_at else 0
+    usage = Usage([], {name: Series(interval) for name in FIELDS}, 0, 3 * interval + 5)
+    for node in run.plan.nodes:
+        cards: dict[int, Card] = {}
+        origin = None
+        for sample in _samples(run.gpu_metrics(node)):
+            origin = started + _zone(status, node, sample.clock) if origin is None else origin
+            if not (card := cards.get(sample.number)):
+                card = cards[sample.number] = Card(node, sample.number, sample.name)
+                if len(usage.cards) + len(cards) <= MOST_LINES:
+                    card.series = {name: Series(interval) for name in FIELDS}
+            gap, card.clock = sample.clock - card.clock, sample.clock
+            card.seconds += gap if 0 <= gap <= usage.longest_gap else interval
+            card.samples += 1
+            card.idle_samples += sample.values.get("use", 100) < IDLE_PERCENT
+            card.total_memory = sample.total_memory or card.total_memory
+            for name, value in sample.values.items():
+                card.tallies[name].add(value)
+                for series in (usage.together, card.series):
+                    if series:
+                        series[name].add(sample.clock - origin, value)
+        held = sum(attempt.seconds * attempt.gpus.get(node, 0) for attempt in attempts)
+        # An attempt's last sample stands for a whole interval, which the attempt did not last.
+        if (covered := sum(card.seconds for card in cards.values())) > held:
+            for card in cards.values():
+                card.seconds *= held / covered
+        usage.cards += [cards[index] for index in sorted(cards)]
+        usage.gpu_hours += held / 3600
+    return usage
