@@ -57,7 +57,7 @@ def test_a_variant_gives_the_clean_plan(project, variant):
     argv = ["bash", "-eo", "pipefail", "-c", 'one\ntwo\n\nexec "$@"', "train"]
     argv += ["train", "--steps", "20000", "--name", "a b", f"{home}/x"]
     assert found["stages"][0]["commands"] == [argv, argv]
-    assert found["workspace"] == f"{home}/code"
+    assert (found["workspace"], found["values"]["steps"]) == (f"{home}/code", 10000)
     settings = {key: found["settings"][key] for key in ("grace", "min_free_disk", "fail_on_nan", "params.steps")}
     assert settings == {"grace": 5400, "min_free_disk": 1024, "fail_on_nan": False, "params.steps": 10000}
 

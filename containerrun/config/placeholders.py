@@ -82,6 +82,11 @@ def as_number(value: Any) -> Any:
     return value
 
 
+def _unquoted(value: Any) -> Any:
+    """A param typed as "32" is the number, as long as it would print as it was typed."""
+    return number if as_text(number := as_number(value)) == value else value
+
+
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def apply(left: Any, right: Any) -> Any:
         a, b = as_number(left), as_number(right)
@@ -187,7 +192,7 @@ class Scope:
             self._pending.append(key)
             try:
                 found = self.fill(self.params[name], key) if is_param else self.builtins[name]
-                self._values[key] = found() if callable(found) else found
+                self._values[key] = found() if callable(found) else _unquoted(found) if is_param else found
             finally:
                 self._pending.pop()
         return self._values[key]
