@@ -8,9 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from containerrun.backends.direct import Direct
 from containerrun.backends.node_checks import get_images
-from containerrun.driver import changes, checks, launch
+from containerrun.driver import changes, checks, interrupts, launch
 from containerrun.driver.attempt import plan_with_data
 from containerrun.driver.checkpoints import Checkpoints
 from containerrun.driver.observe import Observer
@@ -59,6 +61,8 @@ class Admission:
         self._observer = Observer()
         self._turn = -1
         self.draft: Draft | None = None
+        self.unwatched_failures: list[Status] = []
+        """Earlier runs that were lost, or failed with no driver, and whose records this `up` completed."""
 
     def start(self) -> RunDir:
         """Returns once the run has a driver or is queued. Raises Error or Skipped, with nothing changed."""
@@ -98,7 +102,10 @@ class Admission:
         status = None
         for run in [*(run for run in others if not latest or run.id != latest.id), *filter(None, [latest])]:
             status = self._observer.status(run)
+            was_unwatched = not status.history.outcome
             status = status if status.is_live else settle(self._observer, status)
+            if was_unwatched and status.state in ("lost", "failed"):
+                self.unwatched_failures.append(status)
             if status.state == "unreachable" and status.found:
                 raise Unreachable(f"{run.label} may still be running: {status.reason}")
             if status.is_live:
@@ -119,6 +126,7 @@ class Admission:
             now = self._settle_earlier_runs(plan)
             if (now and (now.run.id, now.history.attempt)) != (latest and (latest.run.id, latest.history.attempt)):
                 raise AlreadyLive(f"another `up` has just run {plan.identity}. Try again if you want one more.")
+            interrupts.hold()
             yield
         finally:
             lock.release()
@@ -148,8 +156,10 @@ class Admission:
             raise Skipped(f"{run.label} has already succeeded")
         draft, now = self._draft(changes.as_started(self._request, run.plan))
         plan, findings, gpus = plan_with_data(run, history), draft.findings, now.config.gpus
+        plan = replace(plan, config=replace(plan.config, gpu_pool=now.config.gpu_pool))
         secrets = load_secrets(plan, findings)
-        preflight.check_files(plan, findings)
+        # Once the run has a checkpoint of its own, it no longer needs the one that it started from.
+        preflight.check_files(replace(plan, from_checkpoint="") if history.checkpoint else plan, findings)
         scans = changes.check_resumable(run, now, secrets, findings, self._progress)
         transport = checks.check_site(plan, gpus, scans, findings, lenient=False)
         if transport and not findings.problems:

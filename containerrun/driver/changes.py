@@ -7,13 +7,14 @@ from msgspec.structs import replace
 from containerrun.backends.runtime import Image
 from containerrun.errors import Findings
 from containerrun.plan import fingerprint
-from containerrun.plan.code import read_code
+from containerrun.plan.code import differing_files, read_code
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress, Scan, is_pinned, parse_shard_table, read_data, shard_changes
 from containerrun.record import index
 from containerrun.record.history import SUCCEEDED, read_history
 from containerrun.record.layout import RunDir, text_of
+from containerrun.text import some
 
 
 def last_success(plan: Plan) -> RunDir | None:
@@ -21,13 +22,28 @@ def last_success(plan: Plan) -> RunDir | None:
     return next((run for run in runs if read_history(run).outcome == SUCCEEDED), None)
 
 
+def _settled_changes(before: dict[str, Scan], now: dict[str, Scan]) -> list[str]:
+    """A shard that is being written again has not been removed: it counts as a change once it has settled."""
+    unsettled = {path for scan in now.values() for path in scan.unsettled}
+    settled = {split: Scan([one for one in scan.shards if one.path not in unsettled]) for split, scan in before.items()}
+    return shard_changes(settled, now)
+
+
 def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> list[str]:
     before, now = run.plan, planned.plan
     changes = fingerprint.changed_settings(before.settings, now.settings)
+    if now.from_checkpoint not in ("", before.from_checkpoint):
+        changes.append(f"--from-checkpoint {now.from_checkpoint}")
     for part, value in now.fingerprint.items():
-        if before.fingerprint.get(part, value) != value:
-            details = shard_changes(parse_shard_table(text_of(run.shards)), planned.scans) if part == "shards" else []
-            changes += details or [part]
+        if before.fingerprint.get(part, value) == value:
+            continue
+        if part == "shards":
+            changes += _settled_changes(parse_shard_table(text_of(run.shards)), planned.scans)
+        elif part == fingerprint.UNCOMMITTED:
+            files = differing_files(os.fsencode(text_of(run.git_diff)), planned.code.diff)
+            changes.append(f"{part}: {some(files)}" if files else part)
+        else:
+            changes.append(part)
     known = read_history(run).images
     return changes + [f"image {name}" for name, image in images.items() if known.get(name, {}).get("id") != image.id]
 

@@ -72,14 +72,34 @@ class Checkpoints:
             self.foreign = {(one.path, one.modified) for one in found}
         return [one for one in found if (one.path, one.modified) not in self.foreign]
 
+    def _best(self, found: list[Checkpoint]) -> Checkpoint:
+        return min(reversed(found), key=lambda one: self._rejections[one.path, one.modified])
+
+    def superseded(self) -> list[Checkpoint]:
+        """Those that a finished run can do without. One with no step in its name, such as best.pt, is not."""
+        if not (found := self.own()):
+            return []
+        kept = {None, found[-1].step, self._best(found).step, *(event["step"] for event in self._recorded[-1:])}
+        needed = [os.path.realpath(file) for one in found if one.step in kept for file in one.files]
+
+        def is_needed(one: Checkpoint) -> bool:
+            # A kept one may be a link to it, or inside it.
+            paths = [os.path.realpath(file) for file in one.files]
+            return any(is_within(a, b) or is_within(b, a) for a in paths for b in needed)
+
+        return [one for one in found if not is_needed(one)]
+
     def choose(self) -> Checkpoint | None:
         """The newest that has not failed to load. When all have, they are tried again in turn: none is given up."""
         plan, found = self._plan, self.own()
-        if plan.from_checkpoint and not found and self._stage == first_to_resume(plan):
-            found = [self._launcher.foreign_checkpoint(plan.from_checkpoint, self._world_size, self._glob)]
+        if plan.from_checkpoint and self._stage == first_to_resume(plan):
+            # With a glob, the run has no copy of the checkpoint that it started from.
+            is_fall_back = self._pattern and self._glob(glob.escape(plan.from_checkpoint))
+            if not found or is_fall_back:
+                found.insert(0, self._launcher.foreign_checkpoint(plan.from_checkpoint, self._world_size, self._glob))
         if not found or not can_resume(self._stage):
             return None
-        chosen = min(reversed(found), key=lambda one: self._rejections[one.path, one.modified])
+        chosen = self._best(found)
         for machine in self._machines:
             if not all(machine.glob(glob.escape(path)) for path in {chosen.path, chosen.files[-1]}):
                 raise Error(
@@ -92,6 +112,8 @@ class Checkpoints:
         if self._folder and (script := self._launcher.selection_script(self._folder, checkpoint)):
             for machine in self._machines:
                 machine.sh(script, timeout=3600)
+        # What is there before the attempt starts must not pass for its headway, or it would never fall back.
+        self.record_newest()
 
     def record_newest(self) -> bool:
         """Add the newest checkpoint to the record, if it is not there. Returns whether it was new."""

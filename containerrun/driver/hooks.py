@@ -16,19 +16,23 @@ from containerrun.text import duration
 
 def _shell_line(template: str, scope: Scope, env: dict[str, str]) -> str:
     """Each placeholder becomes a variable, quoted to suit where it stands, so that its value is never read as shell."""
-    line, quote = "", ""
+    line, quote = "", ""  # a comment counts as a quote: an apostrophe in one opens nothing
     for piece in pieces(template):
         if isinstance(piece, Expression) and piece != "'${'":
             name = f"CONTAINERRUN_WORD_{len(env)}"
             env[name] = as_text(scope.evaluate(piece))
-            line += {"": '"${%s}"', '"': "${%s}", "'": "'\"${%s}\"'"}[quote] % name
+            line += {"": '"${%s}"', "#": "%s", '"': "${%s}", "'": "'\"${%s}\"'"}[quote] % name
             continue
         text, escaped = "${" if isinstance(piece, Expression) else piece, False
         for character in text:
-            if not escaped and character in "'\"" and quote in ("", character):
+            if quote == "#":
+                quote = "" if character == "\n" else quote
+            elif not escaped and character in "'\"" and quote in ("", character):
                 quote = "" if quote else character
-            escaped = not escaped and character == "\\" and quote != "'"
-        line += text
+            elif not quote and character == "#" and line[-1:] in " \t\n;":
+                quote = "#"
+            escaped = not escaped and character == "\\" and quote not in ("'", "#")
+            line += character
     return line
 
 
@@ -70,4 +74,6 @@ def run_hook(
         os.killpg(hook.pid, signal.SIGKILL)
         hook.wait()
         return f"{key} was killed after {duration(config.hook_timeout)} (hook_timeout)"
+    if hook.returncode < 0:
+        return f"{key} was killed by signal {-hook.returncode}"
     return f"{key} exited with code {hook.returncode}" if hook.returncode else None

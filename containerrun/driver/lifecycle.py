@@ -36,6 +36,8 @@ def _retry_delay(run: RunDir, failure: Failure | None) -> float | None:
     """None if there is to be no retry."""
     if not failure or failure.kind in _NEVER_RETRIED or failure.cause == hints.GPU_MEMORY:
         return None
+    if run.plan.node_rank is not None and run.plan.config.nodes > 1:
+        return None  # a node that starts again alone can only hang
     stage = run.plan.stage(failure.stage) if failure.stage else run.plan.main_stage
     return stage.retry_delay if _retries_used(read_history(run)) < stage.retries else None
 

@@ -1,6 +1,7 @@
 """Which success becomes `promoted`, the run that the next one starts from."""
 
-import math
+import os
+import re
 
 from containerrun.config.placeholders import Scope
 from containerrun.errors import Error
@@ -8,6 +9,9 @@ from containerrun.plan.model import Plan
 from containerrun.record import events, links
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
+
+# Not infinity, which expressions refuse: `val_loss < previous_val_loss - 0.01` must hold on the first night.
+_NO_PREVIOUS_LOSS = 1e30
 
 
 def _promoted(plan: Plan) -> RunDir | None:
@@ -19,9 +23,26 @@ def previous_checkpoint(plan: Plan) -> str:
     checkpoint = promoted and read_history(promoted).checkpoint
     if not (promoted and checkpoint):
         return ""
+    path: str = checkpoint["path"]
     # The run directory may have been moved since.
-    _, found, rest = checkpoint["path"].rpartition(f"/{promoted.id}/")
-    return str(promoted.path / rest if found else rest)
+    _, found, rest = path.rpartition(f"/{promoted.id}/")
+    if found and (promoted.path / rest).exists():
+        return str(promoted.path / rest)
+    if plan.uses_previous_checkpoint and not plan.config.hosts:  # other hosts are asked for it later
+        _check_intact(promoted, path, checkpoint["modified"])
+    return path
+
+
+def _check_intact(promoted: RunDir, path: str, modified: float) -> None:
+    """Outside its run directory, a checkpoint may have been overwritten by a worse, failed or tagged run."""
+    afresh = f"remove the `promoted` link in {promoted.path.parent} to start afresh"
+    if not os.path.exists(path):
+        raise Error(f"previous_checkpoint: {path}, of the promoted run, is gone. Restore it, or {afresh}.")
+    if abs(os.path.getmtime(path) - modified) > 0.002:
+        raise Error(
+            f"previous_checkpoint: {path} has been written again since {promoted.label} was promoted. "
+            f"Have each run save under ${{run_dir}}, and {afresh}."
+        )
 
 
 def _losses(history: History) -> dict[str, float | None]:
@@ -37,19 +58,17 @@ def _objection(run: RunDir, history: History, earlier: History | None) -> str | 
     if not (condition := run.plan.config.promote_if):
         return None
     previous = _losses(earlier)["val_loss"] if earlier else None
-    values = _losses(history) | {"previous_val_loss": math.inf if previous is None else previous}
-    if unknown := [name for name, value in values.items() if value is None and name in condition]:
+    values = _losses(history) | {"previous_val_loss": _NO_PREVIOUS_LOSS if previous is None else previous}
+    values = {name: value for name, value in values.items() if re.search(rf"\b{name}\b", condition)}
+    if unknown := [name for name, value in values.items() if value is None]:
         return f"promote_if needs {unknown[0]}, and the log has none (see progress_regex)"
     try:
         if Scope({}, values, {}).evaluate(condition):
             return None
     except Error as error:
         return f"promote_if: {error}"
-    return (
-        f"{condition} is false ("
-        + ", ".join(f"{name} {value}" for name, value in values.items() if name in condition)
-        + ")"
-    )
+    shown = ", ".join(f"{name} {value}" for name, value in values.items())
+    return f"{condition} is false" + (f" ({shown})" if shown else "")
 
 
 def promote_if_better(run: RunDir, history: History) -> None:

@@ -1,7 +1,6 @@
 """Noticing, with no help from the trainer, that a run has gone silent."""
 
 import time
-from contextlib import suppress
 from shlex import join
 
 from containerrun.backends.machine import Machine
@@ -9,33 +8,45 @@ from containerrun.errors import Error
 from containerrun.record.layout import PRIVATE, RunDir
 
 WARNING_SECONDS = 1800
+_LOOKS = 10
 
 
 class Silence:
-    """Silence is the whole run's: llm.c's other ranks print nothing, and a hung NCCL call shows 100% GPU use."""
+    """Silence is the whole run's: llm.c's other ranks print nothing, and a hung NCCL call shows 100% GPU use.
+
+    Files are compared with an earlier look, and never with a clock: a file server's may be far off.
+    """
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._heard_at = time.monotonic()
+        self._files: list[str | None] | None = None
+        self._heard_at = self._looked_at = time.monotonic()
+        self._cost = 0.0
 
     def heard(self) -> None:
-        self._heard_at = time.monotonic()
+        self._heard_at = self._looked_at = time.monotonic()
+        self._files = None
 
-    def _since_a_file_changed(self, machine: Machine, folders: list[str]) -> float:
+    def _signature(self, machine: Machine, folders: list[str]) -> str | None:
         run = self._run
         ours = [word for name in (PRIVATE, run.events.name, "gpu_metrics*.csv") for word in ("-name", name, "-o")]
-        find = ["find", str(run.path), *folders, "(", *ours[:-1], ")", "-prune", "-o", "-type", "f"]
-        script = f"date +%s.%N; {join(find)} -exec stat -c %.3Y {{}} + 2>/dev/null | sort -n | tail -n 1"
-        with suppress(Error, ValueError):
-            now, newest = map(float, machine.sh(script, timeout=60).split())
-            return max(0.0, now - newest)
-        return float("inf")
+        find = ["find", "-H", str(run.path), *folders, "(", *ours[:-1], ")", "-prune", "-o", "-type", "f"]
+        try:
+            return machine.sh(f"{join(find)} -exec stat -c '%y %s %n' {{}} + 2>/dev/null | sort | cksum", timeout=60)
+        except Error:
+            return None
 
     def has_lasted(self, seconds: float, machines: list[Machine], folders: list[str]) -> bool:
-        """Files are looked at only once the logs have been silent that long. `folders` are watched as well."""
-        if time.monotonic() - self._heard_at < seconds:
+        """Files are looked at only while the logs are silent. `folders` are watched as well as the run directory."""
+        now = time.monotonic()
+        is_due = now - self._heard_at >= seconds
+        # However many files there are, looking takes at most a tenth of the time.
+        if not is_due and now - self._looked_at < max(seconds / _LOOKS, self._cost * _LOOKS):
             return False
-        distinct = {machine.host: machine for machine in machines}.values()
-        quiet = min(self._since_a_file_changed(machine, folders) for machine in distinct)
-        self._heard_at = max(self._heard_at, time.monotonic() - quiet)
-        return quiet >= seconds
+        files = [self._signature(machine, folders) for machine in {one.host: one for one in machines}.values()]
+        self._looked_at = time.monotonic()
+        self._cost = self._looked_at - now
+        if files == self._files:
+            return is_due
+        self._files, self._heard_at = files, self._looked_at
+        return False

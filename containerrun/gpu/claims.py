@@ -24,7 +24,11 @@ def _open(path: Path, mode: int) -> int:
             os.chmod(path, mode)
         except FileExistsError:
             pass
-        return os.open(path, _DIRECTORY)
+        try:
+            return os.open(path, _DIRECTORY)
+        except PermissionError:
+            time.sleep(0.5)  # another user, with a strict umask, may be between mkdir and chmod
+            return os.open(path, _DIRECTORY)
     except OSError as error:
         raise Error(f"cannot claim GPUs in {path}: {error.strerror}. Have its owner remove it.") from None
 

@@ -48,9 +48,12 @@ class Llmc(Launcher):
         files = {os.path.basename(file.path): file for file in glob(f"{escape(folder)}/*_[0-9]*")}
         found = []
         for step in sorted({match[1] for name in files if (match := _CHECKPOINT_FILE.fullmatch(name))}):
-            done = files.get(f"DONE_{step}") or files.get(f"skipped.DONE_{step}")
+            done = files.get(f"DONE_{step}")
             model = files.get(f"model_{step}.bin")
             states = [file for rank in range(world_size) if (file := files.get(f"state_{step}_{rank:05}.bin"))]
+            # One that was passed over may since have been half written again.
+            if not done and model and (skipped := files.get(f"skipped.DONE_{step}")):
+                done = skipped if all(file.modified <= skipped.modified for file in (model, *states)) else None
             if done and model and model.size and len(states) == world_size and all(file.size for file in states):
                 paths = tuple(file.path for file in (model, *states))
                 found.append(Checkpoint(model.path, int(step), model.modified, (*paths, done.path)))
@@ -77,6 +80,7 @@ class Llmc(Launcher):
         lines.append('mv "$f" "skipped.$f"; fi; done')
         if os.path.dirname(checkpoint.path) != folder:
             # Copies, not links: the trainer rewrites and deletes its checkpoints in place.
-            lines += [f"cp -p {quote(file)} ." for file in checkpoint.files[:-1]]
+            source = quote(os.path.dirname(checkpoint.path))
+            lines += [f"[ {source} -ef . ] || cp -p {quote(file)} ." for file in checkpoint.files[:-1]]
         lines.append(f"rm -f skipped.{done}; [ -e {done} ] || : >{done}")
         return "\n".join(lines)

@@ -46,6 +46,16 @@ def _is_checkout(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, ".git")) or (folder != "/" and _is_checkout(os.path.dirname(folder)))
 
 
+def _by_file(diff: bytes) -> list[bytes]:
+    return re.split(rb"(?m)^(?=diff --git )", diff)
+
+
+def differing_files(before: bytes, after: bytes) -> list[str]:
+    """The files on which two diffs disagree."""
+    heads = (re.match(rb'diff --git "?a/(.*?)"? "?b/', part) for part in {*_by_file(before)} ^ {*_by_file(after)})
+    return sorted({os.fsdecode(head[1]) for head in heads if head})
+
+
 def read_code(workspace: str, config_file: str, env_file: str, secrets: dict[str, str]) -> Code:
     if not _is_checkout(os.path.realpath(workspace)):
         return Code()
@@ -54,7 +64,7 @@ def read_code(workspace: str, config_file: str, env_file: str, secrets: dict[str
     tracked = _git(workspace, "diff", *options, "HEAD") if commit else b""
     names = _git(workspace, "ls-files", "-z", "--others", "--exclude-standard").split(b"\0")
     untracked = [name for name in names if _SOURCE.search(os.fsdecode(name))][:_MOST_UNTRACKED]
-    parts = re.split(rb"(?m)^(?=diff --git )", tracked) + [_as_new_file(workspace, name) for name in untracked]
+    parts = _by_file(tracked) + [_as_new_file(workspace, name) for name in untracked]
 
     def without(parts: list[bytes], path: str) -> list[bytes]:
         start = b"diff --git a/%s " % os.fsencode(os.path.relpath(path, workspace)) if path else b"\0"

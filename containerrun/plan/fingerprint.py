@@ -13,11 +13,11 @@ from containerrun.config.schema import Run, Stage, Work, keys
 from containerrun.plan.bind import Binding, Facts, late
 from containerrun.plan.code import Code
 from containerrun.plan.model import Plan
-from containerrun.plan.paths import is_within
 
 _IGNORED = {"gpus", "gpu_pool", "pass_env", "env_file", "on_success", "on_failure", "hook_timeout", "schedule", "keep"}
 _TEMPLATES = {"command", "launcher_args", "resume_args", "env", "checkpoint_glob"}
 _LARGEST_HASHED = 64 << 20
+UNCOMMITTED = "uncommitted changes"
 
 
 def _flat(table: Any, default: Any, scope: Scope, prefix: str, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
@@ -105,10 +105,10 @@ def build_inputs(config: Run) -> list[str]:
         for match in glob.glob(pattern.removeprefix(root + "/"), root_dir=root, recursive=True)
         for file in _files_under(root, match)
     }
-    left_out = [os.path.normpath(output) for output in config.build.outputs]
+    left_out = {os.path.normpath(output) for output in config.build.outputs}
     folders = {folder for path in found for folder in _parents(path)}
-    left_out += [folder for folder in folders if os.path.isdir(os.path.join(root, folder, ".containerrun"))]
-    return [path for path in found if not any(is_within(path, other) for other in left_out)]
+    left_out |= {folder for folder in folders if os.path.isdir(os.path.join(root, folder, ".containerrun"))}
+    return [path for path in found if left_out.isdisjoint((path, *_parents(path)))]
 
 
 def _parents(path: str) -> Iterator[str]:
@@ -135,5 +135,5 @@ def code_parts(config: Run, code: Code) -> dict[str, str]:
         "build inputs": hash_files(config.workspace, build_inputs(config)),
         "required files": _required_files(config),
         "git commit": code.commit,
-        "uncommitted changes": code.diff_hash,
+        UNCOMMITTED: code.diff_hash,
     }

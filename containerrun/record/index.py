@@ -91,9 +91,10 @@ def newest_first(folders: Iterable[Path]) -> Iterator[RunDir]:
 def runs_of(identity: Identity, run_root: str) -> Iterator[RunDir]:
     """The identity's runs, newest first: those in the index, and those in run_root that it lacks."""
     folder = identity_folder(identity)
-    places = {name: folder / name for name in listing(folder)}
-    places |= {name: Path(run_root, name) for name in listing(Path(run_root)) if name not in places}
-    for name in sorted(filter(RUN_ID.fullmatch, places), key=age_order, reverse=True):
-        path = places[name]
-        found = follow([path]) if path.parent == folder else [] if path.is_symlink() else [RunDir(path)]
+    indexed, beside = set(listing(folder)), set(listing(Path(run_root)))
+    for name in sorted(filter(RUN_ID.fullmatch, indexed | beside), key=age_order, reverse=True):
+        found = list(follow([folder / name])) if name in indexed else []
+        # The index dangles once run_root has been moved.
+        if not found and name in beside and not (path := Path(run_root, name)).is_symlink():
+            found = [RunDir(path)]
         yield from (run for run in found if identity_of(run) == identity)

@@ -3,12 +3,13 @@ from typing import Any
 import click
 
 from containerrun.cli import options
+from containerrun.cli.explain import hook_problem
 from containerrun.cli.messages import Messages
 from containerrun.cli.plain_view import View
 from containerrun.cli.watch import full_view, watch
+from containerrun.driver import refusal
 from containerrun.driver.admission import Admission, AlreadyLive, Options, Skipped
 from containerrun.driver.observe import Observer
-from containerrun.driver.refusal import report_refusal
 from containerrun.errors import Error
 from containerrun.record.status import Status
 
@@ -17,6 +18,14 @@ _CRON_WAIT_SECONDS = 3600.0
 
 def _has_started(status: Status) -> bool:
     return status.history.ranks_started or status.history.slurm_job is not None
+
+
+def _mention(earlier: Status, messages: Messages) -> None:
+    """Under cron only this output can tell anyone, unless the run's own hook has."""
+    problem = hook_problem(earlier)
+    told = earlier.history.hook_started and not problem
+    what = f"failed: {earlier.failure.message}" if earlier.failure else "was lost"
+    (messages if told else Messages()).warn(f"{earlier.run.label} {what}." + (f" Its {problem}" if problem else ""))
 
 
 @click.command(
@@ -42,21 +51,26 @@ def command(
     wait = wait_gpus if wait_gpus is not None else _CRON_WAIT_SECONDS if cron else 0.0
     messages = Messages(quiet=cron)
     settings = Options(resume, if_changed or cron, wait, allow_busy_gpus)
-    admission = Admission(options.request_of(**what), settings, messages.progress, messages.warn)
+    request = options.request_of(**what)
+    admission = Admission(request, settings, messages.progress, messages.warn)
     try:
         run = admission.start()
     except Skipped as reason:
+        if cron:
+            refusal.remember(request.identity, "skipped", str(reason))
         messages.say(f"skipped: {reason}.")
         return 0
-    except Error as error:
+    except Exception as error:
         if cron and isinstance(error, AlreadyLive):
             return 0
         messages.speak_up()
-        if cron and admission.draft and (problem := report_refusal(admission.draft, error)):
+        if cron and (problem := refusal.report_refusal(request.identity, admission.draft, str(error))):
             messages.warn(problem)
         raise
     finally:
         messages.clear()
+        for earlier in admission.unwatched_failures if not resume else ():
+            _mention(earlier, messages)
 
     messages.say(f"{run.label} is in {run.path}")
     observer = Observer()

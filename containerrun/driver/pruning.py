@@ -1,0 +1,161 @@
+"""What `prune` removes: runs beyond `keep`, superseded checkpoints, and containers that have outlived their runs."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from stat import S_ISDIR
+from typing import NamedTuple
+
+from containerrun.backends.docker_request import ORIGIN_LABEL, RUN_DIR_LABEL, UID_LABEL, origin
+from containerrun.config.merge import read_runs
+from containerrun.driver import retention
+from containerrun.driver.attempt import plan_with_data
+from containerrun.driver.checkpoints import Checkpoints
+from containerrun.driver.observe import Observer
+from containerrun.errors import Error, Findings
+from containerrun.plan.draft import Draft
+from containerrun.plan.model import Identity, Plan, Request
+from containerrun.plan.paths import is_within
+from containerrun.record import index, links
+from containerrun.record.layout import RunDir
+from containerrun.record.status import Status
+
+# The record's own files, which a loose checkpoint_glob may match.
+_RECORD_SUFFIXES = (".log", ".txt", ".csv", ".tsv", ".jsonl", ".diff")
+
+
+class Removal(NamedTuple):
+    what: str
+    size: int | None
+    """In bytes; None for a container."""
+    remove: Callable[[], object]
+
+
+def _newest(identity: Identity) -> RunDir | None:
+    return next(filter(links.identity_of, index.newest_first([index.identity_folder(identity)])), None)
+
+
+def current_plan(identity: Identity) -> Plan:
+    """With the newest run's --set values: they may hold its run_root, or a larger `keep`."""
+    overrides = tuple(run.plan.overrides) if (run := _newest(identity)) else ()
+    findings = Findings()
+    plan = Draft(Request(identity, overrides), findings, lambda _: 1, lambda _: None).plan()
+    findings.refuse()
+    return plan
+
+
+def all_plans(file: Path, findings: Findings) -> list[Plan]:
+    """Every run of the file, and every tag that has been run."""
+    unknown_keys = Findings()
+    names = read_runs(file, unknown_keys)[1]
+    unknown_keys.refuse()
+    plans = []
+    for label in sorted({*names, *(folder.name for folder in index.identity_folders(file))}):
+        name, _, tag = label.partition(":")
+        identity = Identity(str(file), name, tag or None)
+        try:
+            plans.append(current_plan(identity))
+        except Error as error:
+            if _newest(identity):
+                findings.warn(f"{identity} is left alone: {error}")
+    return plans
+
+
+def _size(path: str) -> int:
+    try:
+        stat = os.lstat(path)
+        inside = os.listdir(path) if S_ISDIR(stat.st_mode) else []
+    except OSError:
+        return 0
+    return stat.st_blocks * 512 + sum(_size(os.path.join(path, name)) for name in inside)
+
+
+def _remove_files(paths: tuple[str, ...]) -> None:
+    for path in reversed(paths):  # the file that marks a checkpoint as complete is its last
+        if S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def _checkpoints(status: Status) -> Iterator[Removal]:
+    run, history = status.run, status.history
+    plan, top = plan_with_data(run, history), os.path.realpath(run.path)
+
+    def may_go(path: str) -> bool:
+        place = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        first = os.path.relpath(place, top).partition("/")[0]
+        is_record = first in (".", run.private.name, run.build.name) or place.endswith(_RECORD_SUFFIXES)
+        return is_within(place, top) and not is_record
+
+    for stage in (stage for stage in plan.stages if stage.name in history.stages):
+        found = [
+            one for one in Checkpoints(run, plan, stage, history, None).superseded() if all(map(may_go, one.files))
+        ]
+        paths = {one.path for one in found}
+        for one in found:
+            if paths.isdisjoint(map(str, Path(one.path).parents)):  # otherwise it goes with its folder
+                yield Removal(f"checkpoint {one.path}", sum(map(_size, one.files)), partial(_remove_files, one.files))
+
+
+def files(plan: Plan, *, checkpoints: bool) -> Iterator[Removal]:
+    finished = retention.finished_runs(plan.identity, plan.config.run_root)
+    surplus = retention.beyond_keep(finished, plan.config.keep)
+    for run in reversed(surplus):
+        yield Removal(f"run {run.path}", _size(str(run.path)), partial(retention.remove_run, run))
+    for number, (status, protected) in enumerate(finished if checkpoints else []):
+        # `--resume` may have to fall back on any of the newest run's.
+        is_resumable = number == 0 and status.state != "succeeded"
+        if not (protected or is_resumable or status.run in surplus) and status.history.closed:
+            yield from _checkpoints(status)
+
+
+def _is_orphan(labels: dict[str, str], observer: Observer, only: Plan | None) -> bool:
+    run = RunDir(labels[RUN_DIR_LABEL])
+    try:
+        owner = run.plan_file.stat().st_uid
+    except FileNotFoundError:
+        is_meant = not only or str(run.path.parent) == only.config.run_root
+        return is_meant and labels.get(ORIGIN_LABEL) == origin()
+    except OSError:
+        return False
+    identity = links.identity_of(run)
+    if not identity or owner != os.getuid() or run.plan.uid != labels[UID_LABEL]:
+        return False
+    return (not only or identity == only.identity) and not observer.status(run).is_live
+
+
+def _containers_on(host: str, context: str, only: Plan | None) -> list[Removal]:
+    from containerrun.backends.docker_engine import Engine
+    from containerrun.backends.docker_runtime import remove_container
+
+    engine, observer, found = Engine(host, context), Observer(), []
+    # Listed before any run is looked at, so that one that is resumed meanwhile cannot lose its new container.
+    with engine.errors("list containers"):
+        listed = engine.api.containers(all=True, filters={"label": [UID_LABEL, RUN_DIR_LABEL]})
+    for one in listed:
+        name, labels = (one["Names"] or [""])[0].lstrip("/"), one["Labels"]
+        # An image that was committed from one of ours passes its labels on, but not the name.
+        if name.endswith(labels[UID_LABEL]) and _is_orphan(labels, observer, only):
+            what = f"container {name}" + (f" on {host}" if host else "")
+            found.append(Removal(what, None, partial(remove_container, engine, one["Id"], wait=True)))
+    return found
+
+
+def containers(plans: list[Plan], only: Plan | None, findings: Findings) -> Iterator[Removal]:
+    """On this machine's engine, and on those that the plans have been run on."""
+    used = {
+        (host, "" if host else plan.config.docker.context)
+        for plan in plans
+        if any(stage.runtime == "docker" for stage in plan.stages) and not plan.config.slurm
+        if index.identity_folder(plan.identity).exists()
+        for host in plan.config.hosts or [""]
+    }
+    for host, context in sorted(used | {("", "")}):
+        try:
+            yield from _containers_on(host, context, only)
+        except Error as error:
+            if (host, context) in used:
+                findings.warn(f"containers were not looked for: {error}")
