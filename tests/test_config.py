@@ -131,6 +131,15 @@ REFUSALS = [
     ({"runtime": "docker"}, [], "Set image or dockerfile"),
     ({"launcher": "torchrn"}, [], "Did you mean torchrun?"),
     ({"grace": "soon"}, [], 'grace: expected a duration such as 90, "90s" or "1h30m"'),
+    (
+        {
+            "command": "t ${train_tokens}",
+            "data": {"train": "*", "after": "a"},
+            "stages": [{"name": "a"}, {"name": "b"}],
+        },
+        [],
+        "stages.a.command: ${train_tokens} is known only after stage a",
+    ),
     ({"nodes": 2}, [], "--node-rank K"),
     ({"env_file": "none.env"}, [], "env_file: cannot read"),
     ({"params": {"size": 1}}, ["--set", "sise=2"], "--set sise: no such key or param. Did you mean size?"),

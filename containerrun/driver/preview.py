@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from containerrun.backends import apptainer
@@ -21,6 +22,7 @@ from containerrun.errors import Busy, Error, Findings
 from containerrun.gpu.cards import Gpu
 from containerrun.launchers.base import Checkpoint
 from containerrun.plan.bind import Binding, Facts, late
+from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import FORMAT, Plan, Request, launcher_of
 from containerrun.plan.shards import Progress, Scan
@@ -30,25 +32,35 @@ from containerrun.record.status import Status
 Json = dict[str, Any]
 
 
-def _look_at_nodes(transport: Direct | None, findings: Findings, *, share: bool) -> tuple[list[Gpu], dict[str, Image]]:
-    """The first node's GPUs and images, as far as they can be seen."""
-    gpus: list[Gpu] = []
-    images: dict[str, Image] = {}
-    if not transport or any("cannot reach" in line and "ssh" in line for line in findings.unchecked):
-        return gpus, images
-    first = transport.nodes[transport.plan.nodes[0]]
+@dataclass
+class _Seen:
+    """What could be seen of the nodes: the first one's GPUs and images, and whether all will share the run."""
+
+    gpus: list[Gpu] = field(default_factory=list)
+    images: dict[str, Image] = field(default_factory=dict)
+    shared: bool = True
+
+
+def _look_at_nodes(transport: Direct | None, findings: Findings, *, share: bool) -> _Seen:
+    seen = _Seen()
+    # Asking again would only wait for a host that is down a second time.
+    if not transport or (transport.is_remote and findings.unchecked):
+        return seen
+    plan, first = transport.plan, transport.nodes[transport.plan.nodes[0]]
+    if plan.config.nodes > 1:
+        seen.shared = transport.is_remote and transport.seems_shared()
     for stage in first.container_stages:
         with suppress(Error):
             if image := first.runtime(stage.runtime).find_image(stage):
-                images[image.name] = image
+                seen.images[image.name] = image
     with suppress(Error):
-        if wanted := transport.plan.config.gpus:
+        if wanted := plan.config.gpus:
             try:
                 free, count = transport.on_each(lambda node: node.free_gpus(wanted, share=share))[0]
-                gpus = free[:count]
+                seen.gpus = free[:count]
             except Busy as busy:
                 findings.warn(str(busy))
-    return gpus, images
+    return seen
 
 
 def _container(binding: Binding, gpus: list[Gpu]) -> Json | list[str] | None:
@@ -63,11 +75,10 @@ def _container(binding: Binding, gpus: list[Gpu]) -> Json | list[str] | None:
     return {name: value for name, value in request.items() if name not in ("labels", "environment", "healthcheck")}
 
 
-def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, gpus: list[Gpu], images: dict[str, Image]) -> Json:
+def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, seen: _Seen) -> Json:
     facts = Facts(checkpoint=checkpoint.path, checkpoint_step=checkpoint.step or 0) if checkpoint else Facts()
-    by_hand = plan.node_rank is not None and plan.config.nodes > 1
-    binding = Binding(plan, stage, facts._replace(sync_dir="") if by_hand else facts)
-    nodes, scope, image = plan.nodes_of(stage), binding.scope(), images.get(image_name(stage))
+    binding = Binding(plan, stage, facts if seen.shared else facts._replace(sync_dir=""))
+    nodes, scope, image = plan.nodes_of(stage), binding.scope(), seen.images.get(image_name(stage))
     return {
         "name": stage.name,
         "launcher": stage.launcher,
@@ -81,17 +92,11 @@ def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, gpus: list[G
         "commands": [process.argv for node in nodes for process in binding.processes(node)],
         "launcher_commands": [launcher.argv for node in nodes if (launcher := binding.launcher(node))],
         "env": {name: scope.text(value, name) for name, value in stage.env.items()},
-        "container": _container(binding, gpus),
+        "container": _container(binding, seen.gpus),
     }
 
 
-def _describe(
-    plan: Plan,
-    scans: dict[str, Scan],
-    checkpoints: dict[str, Checkpoint | None],
-    gpus: list[Gpu],
-    images: dict[str, Image],
-) -> Json:
+def _describe(plan: Plan, scans: dict[str, Scan], checkpoints: dict[str, Checkpoint | None], seen: _Seen) -> Json:
     config = plan.config
     run_dir = f"{config.run_root}/{late('run_id')}"
     submits = config.slurm and not checks.in_allocation()
@@ -101,7 +106,7 @@ def _describe(
         "workspace": config.workspace,
         "run_root": config.run_root,
         "hosts": config.hosts,
-        "gpus": [gpu._asdict() for gpu in gpus],
+        "gpus": [gpu._asdict() for gpu in seen.gpus],
         "values": plan.values,
         "settings": plan.settings,
         "params": list(config.params),
@@ -110,7 +115,7 @@ def _describe(
             for split, scan in scans.items()
         },
         "build": build_argv(Binding(plan, plan.main_stage, Facts())) if config.build else None,
-        "stages": [_stage(plan, stage, checkpoints.get(stage.name), gpus, images) for stage in plan.stages],
+        "stages": [_stage(plan, stage, checkpoints.get(stage.name), seen) for stage in plan.stages],
         "batch_script": batch_script(plan, run_dir, f"{run_dir}/{PRIVATE}/slurm.log") if submits else None,
     }
 
@@ -122,9 +127,24 @@ def _resumption(latest: Status, now: Plan, findings: Findings, progress: Progres
     transport = checks.check_site(plan, now.config.gpus, scans, findings, lenient=True)
     started = [stage for stage in plan.stages if stage.name in history.stages]
     checkpoints = {stage.name: Checkpoints(run, plan, stage, history, None).choose() for stage in started}
-    found = _describe(plan, scans, checkpoints, *_look_at_nodes(transport, findings, share=share))
+    found = _describe(plan, scans, checkpoints, _look_at_nodes(transport, findings, share=share))
     found["stages"] = [stage for stage in found["stages"] if stage["name"] not in history.finished]
     return found | {"resumes": run.label}
+
+
+def _new_run(draft: Draft, plan: Plan, progress: Progress, *, share: bool) -> Json:
+    planned, transport = checks.check(draft, plan, progress, lenient=True)
+    if draft.findings.problems:
+        return {}
+    plan, seen = planned.plan, _look_at_nodes(transport, draft.findings, share=share)
+    checkpoints: dict[str, Checkpoint | None] = {}
+    if plan.from_checkpoint and (stage := first_to_resume(plan)):
+        find, world_size = launcher_of(stage).foreign_checkpoint, plan.config.nodes * stage.ranks_per_node
+        checkpoints[stage.name] = find(plan.from_checkpoint, world_size, LocalMachine().glob)
+    found = _describe(plan, planned.scans, checkpoints, seen)
+    if success := changes.last_success(plan):
+        found |= {"last_success": success.label, "changes": changes.changes_since(success, planned, seen.images)}
+    return found
 
 
 def preview(request: Request, findings: Findings, progress: Progress, *, resume: bool, share: bool) -> Json | None:
@@ -140,24 +160,8 @@ def preview(request: Request, findings: Findings, progress: Progress, *, resume:
     else:
         if resume and latest:
             findings.warn(f"{latest.run.label} has already succeeded, so `up --resume` would do nothing.")
-        planned, transport = checks.check(draft, plan, progress, lenient=True)
-        if findings.problems:
-            return None
-        plan, (gpus, images) = planned.plan, _look_at_nodes(transport, findings, share=share)
-        checkpoints: dict[str, Checkpoint | None] = {}
-        if plan.from_checkpoint and (stage := first_to_resume(plan)):
-            world_size = plan.config.nodes * stage.ranks_per_node
-            checkpoints[stage.name] = launcher_of(stage).foreign_checkpoint(
-                plan.from_checkpoint, world_size, LocalMachine().glob
-            )
-        found = _describe(plan, planned.scans, checkpoints, gpus, images)
-        if success := changes.last_success(plan):
-            found |= {"last_success": success.label, "changes": changes.changes_since(success, planned, images)}
+        found = _new_run(draft, plan, progress, share=share)
     if plan.config.slurm:
         findings.unchecked.append("the nodes' GPUs and images, which are found inside the job.")
-    defaults = {"resumes": None, "last_success": None, "changes": None}
-    return (
-        None
-        if findings.problems
-        else defaults | found | {"warnings": findings.warnings, "unchecked": findings.unchecked}
-    )
+    found = {"resumes": None, "last_success": None, "changes": None} | found
+    return None if findings.problems else found | {"warnings": findings.warnings, "unchecked": findings.unchecked}

@@ -8,7 +8,7 @@ from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
 from containerrun.errors import Findings
 from containerrun.launchers.token_files import Shard
-from containerrun.plan.bind import Binding, Facts, known_values
+from containerrun.plan.bind import PER_PROCESS, Binding, Facts, known_values
 from containerrun.plan.model import Plan, launcher_of
 from containerrun.plan.paths import is_within, parse_mount
 from containerrun.plan.shards import PINNED, SPLITS, Progress, Scan, scan
@@ -100,6 +100,21 @@ class StageInputs:
                 self.findings.warn(f"command: no mount covers {word}, so the container will not see the host's copy.")
 
 
+def _check_data_comes_first(binding: Binding, findings: Findings) -> None:
+    plan, stage, data = binding.plan, binding.stage, binding.plan.config.data
+    names = [other.name for other in plan.stages]
+    if not data or data.after not in names or names.index(stage.name) > names.index(data.after):
+        return
+    # With every other late name given a value, what stays unfilled can only be the data's.
+    started = Binding(plan, stage, Facts("id", "/run", "/build", "/sync", 1, "host", 1, "", 0))
+    scope = started.scope(**dict.fromkeys(PER_PROCESS, 0))
+    for template in [*stage.command, *stage.launcher_args]:
+        if isinstance(word := scope.fill(template, ""), Late):
+            findings.add(
+                f"{binding.key('command')}: {word} is known only after stage {data.after}. Use it in a later one."
+            )
+
+
 def check_stage(
     plan: Plan, stage: Stage, example: Facts, scans: dict[str, Scan], findings: Findings, progress: Progress
 ) -> None:
@@ -121,6 +136,7 @@ def check_stage(
         findings.add(problem)
     if filled.problems:
         return
+    _check_data_comes_first(binding, findings)
     argv = binding.trainer_argv(scope, 0, 0)
     inputs = StageInputs(binding, example, scans, findings, progress)
     inputs.check_visible(argv)
