@@ -1,12 +1,13 @@
 """Messages and progress on stderr, and results on stdout. Nobody's text can steer the terminal through these."""
 
 import json
-import shutil
+import os
 import sys
 import time
 from contextlib import suppress
 from typing import Any
 
+from containerrun.cli.keyboard import can_draw
 from containerrun.text import printable
 
 _CLEAR_LINE = "\r\x1b[K"
@@ -33,7 +34,7 @@ class Messages:
     def __init__(self, *, quiet: bool = False) -> None:
         self.quiet = quiet
         self._warnings: list[str] = []
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = can_draw()
         self._topic, self._shown_at, self._line_is_open = "", 0.0, False
         self._began = time.monotonic()
 
@@ -73,7 +74,10 @@ class Messages:
             return
         self._topic, self._shown_at = topic, now
         if self._on_terminal:
-            self._write(" ".join(printable(text).split())[: shutil.get_terminal_size().columns - 1])
+            columns = 0
+            with suppress(OSError):
+                columns = os.get_terminal_size(2).columns
+            self._write(" ".join(printable(text).split())[: (columns or 80) - 1])
             self._line_is_open = True
         else:
             self.say(text)

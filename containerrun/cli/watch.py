@@ -5,13 +5,13 @@ import sys
 import time
 from collections.abc import Callable
 
-import click
-
+from containerrun.cli import keyboard
 from containerrun.cli.explain import explain, hook_problem
 from containerrun.cli.messages import Messages
 from containerrun.cli.plain_view import PlainView, View
+from containerrun.driver import interrupts
 from containerrun.driver.observe import Observer
-from containerrun.driver.stopping import settle, stop
+from containerrun.driver.stopping import request_stop, settle, stop
 from containerrun.errors import STOPPED
 from containerrun.record.layout import RunDir
 from containerrun.record.status import Status
@@ -22,21 +22,24 @@ class _Terminated(BaseException):
 
 
 def _terminate(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not interrupt the stopping
     raise _Terminated
 
 
 def full_view(messages: Messages, seen: int, first: Status, *, attaching: bool) -> View:
+    if sys.stdout.isatty() and keyboard.can_draw():
+        from containerrun.cli.live_view import LiveView
+
+        return LiveView(messages, seen)
     return PlainView(messages, seen, first, attaching=attaching)
 
 
-def _wants_to_stop(run: RunDir, owns_run: bool) -> bool:
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        return owns_run
-    click.echo(f"\n{run.label}: [s]top the run, or [d]etach and leave it going? ", nl=False, err=True)
-    while (answer := click.getchar().lower()) not in ("s", "d"):
-        pass
-    click.echo("stop" if answer == "s" else "detach", err=True)
-    return answer == "s"
+def _can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty() and not keyboard.in_background()
+
+
+def _wants_to_stop(run: RunDir) -> bool:
+    return keyboard.ask(f"\n{run.label}: [s]top the run, or [d]etach and leave it going? ", "sd") == "s"
 
 
 def _follow(observer: Observer, run: RunDir, view: View, enough: Callable[[Status], bool]) -> Status:
@@ -62,22 +65,30 @@ def watch(
 ) -> int:
     """The exit code. If `owns_run`, SIGTERM stops the run; closing the terminal never does."""
     detached = f"{run.label} goes on. Watch it with `containerrun attach {run.plan.identity}`, stop it with `down`."
+    status: Status | None = None
+    must_stop, code = owns_run, STOPPED
     try:
         try:
-            if owns_run:
+            try:
                 signal.signal(signal.SIGTERM, _terminate)
-            status = _follow(observer, run, view, enough)
-        finally:
-            view.pause()
-            signal.signal(signal.SIGTERM, signal.SIG_IGN if owns_run else signal.SIG_DFL)
-    except (KeyboardInterrupt, _Terminated) as interruption:
-        try:
-            must_stop = isinstance(interruption, _Terminated) or (may_stop and _wants_to_stop(run, owns_run))
-        except (KeyboardInterrupt, EOFError):
-            must_stop = False
-        if not must_stop:
-            messages.say(detached)
-            return 0 if may_stop and sys.stdin.isatty() else STOPPED
+                interrupts.release()
+                status = _follow(observer, run, view, enough)
+            finally:
+                view.pause()
+        except KeyboardInterrupt:
+            if may_stop and _can_ask():
+                must_stop, code = False, 0  # in case a second Ctrl-C comes before the question
+                must_stop = _wants_to_stop(run)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if owns_run else signal.SIG_DFL)
+    except _Terminated:
+        status, must_stop, code = None, owns_run, 128 + signal.SIGTERM
+    except KeyboardInterrupt:
+        pass
+    if not status and not must_stop:
+        messages.say(detached)
+        return code
+    if not status:
+        request_stop(run)  # before the message, which a stalled terminal could hold up
         messages.say(f"stopping {run.label}")
         status = stop(observer, run)
     if status.is_live:

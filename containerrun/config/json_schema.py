@@ -50,7 +50,7 @@ def _table(table: type[Struct]) -> Json:
 
 
 def json_schema() -> Json:
-    tables = [Run, *(key.kind for key in keys(Run).values() if isinstance(key.kind, type))]
+    tables: list[type[Struct]] = [Run, *(key.kind for key in keys(Run).values() if isinstance(key.kind, type))]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "containerrun's runs.toml",
