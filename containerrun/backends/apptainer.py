@@ -11,6 +11,7 @@ from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
+from containerrun.record.layout import BUILD
 from containerrun.record.processes import ProcessId
 
 
@@ -29,6 +30,10 @@ def exec_argv(plan: Plan, mounts: list[Mount], image: str, *, gpus: bool, root: 
     return [*argv, "--pwd", mounts[0].target, *options, image]
 
 
+def missing_file(image: str) -> str:
+    return f"image: {image} does not exist. Name an image file, or write docker://NAME."
+
+
 def passed_in(env: dict[str, str]) -> dict[str, str]:
     return {f"APPTAINERENV_{name}": value for name, value in env.items()}
 
@@ -45,31 +50,33 @@ class Apptainer(Runtime):
                 "runtime: there is no apptainer on the PATH. Install it or load its module, then try again."
             )
         if "://" not in stage.image and not self.find_image(stage):
-            findings.add(f"image: {stage.image} does not exist. Name an image file, or write docker://NAME.")
+            findings.add(missing_file(stage.image))
 
     def find_image(self, stage: Stage, pinned_id: str = "") -> Image | None:
-        path = self._file(stage)
-        found = self.machine.sh(f"stat -L -c '%s %Y' {quote(path)} 2>/dev/null || true").split()
-        return Image(stage.image, path, f"{found[0]} bytes, modified {found[1]}", found[0]) if found else None
+        found = self.machine.sh(f"stat -L -c '%s %Y' {quote(self._file(stage))} 2>/dev/null || true").split()
+        # Hashing gigabytes at every start would be slow. Its size and time tell when the file has been replaced.
+        return Image(stage.image, "-".join(found), None, found[0]) if found else None
 
     def fetch_image(self, stage: Stage, progress: Progress) -> None:
         if "://" not in stage.image:
-            raise Error(f"image: {stage.image} does not exist. Name an image file, or write docker://NAME.")
+            raise Error(missing_file(stage.image))
         progress(f"pulling {stage.image}")
         path = self._file(stage)
         partial = f"{path}.{os.urandom(4).hex()}"
         steps = [
             ["mkdir", "-p", os.path.dirname(path)],
             ["apptainer", "pull", partial, stage.image],
-            ["mv", partial, path],
+            ["mv", "-n", partial, path],  # another run may have pulled it meanwhile, and be using it
         ]
         try:
-            self.machine.sh(" && ".join(map(join, steps)), timeout=6 * 3600)
+            tidy = f"trap {quote(join(['rm', '-f', partial]))} EXIT"
+            self.machine.sh(f"{tidy}; {' && '.join(map(join, steps))}", timeout=6 * 3600)
         except Error as error:
             said = str(error).splitlines()[-1]
             raise type(error)(f"image: cannot pull {stage.image}: {said}. Check its name, and your login.") from None
 
     def start(self, job: Job, secrets: dict[str, str]) -> ProcessId | None:
-        argv = exec_argv(self.plan, job.mounts, job.image, gpus=bool(job.gpus), root=self.machine.user_ids()[0] == 0)
+        image = self._file(self.plan.main_stage if job.stage == BUILD else self.plan.stage(job.stage))
+        argv = exec_argv(self.plan, job.mounts, image, gpus=bool(job.gpus), root=self.machine.user_ids()[0] == 0)
         marker = {RUN_VARIABLE: self.plan.uid}
         return self.machine.spawn(argv + job.argv, marker | passed_in(secrets | marker), job.folder.supervisor_log)

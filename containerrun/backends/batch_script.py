@@ -1,15 +1,27 @@
-"""The batch script: sbatch's directives, and one line that starts the driver."""
+"""The batch script: sbatch's directives, and the start of the driver."""
 
+import os
 import re
 import sys
-from shlex import join
+from pathlib import Path
+from shlex import join, quote
 
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
 
-_SHORT = {"-p": "--partition", "-A": "--account", "-q": "--qos", "-t": "--time", "-c": "--cpus-per-task"}
-_SHORT |= {"-C": "--constraint", "-J": "--job-name", "-N": "--nodes", "-n": "--ntasks", "-G": "--gpus"}
-_SHORT |= {"-o": "--output", "-D": "--chdir", "-a": "--array", "-W": "--wait"}
+# Only a long flag can be tied to its value, so that sbatch cannot read the value as another flag.
+_SHORT = dict(
+    re.findall(
+        r"(\S+) (\S+)",
+        """
+        -a --array  -A --account  -b --begin  -B --extra-node-info  -c --cpus-per-task  -C --constraint
+        -d --dependency  -D --chdir  -e --error  -F --nodefile  -G --gpus  -h --help  -H --hold  -i --input
+        -J --job-name  -k --no-kill  -L --licenses  -m --distribution  -M --clusters  -n --ntasks  -N --nodes
+        -o --output  -O --overcommit  -p --partition  -q --qos  -Q --quiet  -s --oversubscribe  -S --core-spec
+        -t --time  -v --verbose  -V --version  -w --nodelist  -W --wait  -x --exclude
+        """,
+    )
+)
 _RIVALS = {
     "--gres": ("--gpus", "--gpus-per-node", "--gpus-per-task"),
     "--mem": ("--mem-per-cpu", "--mem-per-gpu"),
@@ -17,23 +29,39 @@ _RIVALS = {
     "--requeue": ("--no-requeue",),
     "--no-requeue": ("--requeue",),
 }
-_NOT_ONE_JOB = ("--wrap", "--array", "--wait", "--test-only", "--clusters", "--help", "--usage", "--version")
+_NOT_ONE_JOB = ("--wrap", "--array", "--wait", "--test-only", "--clusters", "--quiet", "--help", "--usage", "--version")
+_VARIABLE_NAMES = {"--time": "TIMELIMIT", "--mem": "MEM_PER_NODE", "--array": "ARRAY_INX"}
 
 
-def python_argv(module: str, *words: str) -> list[str]:
-    """Run a module of ours on a compute node, where the working directory must not shadow anything."""
-    start = "import runpy, sys; sys.path.remove(''); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
-    return [sys.executable, "-c", start, module, *words]
+def _start_folder() -> str:
+    """`python -m` imports from the working directory, so ours is /, unless containerrun was itself found that way."""
+    home = Path(__file__).parents[2]
+    relative = [entry for entry in os.environ.get("PYTHONPATH", "/").split(":") if not os.path.isabs(entry)]
+    try:
+        return os.getcwd() if any(Path(os.path.abspath(entry)) == home for entry in relative) else "/"
+    except OSError:
+        return "/"
+
+
+START_FOLDER = _start_folder()
+
+
+def overriding_variables(script: str) -> set[str]:
+    """sbatch puts these above the script's directives, so a profile's SBATCH_PARTITION would undo `partition`."""
+    flags = {*re.findall(r"(?m)^#SBATCH (--[a-z0-9-]+)", script)}
+    flags |= {rival for ours, rivals in _RIVALS.items() if flags & {ours, *rivals} for rival in (ours, *rivals)}
+    names = (_VARIABLE_NAMES.get(flag, flag[2:].replace("-", "_").upper()) for flag in (*flags, *_NOT_ONE_JOB))
+    return {f"SBATCH_{name}" for name in names}
 
 
 def _directive(flag: str, value: str | None) -> str:
     if value is None:
         return f"#SBATCH {flag}"
-    if re.search(r"[\x00-\x1f\x7f]", value):
-        raise Error(f"slurm: {flag} would hold a control character, which a batch script cannot. Remove it.")
+    if "\n" in value:  # a plan.json may have been edited since it was checked
+        raise Error(f"slurm: {flag} would hold a line break. Remove it.")
     if not re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
-    return f"#SBATCH {flag}{'=' if flag.startswith('--') else ' '}{value}"
+    return f"#SBATCH {flag}={value}"
 
 
 def _user_options(options: list[str]) -> dict[str, str | None]:
@@ -47,7 +75,10 @@ def _user_options(options: list[str]) -> dict[str, str | None]:
                 raise Error(f'slurm.options: {option!r} is not an sbatch flag. Write each as "--flag=value".')
             parsed[last] = option
             continue
-        flag = found[1] or _SHORT.get(found[3], found[3])
+        if not (flag := found[1] or _SHORT.get(found[3])):
+            raise Error(
+                f'slurm.options: {found[3]} is not a known sbatch flag. Write its long form, as "--flag=value".'
+            )
         # sbatch takes any unambiguous start of a flag.
         if any(flag == other or (len(flag) > 3 and other.startswith(flag)) for other in _NOT_ONE_JOB):
             raise Error(f"slurm.options: {flag} would not start one job that we can follow. Remove it.")
@@ -58,6 +89,10 @@ def _user_options(options: list[str]) -> dict[str, str | None]:
 def batch_script(plan: Plan, run_dir: str, log: str) -> str:
     config, slurm = plan.config, plan.config.slurm
     assert slurm
+    # The values of [slurm] were read as single lines.
+    for key, path in (("workspace", config.workspace), ("run_root", log)):
+        if re.search(r"[\x00-\x1f\x7f]", path):
+            raise Error(f"{key}: a batch script cannot name a path with a control character in it. Choose another.")
     if "\\" in config.run_root:
         raise Error("run_root: Slurm cannot write to a path with a backslash in it. Choose another.")
     settings = {
@@ -83,4 +118,5 @@ def batch_script(plan: Plan, run_dir: str, log: str) -> str:
     theirs = _user_options(slurm.options)
     kept = {flag: value for flag, value in ours.items() if not theirs.keys() & {flag, *_RIVALS.get(flag, ())}}
     lines = [_directive(flag, value) for flag, value in (kept | theirs).items()]
-    return "\n".join(["#!/bin/sh", *lines, "", f"exec {join(python_argv('containerrun.driver.batch', run_dir))}", ""])
+    driver = join([sys.executable, "-m", "containerrun.driver.batch", run_dir])
+    return "\n".join(["#!/bin/sh", *lines, "", f"cd {quote(START_FOLDER)}", f"exec {driver}", ""])

@@ -4,9 +4,10 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from containerrun.backends.batch_script import overriding_variables
 from containerrun.errors import Error, Unreachable
 
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -21,13 +22,17 @@ ENDED = (
     "DEADLINE",
     "OUT_OF_MEMORY",
 )
-_DOWN = re.compile("Unable to contact slurm controller|timed out|configuration source|Unable to process configuration")
+_DOWN = re.compile(
+    "Unable to contact slurm controller|Socket timed out|Connection timed out|Zero Bytes were transmitted"
+    "|configuration source|Unable to process configuration|ClusterName needs to be specified"
+)
 
 
-def command(argv: list[str], stdin: str = "") -> str:
+def command(argv: list[str], stdin: str = "", without: Container[str] = ()) -> str:
     """Run one of Slurm's commands. A refusal is an Error in Slurm's own words."""
     # These would change what squeue prints, or hide jobs from it.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    env = {name: value for name, value in env.items() if name not in without}
     try:
         done = subprocess.run(argv, input=os.fsencode(stdin), capture_output=True, timeout=120, env=env)
     except FileNotFoundError:
@@ -45,12 +50,21 @@ def command(argv: list[str], stdin: str = "") -> str:
 def submit(script: str, *, test_only: bool = False) -> str:
     """The job's id."""
     try:
-        output = command(["sbatch", "--test-only" if test_only else "--parsable"], script)
+        output = command(["sbatch", "--test-only" if test_only else "--parsable"], script, overriding_variables(script))
     except Unreachable:
         raise
     except Error as error:
         raise Error(f"{error}\nCorrect the run's [slurm] table; `containerrun plan` prints the batch script.") from None
-    return "".join(re.findall(r"(?m)^(\d+)(?:;\S+)?$", output)[-1:])
+    # A site's wrapper may add lines, or not pass --parsable on.
+    ids = re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?$", output)
+    if not (ids or test_only):
+        raise Error(f"slurm: sbatch printed no job id, but {output.strip()[-200:]!r}. Look for the job with squeue.")
+    return "".join(ids[-1:])
+
+
+def binds_cpus() -> bool:
+    found = re.search(r"(?m)^TaskPlugin *= *(.*)", command(["scontrol", "show", "config"]))
+    return bool(found and re.search("affinity|cgroup", found[1]))
 
 
 def describe(job: str) -> dict[str, str]:

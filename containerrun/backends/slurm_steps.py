@@ -1,29 +1,37 @@
 """The nodes of a Slurm allocation: each stage is one srun."""
 
 import os
+import re
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 import msgspec
 
 from containerrun.backends import slurm
-from containerrun.backends.batch_script import python_argv
+from containerrun.backends.batch_script import START_FOLDER
 from containerrun.backends.job import Job
 from containerrun.backends.local import LocalMachine
 from containerrun.backends.machine import Machine
-from containerrun.backends.runtime import Image
+from containerrun.backends.runtime import Image, image_name
 from containerrun.backends.transport import Site, Transport
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
 from containerrun.plan.model import Plan
-from containerrun.record.layout import RunDir, text_of
+from containerrun.record import events
+from containerrun.record.history import read_history
+from containerrun.record.journal import read_journal
+from containerrun.record.layout import JobFolder, RunDir, text_of
 
 REPORT_MARK = b"containerrun-report "
 _SILENCE_SECONDS = 8
 # They describe the user's own tasks. Ours is one a node, with all that the job has there.
-_TASK_SHAPES = ("CPUS_PER_TASK", "TRES_PER_TASK", "GPUS_PER_TASK", "NTASKS", "NPROCS", "CPU_BIND", "DISTRIBUTION")
+_TASK_SHAPES = re.compile(
+    r"(SLURM|SRUN)_((CPUS|TRES|GPUS)_PER_TASK|GPUS|GPU_BIND|NTASKS.*|NPROCS|CPU_BIND.*|DISTRIBUTION|LABELIO|EXACT)"
+)
 
 
 class Report(msgspec.Struct):
@@ -42,6 +50,36 @@ def allocated_nodes() -> list[str]:
     return slurm.command(["scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")]).split()
 
 
+def _last_tick(folder: JobFolder) -> int | None:
+    with suppress(OSError), folder.lease.with_suffix(".seen").open("rb") as file:  # opening it gets past NFS's cache
+        return os.fstat(file.fileno()).st_mtime_ns
+    return None
+
+
+def _outlast_earlier_attempt(run: RunDir, folders: list[JobFolder]) -> None:
+    """A container outlives its job, perhaps on a node that we no longer have. Its supervisor ticks while it lives."""
+    deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + 30
+    ticks = {folder: (_last_tick(folder), time.monotonic()) for folder in folders}
+    while ticks and time.monotonic() < deadline:
+        for folder, (tick, seen) in list(ticks.items()):
+            if tick is None or read_journal(folder).done or time.monotonic() - seen > _SILENCE_SECONDS:
+                del ticks[folder]
+            elif (latest := _last_tick(folder)) != tick:
+                ticks[folder] = latest, time.monotonic()
+        time.sleep(0.1 * bool(ticks))
+
+
+def _check_images(run: RunDir, reports: list[Report]) -> None:
+    known, first = read_history(run).images, reports[0]
+    # Each node builds a Dockerfile for itself, and no two builds are alike.
+    for name in {image_name(stage) for stage in run.plan.stages if not stage.dockerfile} & first.images.keys():
+        for report in reports:
+            if name in report.images and report.images[name].content != first.images[name].content:
+                raise Error(f"image: {name} differs between {first.host} and {report.host}. Pull it again on both.")
+        if name in known and first.images[name].id not in known[name]["ids"].values():
+            events.append(run, "warning", message=f"the image {name} has changed since the last attempt")
+
+
 class SlurmSteps(Transport):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -49,26 +87,35 @@ class SlurmSteps(Transport):
         self._port = 0
         self._steps: dict[Job, subprocess.Popen[bytes]] = {}
         self._leases: dict[Job, tuple[int, float]] = {}
+        self._looked_at = time.monotonic()
+
+    @cached_property
+    def _unbound(self) -> list[str]:
+        """A site may pin a task to one core, and ours holds every rank. Where none can, srun warns of the flag."""
+        with suppress(Error):
+            return ["--cpu-bind=none"] * slurm.binds_cpus()
+        return ["--cpu-bind=none"]
 
     def _srun(self, nodes: int, name: str, task: list[str], output: int | None = None) -> subprocess.Popen[bytes]:
         # No --kill-on-bad-exit: the supervisors stop the ranks, and srun would hide the true exit code behind 143.
         argv = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--job-name={name}"]
         argv += [f"--nodelist={','.join(self.hosts[:nodes])}", "--overlap", "--kill-on-bad-exit=0", "--wait=0"]
-        argv += ["--export=ALL", "--input=none", "--cpu-bind=none", "--mpi=none", "--quiet"]
-        env = {key: value for key, value in os.environ.items() if not key.partition("_")[2].startswith(_TASK_SHAPES)}
-        argv += python_argv("containerrun.backends.slurm_task", *task)
+        argv += ["--export=ALL", "--input=none", "--mpi=none", "--quiet", f"--chdir={START_FOLDER}", *self._unbound]
+        argv += [sys.executable, "-m", "containerrun.backends.slurm_task", *task]
+        env = {key: value for key, value in os.environ.items() if not _TASK_SHAPES.fullmatch(key)}
         return subprocess.Popen(
             argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output and subprocess.STDOUT
         )
 
-    def prepare(self, run: RunDir, attempt: int) -> Site:
-        self._steps.clear()
-        self._leases.clear()
-        self.hosts, count = allocated_nodes(), self.plan.config.nodes
-        if len(self.hosts) < count:
-            raise Error(f"nodes: the run needs {count}, but the allocation has {len(self.hosts)}. Lower it.")
+    def _ask_nodes(self, run: RunDir, attempt: int, count: int) -> list[Report]:
         step = self._srun(count, "prepare", ["prepare", str(run.path), str(attempt), self.hosts[0]], subprocess.PIPE)
-        lines = step.communicate()[0].splitlines()
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                lines = step.communicate(timeout=0.25)[0].splitlines()
+                break
+            if run.stop_request.exists():  # a pull can take an hour
+                step.terminate()
+                raise Error("stopped while the nodes were getting ready")
         marked = [line.removeprefix(REPORT_MARK) for line in lines if line.startswith(REPORT_MARK)]
         reports = sorted((msgspec.json.decode(line, type=Report) for line in marked), key=lambda report: report.node)
         for report in reports:
@@ -77,6 +124,23 @@ class SlurmSteps(Transport):
         if len(reports) < count:
             said = os.fsdecode(b" ".join([line for line in lines if line and not line.startswith(REPORT_MARK)][-4:]))
             raise Error(f"srun could not start containerrun on every node, where it must be at the same path: {said}")
+        return reports
+
+    def prepare(self, run: RunDir, attempt: int) -> Site:
+        self._steps.clear()
+        self._leases.clear()
+        self.hosts, count = allocated_nodes(), self.plan.config.nodes
+        if len(self.hosts) < count:
+            raise Error(f"nodes: the run needs {count}, but the allocation has {len(self.hosts)}. Lower it.")
+        earlier = [JobFolder(spec.parent) for spec in run.private.glob("attempt*/*/node*/job.json")]
+        earlier = [folder for folder in earlier if not folder.gone.exists()]
+        for folder in earlier:
+            folder.stop.touch()
+        if count > 1 and any(stage.runtime == "apptainer" and "://" in stage.image for stage in self.plan.stages):
+            self._ask_nodes(run, attempt, 1)  # one pull serves every node
+        reports = self._ask_nodes(run, attempt, count)
+        _outlast_earlier_attempt(run, [folder for folder in earlier if not folder.gone.exists()])
+        _check_images(run, reports)
         self._port = reports[0].port
         # On its own machine a name often resolves to loopback, so another node's answer is the better one.
         addresses = [report.master_addr for report in reversed(reports) if report.master_addr]
@@ -116,6 +180,12 @@ class SlurmSteps(Transport):
         return True
 
     def silent_nodes(self) -> dict[int, float]:
+        # If we were away too, as in a suspended job, the nodes have had no chance to speak.
+        now, before, self._looked_at = time.monotonic(), self._looked_at, time.monotonic()
+        if now - before > _SILENCE_SECONDS / 2:
+            self._leases = {
+                job: (renewed, min(now, seen + now - before)) for job, (renewed, seen) in self._leases.items()
+            }
         silences = {job.node: time.monotonic() - seen for job, (_, seen) in self._leases.items()}
         return {node: seconds for node, seconds in silences.items() if seconds > _SILENCE_SECONDS}
 

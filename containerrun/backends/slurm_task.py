@@ -16,6 +16,7 @@ import msgspec
 
 from containerrun.backends.job import Job
 from containerrun.backends.local import LocalMachine
+from containerrun.backends.machine import supervised_gpus
 from containerrun.backends.node import Node
 from containerrun.backends.runtime import image_name
 from containerrun.backends.slurm_steps import REPORT_MARK, Report
@@ -24,19 +25,44 @@ from containerrun.errors import Error, Findings
 from containerrun.gpu import cards
 from containerrun.gpu.sampler import Sampler
 from containerrun.record.history import read_history
+from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir, write_whole
+from containerrun.record.processes import all_pids, read_proc
+
+_LEFTOVER_SECONDS = 45
 
 
-def _gpus_of_task(node: Node) -> list[cards.Gpu]:
+def _gpus_of_task(node: Node, *, own_job: bool) -> list[cards.Gpu]:
     """With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node."""
     count = node.plan.config.gpus
     assert isinstance(count, int)
-    found = cards.visible(node.machine.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", "")) if count else []
+    if not count:
+        return []
+    found = cards.visible(node.machine.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     if len(found) < count:
         raise Error(
             f"gpus: the run needs {count} on each node, but Slurm gave {len(found)}. Ask for more, or lower it."
         )
-    return found[:count]
+    # Slurm hands a killed job's cards on while its container is still stopping. Runs may also share an allocation.
+    deadline = time.monotonic() + _LEFTOVER_SECONDS
+    while True:
+        users = {uuid: user for pid in all_pids() for uuid, user in supervised_gpus(pid, _command_line(pid)).items()}
+        free = [gpu for gpu in found if gpu.uuid not in users]
+        if len(free) >= count:
+            return free[:count]
+        if not own_job:
+            holder = next(users[gpu.uuid] for gpu in found if gpu.uuid in users)
+            raise Error(
+                f"gpus: the run needs {count} of this allocation's, and {holder} leaves {len(free)}. "
+                "Wait for it, or start this run outside the allocation."
+            )
+        if time.monotonic() > deadline:
+            return found[:count]
+        time.sleep(0.5)
+
+
+def _command_line(pid: int) -> str:
+    return os.fsdecode(read_proc(pid, "cmdline").replace(b"\0", b" "))
 
 
 def prepare(run: RunDir, node: Node, master: str) -> Report:
@@ -46,15 +72,20 @@ def prepare(run: RunDir, node: Node, master: str) -> Report:
         node.runtime(stage.runtime).check(stage, findings)
         findings.refuse()
         known = history.images.get(image_name(stage), {})
-        node.get_image(stage, lambda _: None, known.get("ids", {}).get(os.uname().nodename, ""))
+        node.get_image(stage, lambda _: None, known.get("ids", {}).get(os.uname().nodename, known.get("id", "")))
     address = ""
     with suppress(OSError):
         address = socket.gethostbyname(master)
-    port = node.machine.free_port(int(os.environ["SLURM_JOB_ID"]))
-    return Report(node.rank, os.uname().nodename, _gpus_of_task(node), node.images, address, port)
+    job = os.environ["SLURM_JOB_ID"]
+    own_job = history.slurm_job == job
+    gpus = _gpus_of_task(node, own_job=own_job)
+    # A port is not taken until the trainer listens, so each job starts looking at its own place, far from the next's.
+    port = node.machine.free_port(int(job) * 37 if own_job else None)
+    return Report(node.rank, os.uname().nodename, gpus, node.images, address, port)
 
 
-def run_job(run: RunDir, node: Node, job: Job) -> None:
+def run_job(run: RunDir, node: Node, job: Job) -> str:
+    """Returns what went wrong beneath the supervisor, if anything."""
     stop_requested: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
     job.folder.lease.touch()
@@ -71,16 +102,25 @@ def run_job(run: RunDir, node: Node, job: Job) -> None:
             stopped = True
             node.stop(job)
         time.sleep(0.1)
+    # Slurm signals every process at once, and ranks that save and exit 0 may be gone before their supervisor hears.
+    if stop_requested and not read_journal(job.folder).stopping:
+        with job.folder.journal.open("a") as journal:
+            journal.write("stopping signal\n")
     if sampler:
         sampler.stop()
+    runtime = node.runtime(job.runtime)
+    interruption = "" if stop_requested else runtime.interruption(job)
     with suppress(Error):
-        node.runtime(job.runtime).kill(job)
+        runtime.kill(job)
+    return interruption
 
 
 def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     run = RunDir(run_dir)
+    if not run.plan_file.exists():
+        sys.exit(f"{os.uname().nodename} cannot see {run_dir}. Keep run_root on a file system that the nodes share.")
     node = Node(run.plan, int(os.environ["SLURM_PROCID"]), LocalMachine())
     if mode == "prepare":
         try:
@@ -89,13 +129,13 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
             report = Report(node.rank, os.uname().nodename, error=str(error))
         os.write(1, b"\n" + REPORT_MARK + msgspec.json.encode(report) + b"\n")
     else:
-        folder, problem = run.job(int(attempt), word, node.rank), ""
+        folder = run.job(int(attempt), word, node.rank)
         try:
-            run_job(run, node, msgspec.json.decode(folder.spec.read_bytes(), type=Job))
+            problem = run_job(run, node, msgspec.json.decode(folder.spec.read_bytes(), type=Job))
         except (Error, OSError) as error:
-            problem = f"on {os.uname().nodename}: {error}"
+            problem = str(error)
         with suppress(OSError):
-            write_whole(folder.gone, problem)
+            write_whole(folder.gone, problem and f"on {os.uname().nodename}: {problem}")
 
 
 if __name__ == "__main__":

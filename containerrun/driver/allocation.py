@@ -9,21 +9,27 @@ from contextlib import suppress
 from containerrun.backends import slurm
 from containerrun.driver.control import Control
 from containerrun.driver.running import Running
-from containerrun.errors import Error
+from containerrun.errors import Error, Unreachable
 from containerrun.record import events, hints
 from containerrun.record.diagnosis import because
-from containerrun.record.history import STOPPED, Failure, Outcome, read_history
-from containerrun.record.layout import BUILD, RunDir, write_whole
-from containerrun.record.logs import read_end
+from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
+from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
+from containerrun.record.logs import read_range
+from containerrun.record.processes import ProcessId
 
 REQUEUED = Outcome("requeued")
 _SIGNAL_LEAD_SECONDS = 120
 _FRUITLESS_REQUEUES = 3
 
 
-def slurm_ending(run: RunDir, job: str, state: str, stage: str | None) -> Outcome | None:
+def slurm_words(run: RunDir, history: History) -> str:
+    """What the job has printed since it was last submitted or started. Earlier jobs wrote to the same file."""
+    start = max([event.get("slurm_log_size", 0) for event in history.of_kind("submitted", "allocation")], default=0)
+    return os.fsdecode(read_range(run.slurm_log, max(start, size_of(run.slurm_log) - (1 << 16)), 1 << 16))
+
+
+def slurm_ending(log: str, job: str, state: str, stage: str | None) -> Outcome | None:
     """How Slurm ended the job: by its state or, where that no longer or does not yet say, by its last words."""
-    log = os.fsdecode(read_end(run.slurm_log, 1 << 16))
     words = "".join(re.findall(rf"\*\*\* JOB {job} ON .*", log)[-1:]) if state not in slurm.ENDED else ""
     if state in ("TIMEOUT", "DEADLINE") or "TIME LIMIT" in words:
         failure = because(Failure("timeout", f"Slurm job {job} reached its time limit", stage), hints.TIME_LIMIT)
@@ -45,7 +51,8 @@ class Allocation:
         settings = run.plan.config.slurm
         assert settings
         self._run, self._job = run, os.environ["SLURM_JOB_ID"]
-        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._ours, self.restarts = ours, int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        events.append(run, "allocation", job=self._job, restarts=self.restarts, slurm_log_size=size_of(run.slurm_log))
         self._may_requeue = ours and settings.requeue is not False
         self._requeue_at_limit = ours and bool(settings.requeue)
         self._signal, _, self._lead = settings.signal.partition("@")
@@ -93,16 +100,26 @@ class Allocation:
 
     def explain(self, outcome: Outcome, control: Control, stage: str | None) -> Outcome:
         """The outcome, unless it is only what Slurm's ending of the job looks like from inside."""
-        if outcome.state == "succeeded" or control.stop_requested:
+        history = read_history(self._run)
+        if history.driver != ProcessId.of(os.getpid()):
+            raise SystemExit(1)  # we were cut off, and the record now belongs to the job's next start
+        if control.stop_requested and outcome.failure and outcome.failure.kind == "start":
+            outcome = STOPPED
+        # In the user's own job, Slurm's SIGTERM also reaches `up`, which takes it for a request to stop.
+        if outcome.state == "succeeded" or (control.stop_requested and self._ours):
             return outcome
         fields = self._describe()
         state = fields.get("JobState", "")
         if int(fields.get("Restarts", 0)) > self.restarts or state in slurm.WAITING:
-            return REQUEUED
-        if fields.get("Reason") == "TimeLimit" or fields.get("PreemptTime", "None")[:1].isdigit():
-            state = "TIMEOUT" if fields["Reason"] == "TimeLimit" else "PREEMPTED"
+            if self._ours:
+                return REQUEUED
+            state = "PREEMPTED"
+        elif fields.get("PreemptTime", "None")[:1].isdigit():
+            state = "PREEMPTED"
+        else:  # while the job is completing, only its reason says how it ended
+            state = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}.get(fields.get("Reason", ""), state)
         if control.terminated or state not in ("RUNNING", ""):
-            return slurm_ending(self._run, self._job, state, stage) or STOPPED
+            return slurm_ending(slurm_words(self._run, history), self._job, state, stage) or STOPPED
         if self._signalled and outcome.failure and outcome.failure.kind in ("exit", "signal"):
             return Outcome("failed", self.time_is_up(stage))
         return outcome
@@ -113,27 +130,31 @@ class Allocation:
             for event in read_history(self._run).events[self._first_event :]
         )
 
+    def _is_cured_by_requeue(self, failure: Failure) -> bool:
+        if failure.cause == hints.TIME_LIMIT:
+            return self._requeue_at_limit and self._made_headway()
+        if failure.kind == "node_lost":
+            return self._may_requeue and (self._made_headway() or self.restarts < _FRUITLESS_REQUEUES)
+        return failure.kind == "preempted" and self._may_requeue
+
     def requeue_after(self, outcome: Outcome) -> bool:
         """Have the job start again if that is the cure, and say whether it will."""
-        failure = outcome.failure
         if outcome == REQUEUED:
-            reason = "Slurm requeued the job"
-        elif failure and failure.cause == hints.TIME_LIMIT and self._requeue_at_limit and self._made_headway():
-            reason = failure.message
-        elif failure and failure.kind in ("node_lost", "preempted") and self._may_requeue:
-            if not self._made_headway() and self.restarts >= _FRUITLESS_REQUEUES:
-                return False
-            reason = failure.message
-        else:
+            events.append(self._run, "requeued", job=self._job, reason="Slurm requeued the job")
+            return True
+        if not (failure := outcome.failure) or not self._is_cured_by_requeue(failure):
+            return False
+        fields = self._describe()
+        # Only during its notice is a pre-empted job still running. Later, the site has chosen to cancel it.
+        states = ("RUNNING",) if failure.kind == "preempted" else ("RUNNING", "COMPLETING")
+        if fields.get("Requeue") == "0" or fields.get("JobState", "RUNNING") not in states:
             return False
         # Recorded first: the requeue ends this process.
-        events.append(self._run, "requeued", job=self._job, reason=reason)
+        events.append(self._run, "requeued", job=self._job, reason=failure.message)
         try:
-            if outcome != REQUEUED and self._describe().get("JobState") in slurm.ENDED:
-                return False
-            if outcome != REQUEUED:
-                slurm.command(["scontrol", "requeue", self._job])
+            slurm.command(["scontrol", "requeue", self._job])
         except Error as error:
             events.append(self._run, "warning", message=str(error))
-            return int(self._describe().get("Restarts", 0)) > self.restarts
+            # If it is we who are cut off, Slurm requeues the job by itself.
+            return isinstance(error, Unreachable) or int(self._describe().get("Restarts", 0)) > self.restarts
         return True

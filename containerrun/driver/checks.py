@@ -1,11 +1,13 @@
 """All of pre-flight, as `plan` shows it and `up` requires it."""
 
 import os
+import re
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from containerrun.backends import slurm
+from containerrun.backends.apptainer import missing_file
 from containerrun.backends.batch_script import batch_script
 from containerrun.backends.direct import Direct, machine_for
 from containerrun.backends.local import LocalMachine
@@ -31,7 +33,7 @@ class Checked(NamedTuple):
 
 
 def in_allocation() -> bool:
-    return "SLURM_JOB_ID" in os.environ
+    return bool(os.environ.get("SLURM_JOB_ID"))
 
 
 def new_draft(request: Request, findings: Findings, progress: Progress, *, lenient: bool = False) -> Draft:
@@ -53,15 +55,38 @@ def new_draft(request: Request, findings: Findings, progress: Progress, *, lenie
     return Draft(request, findings, count_gpus, progress)
 
 
+def _check_allocation(plan: Plan) -> None:
+    job, leave = os.environ["SLURM_JOB_ID"], "To submit a job instead, unset SLURM_JOB_ID."
+    listed = slurm.Queue().find(job) if job.isdecimal() else None
+    if not listed or listed.state != "RUNNING":
+        raise Error(f"slurm: SLURM_JOB_ID names job {job}, which is not running. {leave}")
+    fields = slurm.describe(job)
+    if (nodes := int(fields["NumNodes"].partition("-")[0])) < plan.config.nodes:
+        raise Error(f"nodes: the run needs {plan.config.nodes}, but this allocation has {nodes}. {leave}")
+
+
+def _check_submission(script: str, findings: Findings) -> None:
+    try:
+        slurm.submit(script, test_only=True)
+    except Error as error:
+        # The trial also fails while nodes are down or busy, when the job itself would be queued.
+        if not (found := re.search(r"allocation failure: (Requ\w+ node.*)", str(error))):
+            raise
+        findings.warn(f"slurm: the job cannot start as the cluster is now: {found[1]}.")
+
+
 def _check_slurm(plan: Plan, findings: Findings, *, lenient: bool) -> None:
+    for image in {stage.image for stage in plan.stages if stage.runtime == "apptainer" and stage.image}:
+        if "://" not in image and not os.path.exists(image):
+            findings.add(missing_file(image))
     example = example_run_dir(plan)
     with findings.collect():
         script = batch_script(plan, str(example.path), str(example.slurm_log))
         try:
-            if not in_allocation():
-                slurm.submit(script, test_only=True)
-            elif (nodes := int(os.environ.get("SLURM_JOB_NUM_NODES", plan.config.nodes))) < plan.config.nodes:
-                raise Error(f"nodes: the run needs {plan.config.nodes}, but this allocation has {nodes}. Lower it.")
+            if in_allocation():
+                _check_allocation(plan)
+            else:
+                _check_submission(script, findings)
         except Unreachable as error:
             if not lenient:
                 raise

@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from containerrun.backends import slurm
 from containerrun.backends.batch_script import batch_script
@@ -17,8 +18,13 @@ from containerrun.errors import Error
 from containerrun.plan.make import Planned
 from containerrun.record import create, events, index, links
 from containerrun.record.history import read_history
-from containerrun.record.layout import BUILD, RunDir, write_whole
+from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
 from containerrun.record.processes import ProcessId
+
+
+class _Submitted(NamedTuple):
+    job: str
+    slurm_log_size: int
 
 
 def _open(run: RunDir, event: str) -> None:
@@ -34,18 +40,19 @@ def _open(run: RunDir, event: str) -> None:
     index.register(run)
 
 
-def _submit(run: RunDir) -> str | None:
+def _submit(run: RunDir) -> _Submitted | None:
     if not run.plan.config.slurm or in_allocation():
         return None
     write_whole(run.batch_script, script := batch_script(run.plan, str(run.path), str(run.slurm_log)))
-    return slurm.submit(script)
+    size = size_of(run.slurm_log)
+    return _Submitted(slurm.submit(script), size)
 
 
 def _hand_to_driver(
-    run: RunDir, job: str | None, transport: Direct | None, secrets: dict[str, str], private: list[int]
+    run: RunDir, job: _Submitted | None, transport: Direct | None, secrets: dict[str, str], private: list[int]
 ) -> None:
     if job:
-        events.append(run, "submitted", job=job)
+        events.append(run, "submitted", **job._asdict())
     elif transport:
         daemon.detach(lambda started: drive(run, transport, secrets, None, started), run.driver_log, private)
         transport.hand_over()

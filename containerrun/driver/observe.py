@@ -1,5 +1,6 @@
 """Finding a run's true status: its record, and a look at what is alive. It changes nothing."""
 
+import os
 import time
 from collections.abc import Iterable
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from containerrun.errors import Unreachable
 from containerrun.record import events
-from containerrun.record.history import History, Outcome, read_history
+from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.status import Status
 
@@ -84,6 +85,8 @@ class Observer:
         elsewhere = driver is not None and not driver.is_local
         if driver and (_heartbeat_age(run) < _SILENT_DRIVER_SECONDS if elsewhere else driver.is_alive):
             return Status(run, history)
+        if history.of_kind("allocation") and (status := self._in_users_job(run, history)):
+            return status
         if driver and elsewhere and not run.plan.config.hosts:
             if (ended := _ended(run, history, None)).state != "lost":
                 return ended
@@ -97,7 +100,6 @@ class Observer:
 
     def _in_slurm(self, run: RunDir, history: History) -> Status:
         from containerrun.backends import slurm
-        from containerrun.driver.allocation import slurm_ending
 
         job = str(history.slurm_job)
         signs = (history.driver, _heartbeat_age(run) < 12)
@@ -107,14 +109,45 @@ class Observer:
         listed = self.queue.find(job)
         if listed and listed.state in slurm.WAITING:
             return Status(run, history, Outcome("queued"), listed.reason if listed.reason != "None" else None)
+        if listed and listed.state in ("SUSPENDED", "STOPPED"):
+            return Status(run, history, reason=f"Slurm has suspended job {job}")
         if listed and listed.state not in slurm.ENDED:
             return Status(run, history)
-        ending = slurm_ending(run, job, listed.state if listed else "", history.stage)
-        status = _ended(run, history, ending)
-        if status.state == "lost":
-            state = listed.state if listed else "forgotten"
-            status.reason = f"Slurm job {job} ended with no outcome ({state}): see {run.slurm_log}"
-        return status
+        return _ended_by_slurm(run, history, job, listed.state if listed else "")
+
+    def _in_users_job(self, run: RunDir, history: History) -> Status | None:
+        """The status of a run in an allocation that we did not submit, if that has ended or been requeued."""
+        from containerrun.backends import slurm
+
+        start = history.of_kind("allocation")[-1]
+        job = start["job"]
+        if os.environ.get("SLURM_JOB_ID") == job and int(os.environ.get("SLURM_RESTART_COUNT", 0)) > start["restarts"]:
+            return _ended_by_slurm(run, history, job, "PREEMPTED")  # we are in the job's next start
+        listed = self.queue.find(job)
+        if listed and listed.state not in (*slurm.ENDED, *slurm.WAITING):
+            return None
+        state = listed.state if listed else ""
+        return _ended_by_slurm(run, history, job, "PREEMPTED" if state in slurm.WAITING else state)
+
+
+def _ended_by_slurm(run: RunDir, history: History, job: str, state: str) -> Status:
+    """`state` is empty once Slurm has forgotten the job, which takes it five minutes."""
+    from containerrun.driver.allocation import slurm_ending, slurm_words
+
+    log = slurm_words(run, history)
+    ending = slurm_ending(log, job, state, history.stage)
+    if not ending and not history.driver:
+        requeued = history.of_kind("submitted", "requeued")[-1]["event"] == "requeued"
+        if not state and (requeued or not log):  # it left the queue without starting
+            ending = STOPPED
+        elif not requeued:
+            said = " ".join(log.split()[-40:]) or "it wrote no output"
+            hint = "Check that the nodes see run_root and containerrun's Python at the same paths as this machine."
+            ending = Outcome("failed", Failure("start", f"Slurm job {job} could not start: {said}", hint=hint))
+    status = _ended(run, history, ending)
+    if status.state == "lost":
+        status.reason = f"Slurm job {job} ended with no outcome ({state or 'forgotten'}): see {run.slurm_log}"
+    return status
 
 
 def _ended(run: RunDir, history: History, from_slurm: Outcome | None) -> Status:

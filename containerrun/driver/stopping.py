@@ -15,12 +15,20 @@ from containerrun.record.status import Status
 _MARGIN_SECONDS = 20
 
 
+def _stop_jobs(status: Status) -> None:
+    for job in active_jobs(status.run, status.history):
+        with suppress(OSError):
+            job.folder.stop.touch()
+
+
 def settle(observer: Observer, status: Status) -> Status:
     """The status of a run that has ended, once its record is complete and its hooks have run."""
     while observer.is_closing(status):
         time.sleep(0.01)
         status = observer.status(status.run)
     if not status.is_live:
+        if status.run.plan.config.slurm and not status.history.outcome:
+            _stop_jobs(status)  # a container outlives a job that was killed
         closing.complete(status)
     return observer.status(status.run)
 
@@ -39,16 +47,12 @@ def stop(observer: Observer, run: RunDir) -> Status:
     told = cancelled = False
     while (status := observer.status(run)).is_live:
         history, overdue = status.history, time.monotonic() > deadline
-        for job in active_jobs(run, history):
-            with suppress(OSError):
-                job.folder.stop.touch()
+        _stop_jobs(status)
         driver = history.driver
         if history.slurm_job:
             if not cancelled and (status.state == "queued" or overdue):
                 cancelled = True
                 slurm.command(["scancel", history.slurm_job])
-            if cancelled:
-                time.sleep(0.5)
                 observer.queue.hurry()
         elif not (driver and driver.is_alive):
             if not told:

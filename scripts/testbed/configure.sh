@@ -55,11 +55,17 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdTimeout=${TESTBED_NODE_TIMEOUT:-30}
 KillWait=${TESTBED_KILL_WAIT:-10}
 ReturnToService=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName=node[1-$n] CPUs=32 Sockets=1 CoresPerSocket=32 RealMemory=64000 Gres=gpu:8
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE
 # The partitions that the example runs name.
 PartitionName=llmc Nodes=ALL MaxTime=INFINITE
 PartitionName=mllm_safety Nodes=ALL MaxTime=INFINITE
+# A job in urgent pre-empts any other: it is requeued, at once or after a warning, or cancelled.
+PartitionName=urgent Nodes=ALL MaxTime=INFINITE PriorityTier=2 PreemptMode=OFF
+PartitionName=warning Nodes=ALL MaxTime=INFINITE GraceTime=60
+PartitionName=cancelling Nodes=ALL MaxTime=INFINITE PreemptMode=CANCEL
 CONF
 }
 

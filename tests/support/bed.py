@@ -4,6 +4,8 @@ import functools
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import docker
@@ -103,6 +105,20 @@ class Bed:
         command.chmod(0o755)
         subprocess.run(["chmod", "-R", "a+rX", venv], check=True)
         return venv / "bin"
+
+    @contextmanager
+    def slurm_settings(self, **settings: object) -> Iterator[None]:
+        """Have the controller use these lines of slurm.conf for a while."""
+        login = self.host("login")
+        file = login.path("/etc/slurm/slurm.conf")
+        before = file.read_text()
+        try:
+            file.write_text(before + "".join(f"{name}={value}\n" for name, value in settings.items()))
+            login.output("scontrol", "reconfigure")
+            yield
+        finally:
+            file.write_text(before)
+            login.output("scontrol", "reconfigure")
 
     # Faults
 

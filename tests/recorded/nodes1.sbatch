@@ -1,0 +1,13 @@
+#!/bin/sh
+#SBATCH --job-name=job
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --gres=gpu:8
+#SBATCH --chdir=/work
+#SBATCH --output="/work/log_job_runs/${run_id}/.containerrun/slurm.log"
+#SBATCH --open-mode=append
+#SBATCH --export=ALL
+
+cd /
+exec /venv/bin/python -m containerrun.driver.batch '/work/log_job_runs/${run_id}'
