@@ -1,0 +1,1 @@
+"""What scripts/chaos runs. docs/figures.md gives the method."""

@@ -1,0 +1,144 @@
+"""What must hold after any fault. A violation is an AssertionError."""
+
+import fcntl
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from support import wait_until
+
+from chaos_suite import victims
+from chaos_suite.faults import Blow
+from chaos_suite.trainer import LAST_MODEL, RANKS
+from chaos_suite.trial import NAME, Trial
+
+_EXIT_CODES = {"succeeded": 0, "failed": 1, "lost": 1, "stopped": 130}
+_CLAIMS = Path("/tmp/containerrun-gpus")
+_BED_PROGRAMS = re.compile(r"(\S*/)?(tini -s|sleep infinity|flock -no|munged|cron|sshd|slurmd|dockerd|containerd)|$")
+_TIDY_S = 45  # a container that has lost its Slurm job takes two leases to be sure
+
+
+def _summary(status: dict[str, Any]) -> dict[str, Any]:
+    return {key: status[key] for key in ("id", "state", "attempt", "failure")}
+
+
+def _status_from_files(trial: Trial, run_dir: Path) -> dict[str, Any]:
+    """With no state directory and no runs.toml: the run directory is the whole record."""
+    return trial.run("status", run_dir, "--json", cwd="/", env={"XDG_STATE_HOME": str(trial.project.bin)}).json()
+
+
+def status_is_true(trial: Trial, blow: Blow) -> str:
+    """The ending fits the fault, and every command tells the same one. Returns the state."""
+    code = None if blow.cli_killed else trial.finish(trial.up).code
+    if not (run_dirs := trial.run_dirs()):
+        seen = {"state": "none", "code": code}
+        assert blow.cli_killed or not list(trial.run_root.glob("[0-9l]*")), "a refused `up` left a folder or a link"
+    else:
+        assert len(run_dirs) == blow.runs, f"there are {len(run_dirs)} run directories"
+        # Before `wait`, which completes the record.
+        status = _status_from_files(trial, run_dirs[-1])
+        waited = trial.run("wait", run_dirs[-1]).code
+        if status["state"] not in _EXIT_CODES and (blow.cli_killed or blow.runs > 1):
+            status = _status_from_files(trial, run_dirs[-1])
+        seen = {**status, **(status["failure"] or {})}
+        wanted = _EXIT_CODES.get(status["state"])
+        assert waited == wanted and code in (None, wanted), f"`up` exits {code} and `wait` {waited}: {_summary(status)}"
+        listed = [_summary(one) for one in trial.run("ps", "-a", "--json").json() if one["id"] == status["id"]]
+        assert listed == [_summary(status)], f"`ps` says {listed}, and `status` {_summary(status)}"
+    fits = any(all(seen.get(key) == value for key, value in ending.items()) for ending in blow.endings)
+    assert fits, f"the ending is {_summary(seen) if run_dirs else seen}, and the fault allows {blow.endings}"
+    if seen["state"] == "succeeded":
+        weights_are_reached(trial, logged=trial.case.fault != "disk" and not blow.away)
+    return str(seen["state"])
+
+
+def weights_are_reached(trial: Trial, *, logged: bool) -> None:
+    model = trial.path(LAST_MODEL, trial.nodes[0])
+    assert model.exists() and model.read_bytes() == trial.reference.weights, "it succeeded without the right weights"
+    for rank in range(RANKS) if logged else ():
+        assert trial.read(f"rank{rank}.log").endswith(trial.reference.last_line(rank)), f"rank {rank} did not finish"
+
+
+def no_line_is_lost(trial: Trial, earlier: list[str]) -> list[str]:
+    """The logs in the record hold what the nodes have, what they held earlier, and each step that was trained."""
+    logs = [trial.read(f"rank{rank}.log") for rank in range(RANKS)]
+    for rank, log in enumerate(logs):
+        assert log.startswith(earlier[rank]), f"rank {rank}'s log has lost its beginning"
+        assert log == trial.printed(rank), f"rank {rank}'s log is not what it printed on its node"
+    # The trainer never flushes stdout, but closes its own main.log just after it prints each step.
+    steps = [int(step) + 1 for step in re.findall(r"s:(\d+) trl", trial.read("main.log", trial.nodes[0]))]
+    missing = [step for step in steps if f"step {step:4}/" not in logs[0]]
+    assert not missing, f"rank 0 trained steps {missing}, and their lines are not in its log"
+    assert not steps or all("starting" in log for log in logs), "a rank trained, and its first line is not in its log"
+    return logs
+
+
+def _is_claimed(uuid: str) -> bool:
+    try:
+        descriptor = os.open(_CLAIMS / uuid, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _leftovers(trial: Trial, away: list[str]) -> list[str]:
+    left = []
+    for node in (node for node in trial.nodes if node.name not in away):
+        # Whatever is not the bed's own, so that a process cannot hide by dropping its marks.
+        commands = (" ".join(one.argv) for one in victims.processes(node))
+        left += [f"process on {node.name}: {command}" for command in commands if not _BED_PROGRAMS.match(command)]
+        if trial.case.runtime == "docker":
+            containers = trial.bed.docker(node.name).api.containers(all=True)
+            left += [f"container on {node.name}: {one['Names'][0]}, {one['State']}" for one in containers]
+        uuids = re.findall(r"GPU-\S+", node.path("/etc/testbed-gpus").read_text())
+        left += [f"claim on {node.name}: {uuid}" for uuid in uuids if _is_claimed(uuid)]
+    if not left and not away and len(trial.nodes) > 1:
+        left += [f"process: {command}" for command in trial.project.processes().values()]
+        if trial.case.place == "slurm":
+            left += [f"Slurm job {job}" for job in trial.project.host.output("squeue", "-ho", "%i").split()]
+    return left
+
+
+def nothing_is_left(trial: Trial, away: list[str]) -> None:
+    wait_until(lambda: not _leftovers(trial, away), lambda: f"these to go: {_leftovers(trial, away)}", _TIDY_S)
+
+
+def resume_reaches_the_weights(trial: Trial, blow: Blow, state: str) -> None:
+    saved = sorted(trial.path("", trial.nodes[0]).glob("DONE_*"))
+    for done in saved if trial.unshared else ():
+        # Only rank 0 writes these, so the user has to carry them over.
+        for name in (done.name, done.name.replace("DONE", "model") + ".bin"):
+            shutil.copy2(done.with_name(name), trial.path(name, trial.nodes[1]))
+    trial.run("up", NAME, "--resume").expect(0)
+    assert len(trial.run_dirs()) == blow.runs, "--resume made another run directory"
+    assert trial.events("ended")[-1]["state"] == "succeeded", "--resume exits 0, and the record does not say succeeded"
+    weights_are_reached(trial, logged=state != "succeeded" or trial.case.fault != "disk")
+    if state == "succeeded":
+        assert not trial.events("resumed"), "a run that had succeeded was trained again"
+    elif saved:
+        line = f"resuming from step {int(saved[-1].name.removeprefix('DONE_'))}\n"
+        assert line in trial.read("rank0.log"), f"--resume did not continue from {saved[-1].name}"
+
+
+def check(trial: Trial, blow: Blow) -> str:
+    """Returns the state in which the fault left the run."""
+    at_the_fault = [trial.printed(rank) for rank in range(RANKS)]
+    state = status_is_true(trial, blow)
+    nothing_is_left(trial, blow.away)
+    # A full disk takes no lines, and a node that is lost cannot send its own until it is back.
+    could_log = trial.case.fault != "disk" and not (trial.case.fault == "lose-node" and trial.unshared)
+    logs = no_line_is_lost(trial, at_the_fault) if could_log else at_the_fault
+    blow.mend()
+    resume_reaches_the_weights(trial, blow, state)
+    nothing_is_left(trial, [])
+    if trial.case.fault != "disk" or trial.unshared:
+        no_line_is_lost(trial, logs)
+    return state

@@ -1,0 +1,178 @@
+"""One case while it runs: its workspace, its moments, and a look at it that does not go through containerrun."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from support import Host, Project, Result, Running
+
+from chaos_suite import trainer, victims
+from chaos_suite.cases import Case
+from chaos_suite.rig import Rig
+from chaos_suite.trainer import PROGRAM, RANKS, STEPS, Trainer
+from chaos_suite.victims import Process
+
+T = TypeVar("T")
+NAME = "job"
+PATIENCE_S = 90
+_BUILD_S = 0.2
+
+
+class Trial:
+    def __init__(self, case: Case, rig: Rig, reference: Trainer) -> None:
+        self.case, self.rig, self.bed, self.reference = case, rig, rig.bed, reference
+        self.dice = case.dice()
+        names = ["node1"] if case.place in ("host", "docker") else ["node1", "node2"]
+        self.nodes = [self.bed.host(name) for name in names]
+        self.project = Project(rig.root, self.nodes[0] if len(names) == 1 else self.bed.host("login"), self.bed)
+        self.run_root = (rig.disk if case.fault == "disk" else self.project.dir) / "runs"
+        self.unshared = case.place == "ssh-unshared"
+        self.diary: list[str] = []
+        self.up: Running
+        self._began = time.monotonic()
+
+    def note(self, what: object) -> None:
+        self.diary.append(f"[{time.monotonic() - self._began:6.2f} s] {what}")
+
+    # The workspace
+
+    def _settings(self) -> dict[str, Any]:
+        case = self.case
+        program = f"${{build_dir}}/{PROGRAM}" if case.builds else f"compiled/{PROGRAM}"
+        keys: dict[str, Any] = {
+            "runtime": case.runtime,
+            "launcher": "llmc",
+            "command": f"{program} {trainer.FLAGS} -i ${{train_pattern}} -j ${{val_pattern}} -o ${{run_dir}}",
+            "data": {"train": trainer.TRAIN, "val": trainer.VAL, "total_batch_size": 64},
+            "requires": ["vocabulary.txt"],
+            "env": {"DEMO_STEP_MS": str(trainer.STEP_MS)},
+            "gpus": RANKS // len(self.nodes),
+            "run_root": self.run_root,
+            "grace": "0.3s",
+        }
+        if case.runtime == "docker":
+            keys["image"] = self.rig.image
+        if case.builds:
+            script = f"echo building; sleep {_BUILD_S}; cp compiled/{PROGRAM} ."
+            keys["build"] = {"shell": script, "inputs": ["compiled/*"], "outputs": [PROGRAM]}
+        if case.place == "slurm":
+            keys |= {"nodes": 2, "slurm": {"requeue": False}}
+        elif len(self.nodes) > 1:
+            keys["hosts"] = [node.name for node in self.nodes]
+        return keys | ({"node_timeout": "1s"} if case.fault == "lose-node" else {})
+
+    def set_up(self) -> None:
+        project = self.project
+        shutil.copytree(trainer.DEMO / "data", project.dir / "data")
+        project.write(f"compiled/{PROGRAM}", self.reference.program.read_bytes()).chmod(0o755)
+        project.write("vocabulary.txt")
+        project.add_run(NAME, **self._settings())
+        for node in self.nodes if self.unshared else ():
+            for folder in {project.dir, self.run_root.parent}:
+                self.bed.make_private(node.name, folder)
+
+    # Commands
+
+    def finish(self, command: Running) -> Result:
+        result = command.wait(PATIENCE_S)
+        self.note(repr(result))
+        return result
+
+    def run(self, *words: str | Path, **options: Any) -> Result:
+        return self.finish(self.project.start(*words, **options))
+
+    # The files
+
+    def run_dirs(self) -> list[Path]:
+        return sorted(path.parent for path in self.run_root.glob("[0-9]*/plan.json"))
+
+    def path(self, name: str, node: Host | None = None) -> Path:
+        """A file of the first run, as `up`'s host sees it or as a node does."""
+        path = next(iter(self.run_dirs()), self.run_root / "none") / name
+        return node.path(path) if node else path
+
+    def read(self, name: str, node: Host | None = None) -> str:
+        with suppress(FileNotFoundError):
+            return self.path(name, node).read_text(errors="replace")
+        return ""
+
+    def events(self, *kinds: str) -> list[dict[str, Any]]:
+        found = []
+        for line in self.read("events.jsonl").splitlines():
+            with suppress(ValueError):  # a full disk tears lines
+                found.append(json.loads(line))
+        return [event for event in found if event["event"] in kinds]
+
+    def node_of(self, rank: int) -> int:
+        return rank * len(self.nodes) // RANKS
+
+    def printed(self, rank: int) -> str:
+        """A rank's log where the rank writes it."""
+        return self.read(f"rank{rank}.log", self.nodes[self.node_of(rank)])
+
+    # The processes
+
+    def _mine(self, node: int, wanted: Callable[[list[str]], bool]) -> list[Process]:
+        found = [one for one in victims.processes(self.nodes[node]) if wanted(one.argv)]
+        plan = self.read("plan.json") if found else ""
+        return [one for one in found if plan and one.has(f"CONTAINERRUN_RUN={json.loads(plan)['uid']}")]
+
+    def rank(self, rank: int) -> Process | None:
+        found = self._mine(self.node_of(rank), lambda argv: argv[0].endswith(PROGRAM) and argv[-1] == str(rank))
+        return next(iter(found), None)
+
+    def compiler(self) -> Process | None:
+        return next(iter(self._mine(0, lambda argv: argv == ["sleep", str(_BUILD_S)])), None)
+
+    def supervisor(self, node: int) -> list[Process]:
+        """Its first process, and then its subshells."""
+        found = self._mine(node, lambda argv: len(argv) > 2 and argv[1].endswith("supervise.sh"))
+        return sorted(found, key=lambda one: one.parent in {other.pid for other in found})
+
+    def driver(self) -> Process | None:
+        for event in self.events("driver")[-1:]:
+            named = event["process"]
+            found = victims.process(self.bed.host(named["host"]), named["pid"])
+            return found if found and found.start == named["start"] else None
+        return None
+
+    # The moments
+
+    def watch_for(self, find: Callable[[], T], seconds: float = PATIENCE_S, during: Running | None = None) -> T | None:
+        """The first thing found; None once the time is up, or `up` (or another command) has ended."""
+        deadline = time.monotonic() + seconds
+        while not (found := find()):
+            if (during or self.up).done or (left := deadline - time.monotonic()) <= 0:
+                return None
+            time.sleep(min(left, 0.008))
+        return found
+
+    def start(self) -> None:
+        """Start an attached `up`, and return at the case's moment."""
+        case, began = self.case, time.monotonic()
+        self.up = self.project.start("up", NAME)
+        if case.moment == "start-up":
+            self.watch_for(self.run_root.exists, case.fraction * self.rig.start_up_s.get(case.place, 0.3))
+        elif self.watch_for(self.run_root.exists):
+            self.rig.start_up_s[case.place] = time.monotonic() - began
+            self._await_moment(case.moment, case.fraction)
+        self.note(f"the moment has come: {case.moment}")
+
+    def _await_moment(self, moment: str, fraction: float) -> None:
+        # Each is counted from something that the run does, so it is the same moment on a slow machine.
+        if moment == "launch":
+            self.watch_for(lambda: self.printed(0), fraction**2 * (2 if self.case.place == "slurm" else 0.4))
+        elif moment == "build":
+            self.watch_for(lambda: self.read("build.log", self.nodes[0]))
+            time.sleep(fraction * _BUILD_S)
+        elif moment == "training":
+            step, part = divmod(fraction * (STEPS - 3), 1)
+            self.watch_for(lambda: f"step {int(step) + 1:4}/" in self.printed(0))
+            time.sleep(part * trainer.STEP_MS / 1000)
+        else:
+            self.watch_for(lambda: f"step {STEPS - 1:4}/" in self.printed(0))
+            time.sleep(fraction**2 * 0.25)
