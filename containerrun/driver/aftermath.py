@@ -41,7 +41,7 @@ def _tracker(run: RunDir, history: History, stage: str) -> Tracker:
 
 def read_aftermath(run: RunDir, history: History) -> Aftermath:
     plan, finished, outcome = run.plan, set(history.finished), history.verdict
-    progress, written = {}, [run.events, run.heartbeat]
+    progress, written = {}, [run.plan_file, run.events, run.heartbeat]
     for name in sorted(history.active):
         nodes = plan.nodes[:1] if name == BUILD else plan.nodes_of(plan.stage(name))
         folders = {node: run.job(history.attempt, name, node) for node in nodes}

@@ -51,13 +51,16 @@ def meta_text(binding: Binding, first: dict[str, Any]) -> str:
 
 
 def write_record(run: RunDir, planned: Planned) -> None:
+    """plan.json is last: a directory that has it is a run, and must be whole enough to resume."""
+    run.plan = planned.plan
     run.private.mkdir()
     run.git_ignore.write_text("*\n")
-    write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(planned.plan, enc_hook=str)) + b"\n")
     if planned.code.commit or planned.code.diff:
         run.git_diff.write_bytes(planned.code.diff)
     if planned.scans:
         write_shards(run, planned.scans, planned.shard_table)
+    write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(planned.plan, enc_hook=str)) + b"\n")
+    del run.plan  # from here on, the plan is the one that any reader gets
 
 
 def write_host_meta(run: RunDir, container: str) -> None:
