@@ -87,3 +87,10 @@ def test_readers_import_nothing_heavy(project):
         imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
         assert "click" in imported
         assert not imported & {"docker", "matplotlib", "rich", "pynvml"}
+
+
+def test_the_newest_run_is_the_last_started_even_if_the_clock_steps_back(project):
+    project.add_run("job", command="printenv TZ")
+    project.ok("up", "job", env={"TZ": "EAST-9"})
+    project.ok("up", "job", env={"TZ": "WEST+9"})
+    assert project.ok("logs", "job").stdout == "WEST+9\n"

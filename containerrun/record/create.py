@@ -22,8 +22,11 @@ _META_NAMES = ("train_tokens", "epochs", "steps_per_epoch", "max_steps", "total_
 def new_run_dir(plan: Plan) -> RunDir:
     """An empty directory whose id sorts after those of the identity's earlier runs."""
     root = Path(plan.config.run_root)
-    stem = time.strftime("%Y%m%d_%H%M%S") + (f"_{plan.tag}" if plan.tag else "")
-    taken = [name for name in index.listing(index.identity_folder(plan.identity)) if name.startswith(stem)]
+    earlier = [name for name in index.listing(index.identity_folder(plan.identity)) if index.RUN_ID.fullmatch(name)]
+    # Local time can step back: in autumn, or between a shell that sets TZ and cron.
+    stamp = max([time.strftime("%Y%m%d_%H%M%S"), *(name[:15] for name in earlier)])
+    stem = stamp + (f"_{plan.tag}" if plan.tag else "")
+    taken = [name for name in earlier if name.startswith(stem)]
     number = 1
     while True:
         name = stem if number == 1 else f"{stem}_{number}"
