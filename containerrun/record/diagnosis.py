@@ -93,13 +93,31 @@ def _exit_failure(run: RunDir, stage: str, node: int, end: Exit, oom: bool, offs
     return with_hint(failure, "\n".join(relevant_lines(log, offsets.get(-1 if rank is None else rank, 0), 40)))
 
 
-def _is_its_own(run: RunDir, failure: Failure, end: Exit) -> bool:
+def _is_its_own(run: RunDir, failure: Failure, end: Exit, not_before: int) -> bool:
     """Whether an exit that came after our SIGTERM was on its way already."""
     if end.who == LAUNCHER or end.after_kill:
         return False
     crashed = failure.signal not in (None, "SIGTERM", "SIGINT") or failure.cause is not None
-    raised = any(_TRACEBACK in line for line in relevant_lines(run.path / (failure.log or "")))
+    raised = any(_TRACEBACK in line for line in relevant_lines(run.path / (failure.log or ""), not_before))
     return crashed or raised or end.code not in (1, 130, *_OUR_SIGNALS)
+
+
+def _raised_first(run: RunDir, stage: str, journals: dict[int, Journal], offsets: dict[int, int]) -> list[Failure]:
+    """Ranks that we ended while they were dying of an exception. Python hangs up on its peers well before it exits."""
+    found = []
+    for node, journal in journals.items():
+        for end in journal.exits:
+            if end.who != LAUNCHER and end.after_term and end.code in _OUR_SIGNALS:
+                rank = int(end.who)
+                log = run.rank_log(stage, rank)
+                text = "\n".join(relevant_lines(log, offsets.get(rank, 0)))
+                message = f"{subject(run, stage, node, rank)} raised an exception, and was stopped before it had exited"
+                failure = with_hint(
+                    Failure("exit", message, stage, node, rank, log=str(log.relative_to(run.path))), text
+                )
+                if _TRACEBACK in text and "KeyboardInterrupt" not in text and failure.cause != hints.PEER_LOST:
+                    found.append(failure)
+    return found
 
 
 def _vanished(run: RunDir, stage: str, node: int, attempt: int, journal: Journal) -> Failure:
@@ -138,7 +156,7 @@ def blame(
             # A launcher also exits when the node that holds its rendezvous does.
             if not end.after_term:
                 (echoes if failure.cause == hints.PEER_LOST or end.who == LAUNCHER else first).append(failure)
-            elif failure.cause != hints.PEER_LOST and _is_its_own(run, failure, end):
+            elif failure.cause != hints.PEER_LOST and _is_its_own(run, failure, end, offsets.get(failure.rank or 0, 0)):
                 late.append(failure)
     vanished = [
         _vanished(run, stage, node, attempt, journal)
@@ -147,6 +165,8 @@ def blame(
     ]
     if not first and any(journal.stopping == "signal" for journal in journals.values()):
         return STOPPED
+    if not (first or late) and any(failure.cause == hints.PEER_LOST for failure in echoes):
+        late = _raised_first(run, stage, journals, offsets)
     own_launcher = [failure for failure in echoes if failure.cause != hints.PEER_LOST]
     if not (failures := first or vanished or (echoes and (late or own_launcher or echoes))):
         return None
