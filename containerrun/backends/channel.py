@@ -17,29 +17,52 @@ from containerrun.record.processes import ProcessId
 _FUNCTIONS = Path(__file__).with_name("node.sh").read_bytes()
 _CONNECT_SECONDS = 8
 # Nothing here touches host-key checking: with BatchMode, an unknown key is an error and not a question.
-_OPTIONS = ("BatchMode=yes", f"ConnectTimeout={_CONNECT_SECONDS}", "ClearAllForwardings=yes", "RemoteCommand=none")
+_OPTIONS = (
+    "BatchMode=yes",
+    f"ConnectTimeout={_CONNECT_SECONDS}",
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=6",
+    "ClearAllForwardings=yes",
+    "RemoteCommand=none",
+    # An open master connection is used. Ours never becomes one: killing it would end the user's sessions too.
+    "ControlMaster=no",
+)
+_started: list[tuple[str, ProcessId]] = []
 
 
 def ssh_argv(host: str, command: str) -> list[str]:
     return ["ssh", "-T", *(word for option in _OPTIONS for word in ("-o", option)), "--", host, command]
 
 
+def start_ssh(host: str, command: str, stdin: int, stdout: int, stderr: int) -> "subprocess.Popen[bytes]":
+    # BatchMode does not reach a jump host's ssh. With no terminal and no askpass, that cannot prompt either.
+    argv, env = ssh_argv(host, command), os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
+    try:
+        ssh = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
+    except FileNotFoundError:
+        raise Unreachable("hosts: there is no ssh command here. Install the OpenSSH client.") from None
+    _started.append((host, ProcessId.of(ssh.pid)))
+    return ssh
+
+
+def hang_up_on(host: str) -> None:
+    """End this process's connections to a host that is silent, which would linger until they timed out."""
+    for known, process in _started:
+        if known == host:
+            process.send(signal.SIGKILL)
+
+
 class Channel:
     """Sends scripts on stdin, where secrets are safe, and connects again when the connection has dropped."""
 
-    def __init__(self, host: str, on_reconnect: Callable[[], None]) -> None:
+    def __init__(self, host: str, on_reconnect: Callable[[], None] = lambda: None) -> None:
         self._host, self._on_reconnect = host, on_reconnect
         self._lock = threading.RLock()
         self._ssh: subprocess.Popen[bytes] | None = None
         self._complaints = b""
 
     def _connect(self) -> None:
-        try:
-            pipe = subprocess.PIPE
-            argv = ssh_argv(self._host, "sh")
-            self._ssh = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
-        except FileNotFoundError:
-            raise Unreachable("hosts: there is no ssh command here. Install the OpenSSH client.") from None
+        self._ssh = start_ssh(self._host, "sh", subprocess.PIPE, subprocess.PIPE, subprocess.PIPE)
         self._process = ProcessId.of(self._ssh.pid)
         assert self._ssh.stdin
         os.set_blocking(self._ssh.stdin.fileno(), False)
@@ -73,9 +96,11 @@ class Channel:
                 return int(end[1]), bytes(answer[: -len(end[0])])
         why = " ".join(os.fsdecode(self._complaints).split()) or "no answer"
         self.close()
-        raise Unreachable(
-            f"cannot reach {self._host}: {why.rstrip('.')}. `ssh {self._host} true` must work with no prompt."
-        )
+        raise self.unreachable(why)
+
+    def unreachable(self, why: str) -> Unreachable:
+        host = self._host
+        return Unreachable(f"cannot reach {host}: {why.rstrip('.')}. `ssh {host} true` must work with no prompt.")
 
     def run(self, script: str, patience: float = 30) -> bytes:
         """The script's output. `patience` is how long it may go without any."""

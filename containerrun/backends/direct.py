@@ -1,7 +1,7 @@
 """Nodes that the driver reaches itself: this machine, or `hosts` over ssh."""
 
 import os
-import threading
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,66 +9,39 @@ from functools import partial
 from shlex import quote
 from typing import TypeVar
 
+from containerrun.backends.channel import hang_up_on
 from containerrun.backends.job import SCRIPTS, Job
 from containerrun.backends.local import LocalMachine
 from containerrun.backends.machine import Machine
 from containerrun.backends.node import Node
 from containerrun.backends.ssh import SshMachine
 from containerrun.backends.transport import Site, Transport, in_parallel
+from containerrun.backends.watcher import Watcher
 from containerrun.config.schema import Run
 from containerrun.errors import Error, Unreachable
 from containerrun.gpu.sampler import Sampler
 from containerrun.plan.model import Plan
+from containerrun.record import events
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import this_host
 
 T = TypeVar("T")
-_REMOTE_POLL_SECONDS = 0.4
 
 
 def machine_for(config: Run, node: int, by_hand: bool, claim_mark: str) -> Machine:
     return SshMachine(config.hosts[node], claim_mark) if config.hosts and not by_hand else LocalMachine()
 
 
-class _Watcher:
-    """Follows one remote node's jobs in a thread, so that a node that is cut off holds up no other."""
-
-    def __init__(self, node: Node, changed: Callable[[], None]) -> None:
-        self.jobs: list[Job] = []
-        self.to_stop: list[Job] = []
-        self.silent_since: float | None = None
-        self.nudge, self.closing = threading.Event(), False
-        self._node, self._changed = node, changed
-        threading.Thread(target=self._loop, daemon=True).start()
-
-    def _look(self) -> None:
-        while self.to_stop:
-            self._node.stop(self.to_stop[0])
-            self.to_stop.pop(0)
-        for job in list(self.jobs):
-            if not self._node.is_running(job):
-                self.jobs.remove(job)
-                self._changed()
-        if self.silent_since and not self.jobs:
-            self._node.machine.sh("true", timeout=4)
-
-    def _loop(self) -> None:
-        hurry_until = 0.0
-        while not self.closing:
-            began = time.monotonic()
-            try:
-                self._look()
-                self.silent_since = None
-            except Unreachable:
-                self.silent_since = self.silent_since or began
-            except (Error, OSError, ValueError):
-                # A full disk here must not hide the end of a job there.
-                self.to_stop.clear()
-                with suppress(Error):
-                    self.jobs = [job for job in self.jobs if self._node.runtime(job.runtime).is_running(job)]
-            if self.nudge.wait(0.03 if began < hurry_until and not self.silent_since else _REMOTE_POLL_SECONDS):
-                self.nudge.clear()
-                hurry_until = time.monotonic() + 1
+def _ipv4(name: str, machine: Machine) -> str:
+    """The address as that machine knows it, for trainers that take no name."""
+    found = name
+    if machine.host:
+        found = next(iter(machine.sh(f"getent ahostsv4 -- {quote(name)} 2>/dev/null; true").split()), name)
+    else:
+        with suppress(OSError, UnicodeError):
+            found = socket.gethostbyname(name)
+    # Debian gives a machine's own name the address 127.0.1.1, at which no other can reach it.
+    return name if found == "127.0.1.1" else found
 
 
 class Direct(Transport):
@@ -76,11 +49,15 @@ class Direct(Transport):
         self.plan = plan
         by_hand = plan.node_rank is not None
         self.nodes = {n: Node(plan, n, machine_for(plan.config, n, by_hand, plan.identity.key)) for n in plan.nodes}
-        self._watchers: dict[int, _Watcher] = {}
+        self._watchers: dict[int, Watcher] = {}
         self._samplers: list[Sampler] = []
         self._ends: dict[Job, int] = {}
         self._bell = -1
         self._silent_since: float | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return any(node.machine.host for node in self.nodes.values())
 
     def on_each(self, function: Callable[[Node], T]) -> list[T]:
         def call(node: Node) -> T:
@@ -104,36 +81,76 @@ class Direct(Transport):
             answer = node.machine.sh(f"grep -qsF {run.plan.uid} {quote(str(run.plan_file))} && echo yes || true")
             node.shares_run_dir = answer.strip() == "yes"
 
+    def seems_shared(self) -> bool:
+        """Whether every node will see our run directory, as far as can be told before there is one."""
+        folder = self.plan.config.run_root
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+
+        def sees_it(node: Node) -> bool:
+            script = f"stat -L -c '%i %.9Z' {quote(folder)} 2>/dev/null; true"
+            # Another run may change the folder meanwhile, so we look before and after.
+            before, theirs, after = (one.sh(script) for one in (LocalMachine(), node.machine, LocalMachine()))
+            return theirs in (before, after)
+
+        return all(self.on_each(sees_it))
+
     def _prepare_node(self, run: RunDir, attempt: int, node: Node) -> None:
-        if isinstance(node.machine, SshMachine) and attempt > 1:
-            with suppress(Unreachable):
-                node.machine.sh("true", timeout=4)  # finds out that the old connection is dead
         self.find_who_shares(run, node)
         if attempt > 1:
             node.clear(run.plan.uid, wait=False)
+            node.fetch_old_logs(run)
         if machine := node.apart:
             machine.put({run.private / name: text for name, text in SCRIPTS.items()} | {run.git_ignore: "*\n"}, [])
+            first = quote(str(run.private / f"first{attempt}"))
+            node.takes_copies = int(machine.sh(f"ln -s {node.rank} {first} 2>/dev/null; readlink {first}")) == node.rank
+
+    def start_over(self) -> None:
+        """An attempt begins: what an earlier one left on a lost node is no longer waited for."""
+        if self._bell < 0:
+            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            remote = [node for node in self.nodes.values() if node.machine.host]
+            self._watchers = {node.rank: Watcher(node, lambda: os.eventfd_write(self._bell, 1)) for node in remote}
+        for watcher in self._watchers.values():
+            watcher.forget_jobs()
+
+    def _quiet_the_bell(self) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._bell)
+
+    def call_roll(self, nodes: list[int]) -> Callable[[], bool]:
+        """Ask these hosts for a sign of life. The result tells whether all have given one."""
+        watchers = [self._watchers[node] for node in nodes]
+        for watcher in watchers:
+            watcher.call()
+
+        def all_answered() -> bool:
+            self._quiet_the_bell()
+            return all(watcher.has_answered for watcher in watchers)
+
+        return all_answered
+
+    def _master_addr(self, *, shared: bool) -> str:
+        config, first, last = self.plan.config, self.nodes[self.plan.nodes[0]], self.nodes[self.plan.nodes[-1]]
+        if config.nodes == 1:
+            return config.master_addr or "127.0.0.1"
+        if not config.master_addr and isinstance(first.machine, SshMachine):
+            return first.machine.address()
+        name = config.master_addr or config.hosts[0].rpartition("@")[2]
+        return name if shared else _ipv4(name, last.machine)
 
     def prepare(self, run: RunDir, attempt: int) -> Site:
         self.on_each(partial(self._prepare_node, run, attempt))
-        if self._bell < 0:
-            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            for number, node in self.nodes.items():
-                if node.machine.host:
-                    self._watchers[number] = _Watcher(node, lambda: os.eventfd_write(self._bell, 1))
-                if node.gpus:
-                    sample = partial(node.machine.sample, node.gpus)
-                    self._samplers.append(Sampler(run.gpu_metrics(number), sample, self.plan.config.metrics_interval))
-        for watcher in self._watchers.values():
-            watcher.jobs, watcher.to_stop, watcher.silent_since = [], [], None
-        config, first = self.plan.config, self.nodes[self.plan.nodes[0]].machine
-        if config.nodes == 1 or config.master_addr:
-            address = config.master_addr or "127.0.0.1"
-        else:
-            address = first.address() if isinstance(first, SshMachine) else config.hosts[0].rpartition("@")[2]
+        config = self.plan.config
+        self._samplers = self._samplers or [
+            Sampler(run.gpu_metrics(node.rank), partial(node.machine.sample, node.gpus), config.metrics_interval)
+            for node in self.nodes.values()
+            if node.gpus
+        ]
+        shared = not self.apart() and (self.plan.node_rank is None or config.nodes == 1)
         return Site(
-            address,
-            shared=not self.apart() and (self.plan.node_rank is None or config.nodes == 1),
+            self._master_addr(shared=shared),
+            shared=shared,
             gpus={number: node.gpus for number, node in self.nodes.items()},
             images={number: node.images for number, node in self.nodes.items()},
             hosts={number: node.machine.host or this_host() for number, node in self.nodes.items()},
@@ -143,33 +160,49 @@ class Direct(Transport):
         return [number for number, node in self.nodes.items() if node.apart]
 
     def share(self, run: RunDir, names: list[str]) -> None:
+        def copy(node: Node) -> None:
+            if node.apart and node.takes_copies:
+                node.apart.copy_out(run.path, names)
+
         if names := [name for name in names if (run.path / name).exists()]:
-            self.on_each(lambda node: node.apart.copy(run.path, names, out=True) if node.apart else None)
+            self.on_each(copy)
 
     def collect(self, run: RunDir, node: int, names: list[str]) -> None:
         if machine := self.nodes[node].apart:
-            machine.copy(run.path, names, out=False)
+            machine.copy_back(run.path, names)
 
     def start(self, jobs: list[Job], secrets: dict[str, str], started: Callable[[Job], None]) -> None:
         def start_one(job: Job) -> None:
-            node = self.nodes[job.node]
-            with node.named():
-                node.start(job, secrets)
-            if watcher := self._watchers.get(job.node):
-                watcher.jobs.append(job)
-                watcher.nudge.set()
-            elif job.process:
-                with suppress(OSError):  # an older kernel has no pidfd, and the next poll sees the end
-                    self._ends[job] = os.pidfd_open(job.process.pid)
+            node, watcher = self.nodes[job.node], self._watchers.get(job.node)
+            try:
+                with node.named():
+                    node.start(job, secrets)
+            except Unreachable:
+                if not watcher:
+                    raise
+                watcher.follow(job, unsent_secrets=secrets)
+            else:
+                if watcher:
+                    watcher.follow(job)
+                elif job.process:
+                    with suppress(OSError):  # an older kernel has no pidfd, and the next poll sees the end
+                        self._ends[job] = os.pidfd_open(job.process.pid)
             started(job)
 
         in_parallel(start_one, jobs)
 
+    def start_error(self, job: Job) -> str:
+        if (watcher := self._watchers.get(job.node)) and (watcher.silent_since or job in watcher.start_errors):
+            return watcher.start_errors.get(job, "")
+        return self.nodes[job.node].runtime(job.runtime).interruption(job)
+
+    def vanished(self, job: Job) -> bool:
+        return bool(self._watchers) and job in self._watchers[job.node].ended_unseen
+
     def is_running(self, job: Job) -> bool:
         if watcher := self._watchers.get(job.node):
-            with suppress(BlockingIOError):
-                os.eventfd_read(self._bell)
-            return job in watcher.jobs
+            self._quiet_the_bell()
+            return watcher.is_running(job)
         try:
             running = self.nodes[job.node].is_running(job)
         except Unreachable:
@@ -181,7 +214,7 @@ class Direct(Transport):
         return running
 
     def silent_nodes(self) -> dict[int, float]:
-        since = {number: watcher.silent_since for number, watcher in self._watchers.items()}
+        since = {number: watcher.missed_since for number, watcher in self._watchers.items()}
         since = since or {self.plan.nodes[0]: self._silent_since}
         return {number: time.monotonic() - moment for number, moment in since.items() if moment}
 
@@ -190,8 +223,7 @@ class Direct(Transport):
 
     def stop(self, job: Job) -> None:
         if watcher := self._watchers.get(job.node):
-            watcher.to_stop.append(job)
-            watcher.nudge.set()
+            watcher.stop(job)
         else:
             with suppress(Error):  # the supervisor also looks for the stop file
                 self.nodes[job.node].stop(job)
@@ -204,18 +236,24 @@ class Direct(Transport):
             os.close(self._ends.pop(job))
 
     def close(self, run: RunDir) -> None:
-        silent = self.silent_nodes()
+        silent = {*self.silent_nodes(), *(number for number, one in self._watchers.items() if one.silent_since)}
         for watcher in self._watchers.values():
-            watcher.closing = True
-        for sampler in self._samplers:
-            sampler.stop()
+            watcher.close()
+        in_parallel(Sampler.stop, self._samplers)
 
         def leave(node: Node) -> None:
+            host, cleared = node.machine.host, False
             if node.rank not in silent:
                 with suppress(Error):
                     node.clear(run.plan.uid)
-            if node.rank not in silent or not node.machine.host:
+                    cleared = True
+            if cleared or not host:
                 node.machine.release()
+                return
+            hang_up_on(host)
+            message = f"{host} cannot be reached, so ranks may still run there. The next `up` of this run removes them."
+            with suppress(OSError):
+                events.append(run, "warning", message=message)
 
         self.on_each(leave)
 

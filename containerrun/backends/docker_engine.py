@@ -1,5 +1,6 @@
 """Connecting to a Docker engine, and saying plainly why that failed."""
 
+import json
 import os
 import shutil
 import socket
@@ -7,6 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import docker
@@ -15,9 +17,10 @@ import docker.utils
 import requests
 import urllib3
 from docker.context.api import ContextAPI
+from docker.context.config import get_context_id
 from docker.transport import unixconn
 
-from containerrun.backends.channel import ssh_argv
+from containerrun.backends.channel import start_ssh
 from containerrun.errors import Error, Unreachable
 
 _DEFAULT_SOCKET = "unix:///var/run/docker.sock"
@@ -34,9 +37,8 @@ class _SshConnection(unixconn.UnixHTTPConnection):
     def connect(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            argv = ssh_argv(self.unix_socket, "docker system dial-stdio")
             end = theirs.fileno()
-            subprocess.Popen(argv, stdin=end, stdout=end, stderr=subprocess.DEVNULL, start_new_session=True)
+            start_ssh(self.unix_socket, "docker system dial-stdio", end, end, subprocess.DEVNULL)
         ours.settimeout(_TIMEOUT)
         self.sock = ours
 
@@ -53,6 +55,29 @@ class _SshAdapter(unixconn.UnixHTTPAdapter):
 
     def get_connection(self, url: Any, proxies: Any = None) -> _SshPool:
         return self._pool
+
+    def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> requests.Response:
+        # Saving or loading a large image is silent for minutes. ssh's own keep-alive notices a host that is gone.
+        if request.path_url.partition("?")[0].endswith(("/get", "/images/load")):
+            options["timeout"] = None
+        return super().send(request, *args, **options)
+
+
+def _context_settings(name: str) -> dict[str, Any]:
+    if not name or ContextAPI.get_context(name):
+        return dict(ContextAPI.kwargs_from_context(name or None))
+    # docker-py looks for contexts only beside a config.json, and `docker context create` writes none.
+    contexts, key = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "contexts"), get_context_id(name)
+    try:
+        endpoint = json.loads((contexts / "meta" / key / "meta.json").read_bytes())["Endpoints"]["docker"]
+        settings: dict[str, Any] = {"base_url": endpoint["Host"]}
+    except (FileNotFoundError, KeyError):
+        raise ValueError(f"there is no context named {name}") from None
+    if (keys := contexts / "tls" / key / "docker").exists():
+        ca, cert, private = (str(keys / f"{part}.pem") for part in ("ca", "cert", "key"))
+        verify = not endpoint.get("SkipTLSVerify")
+        settings["tls"] = docker.TLSConfig(client_cert=(cert, private), ca_cert=ca, verify=verify)
+    return settings
 
 
 class Engine:
@@ -72,12 +97,10 @@ class Engine:
 
     @staticmethod
     def _local_settings(context: str) -> dict[str, Any]:
-        if context and not ContextAPI.get_context(context):
-            raise ValueError(f"there is no context named {context}")
         from_environment: dict[str, Any] = {} if context else dict(docker.utils.kwargs_from_env())
         if "base_url" in from_environment:
             return from_environment
-        return dict(ContextAPI.kwargs_from_context(context or None)) | from_environment
+        return _context_settings(context or os.environ.get("DOCKER_CONTEXT", "")) | from_environment
 
     @cached_property
     def _connection(self) -> tuple[docker.APIClient, dict[str, Any]]:

@@ -160,3 +160,6 @@ def write_job(job: Job) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
     for path, text in job.files.items():
         Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
+    # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
+    for awaited in (job.folder.journal, *(Path(log) for log in job.logs if Path(log).match("rank*.log"))):
+        awaited.open("ab").close()

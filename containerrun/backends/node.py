@@ -4,21 +4,22 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from shlex import join
+from shlex import join, quote
 
 from containerrun.backends.apptainer import Apptainer
-from containerrun.backends.job import Job
+from containerrun.backends.job import Job, bare_job
 from containerrun.backends.local import user_name
 from containerrun.backends.machine import Machine
 from containerrun.backends.runtime import RUN_VARIABLE, Image, Runtime, image_name
-from containerrun.backends.ssh import SshMachine
+from containerrun.backends.ssh import POLL_PATIENCE, SshMachine
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error
 from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
-from containerrun.record.layout import size_of
+from containerrun.record.journal import LAUNCHER, read_journal
+from containerrun.record.layout import BUILD, RunDir, size_of
 
 
 def gpu_candidates(machine: Machine, config: Run, wanted: cards.Wanted) -> tuple[list[Gpu], int]:
@@ -32,6 +33,8 @@ class Node:
         self.gpus: list[Gpu] = []
         self.images: dict[str, Image] = {}
         self.shares_run_dir = True
+        self.takes_copies = True
+        """Of nodes that share a run directory with each other but not with us, only one does."""
         self._runtimes: dict[str, Runtime] = {}
 
     @property
@@ -106,28 +109,65 @@ class Node:
             # Another run was quicker. Looking again finds other cards, or who has these.
             self.machine.release()
 
+    def _run_of(self, job: Job) -> RunDir:
+        run = RunDir(job.run_dir)
+        run.plan = self.plan
+        return run
+
+    def _send(self, machine: SshMachine, job: Job) -> None:
+        run, logs = self._run_of(job), set(map(Path, job.logs))
+        machine.put({Path(path): text for path, text in job.files.items()}, list(map(Path, job.folders)))
+        lines = []
+        if str(job.folder.meta) in job.files:  # unlike the logs, it is written anew
+            run.run_meta.unlink(missing_ok=True)
+            lines.append(join(["rm", "-f", str(run.run_meta)]))
+        if job.stage != BUILD and self.plan.stage(job.stage).launcher_args:  # they may give this node other ranks
+            logs |= {run.rank_log(job.stage, rank) for rank in run.logged_ranks(job.stage)}
+        lines += [join(["cr_pad", str(log), str(size)]) for log in logs if (size := size_of(log))]
+        if lines:
+            machine.sh("\n".join(lines))
+
     def start(self, job: Job, secrets: dict[str, str]) -> None:
         if machine := self.apart:
-            machine.put({Path(path): text for path, text in job.files.items()}, list(map(Path, job.folders)))
-            machine.sh("\n".join(join(["cr_pad", log, str(size_of(Path(log)))]) for log in job.logs))
+            self._send(machine, job)
         runtime = self.runtime(job.runtime)
         job.process, job.endpoint = runtime.start(job, secrets), runtime.endpoint
+
+    def find_supervisor(self, job: Job) -> None:
+        """For a job whose start was cut short before we knew its process."""
+        found = (self.machine.identify(pid, job.name) for pid in self.machine.pids_with(job.name))
+        job.process = next(filter(None, found), None)
+
+    def has_started(self, job: Job) -> bool:
+        self.find_supervisor(job)
+        return bool(job.process or self.machine.sh(f"[ ! -s {quote(str(job.folder.journal))} ] || echo yes"))
+
+    def _files_of(self, job: Job) -> list[Path]:
+        run, started = self._run_of(job), read_journal(job.folder).started
+        logs = [*map(Path, job.logs), *(run.rank_log(job.stage, int(who)) for who in started if who != LAUNCHER)]
+        return [*dict.fromkeys(logs), job.folder.supervisor_log, job.folder.journal]
 
     def is_running(self, job: Job) -> bool:
         """It also brings back what the job has written: all of it, once the job has ended."""
         running = self.runtime(job.runtime).is_running(job)
-        if machine := self.apart:
-            files = [*map(Path, job.logs), job.folder.supervisor_log, job.folder.journal]
-            while machine.fetch(files) and not running:
-                pass
+        while machine := self.apart:
+            more = machine.fetch(files := self._files_of(job))
+            if running or not (more or files != self._files_of(job)):
+                break
         return running
+
+    def fetch_old_logs(self, run: RunDir) -> None:
+        """What its ranks printed after we lost sight of it belongs before the next attempt's lines."""
+        logs = [Path(log) for stage in self.plan.stages for log in bare_job(run, stage.name, 1, self.rank).logs]
+        while self.apart and self.apart.fetch([log for log in logs if log.parent.exists()]):
+            pass
 
     def stop(self, job: Job) -> None:
         """SIGTERM to the ranks now, and SIGKILL after `grace`."""
         with suppress(OSError):
             job.folder.stop.touch()
         if self.machine.host:
-            self.machine.sh(join(["touch", str(job.folder.stop)]) + " || true", timeout=4)
+            self.machine.sh(join(["touch", str(job.folder.stop)]) + " || true", POLL_PATIENCE)
         self.runtime(job.runtime).terminate(job)
 
     def clear(self, uid: str, *, wait: bool = True) -> None:

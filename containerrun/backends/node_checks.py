@@ -1,5 +1,7 @@
 """Pre-flight on the nodes: runtimes, GPUs, images, and on other hosts the files too."""
 
+import glob
+import os
 from shlex import join, quote
 
 from containerrun.backends.direct import Direct
@@ -10,7 +12,7 @@ from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
 from containerrun.plan.paths import parse_mount
-from containerrun.plan.shards import Progress, Scan
+from containerrun.plan.shards import Progress, Scan, is_pinned
 from containerrun.record.processes import this_host
 from containerrun.text import size, some
 
@@ -18,6 +20,22 @@ from containerrun.text import size, some
 def _missing(node: Node, paths: list[str]) -> list[str]:
     listed = node.machine.sh("\n".join(f"[ -e {quote(path)} ] || echo {n}" for n, path in enumerate(paths)) or "true")
     return [paths[int(number)] for number in listed.split()]
+
+
+def check_shards(node: Node, scans: dict[str, Scan], findings: Findings) -> None:
+    """A host must have the shards that were counted here, and where the ranks expand the pattern, no others."""
+    config, machine = node.plan.config, node.machine
+    where = f"on {machine.host}"
+    for split, scan in scans.items():
+        paths = join(["printf", "%s\\0", *(shard.path for shard in scan.shards)])
+        script = f"cd {quote(config.workspace)}; {paths} | xargs -0 stat -L -c '%s %n' -- 2>/dev/null; true"
+        found = set(machine.sh(script, 300).split("\n"))
+        if wrong := [shard.path for shard in scan.shards if f"{shard.size} {shard.path}".split("\n")[0] not in found]:
+            findings.add(f"{where}: data.{split}: {some(wrong)}: missing, or of another size. Copy the shards there.")
+        elif config.data and scan.sound and not is_pinned(config.data):
+            pattern = os.path.join(glob.escape(config.workspace), getattr(config.data, split))
+            if extra := [file.path for file in machine.glob(pattern) if not os.path.exists(file.path)]:
+                findings.add(f"{where}: data.{split}: {some(extra)}: only there. Remove them, or set data.pin = true.")
 
 
 def _check_files(node: Node, scans: dict[str, Scan], findings: Findings) -> None:
@@ -34,13 +52,10 @@ def _check_files(node: Node, scans: dict[str, Scan], findings: Findings) -> None
     needed = {"requires": config.requires, "mounts": mounts, "--from-checkpoint": [plan.from_checkpoint]}
     needed["previous_checkpoint"] = [plan.previous_checkpoint] * plan.uses_previous_checkpoint
     for key, paths in needed.items():
-        if missing := _missing(node, [path for path in paths if path]):
+        missing = _missing(node, [path for path in paths if path])
+        if missing := [path for path in missing if key != "requires" or not machine.glob(path)]:
             findings.add(f"{where}: {key}: {some(missing)} is not there. Copy it to the same path.")
-    if shards := [shard for scan in scans.values() for shard in scan.shards]:
-        listing = f"cd {quote(config.workspace)}; " + join(["printf", "%s\\0", *(shard.path for shard in shards)])
-        found = set(machine.sh(f"{listing} | xargs -0 stat -L -c '%s %n' -- 2>/dev/null; true", 300).split("\n"))
-        if wrong := [shard.path for shard in shards if f"{shard.size} {shard.path}".split("\n")[0] not in found]:
-            findings.add(f"{where}: data: {some(wrong)}: missing, or of another size. Copy the shards there.")
+    check_shards(node, scans, findings)
     nearest = f'd={quote(config.run_root)}; until [ -e "$d" ]; do d=$(dirname "$d"); done'
     free = machine.sh(f'{nearest}; [ ! -w "$d" ] || stat -f -c "%a %S" "$d"').split()
     if not free:

@@ -1,6 +1,7 @@
 """A run's logs as one stream: one file's bytes as written, or several files' lines with a prefix."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from containerrun.record.history import History
@@ -30,15 +31,23 @@ class LogStream:
             path = self._run.rank_log(stage, rank)
             start = (offsets or {}).get(rank, 0) if tail is None else start_of_last_lines(path, tail)
             prefixed = stage != BUILD and (self._every_rank or len(self._ranks) > 1)
-            self._followers[path] = Follower(path, start), f"[rank {rank}] ".encode() if prefixed else b""
+            self._followers.setdefault(path, (Follower(path, start), f"[rank {rank}] ".encode() if prefixed else b""))
 
     def follow_into_later_stages(self, history: History) -> None:
-        """Add the foreground stages that have started since the ones being read."""
-        names = [stage.name for stage in self._run.plan.stages if not stage.background]
-        first = min((names.index(name) for name in self._stages if name in names), default=0)
-        for name in names[first:]:
-            if name in history.stages and name not in self._stages:
-                self.add(name)
+        """Add the foreground stages after the ones being read, as they start."""
+        stages = self._run.plan.stages
+        first = min((index for index, stage in enumerate(stages) if stage.name in self._stages), default=0)
+        later = {stage.name for stage in stages[first:] if not stage.background}
+        # What was printed before a resume is not news.
+        for event in reversed([*takewhile(lambda event: event["event"] != "resumed", reversed(history.events))]):
+            if event["event"] == "stage_started" and (name := event["stage"]) in later - self._stages:
+                self.add(name, offsets={int(rank): offset for rank, offset in event["offsets"].items()})
+
+    def follow_new_ranks(self) -> None:
+        """launcher_args may start ranks that the plan does not know."""
+        for stage in self._run.plan.stages:
+            if stage.launcher_args and stage.name in self._stages:
+                self.add(stage.name)
 
     def read(self, *, final: bool) -> Iterator[bytes]:
         """What is new. If `final`, that includes last lines that have no newline."""

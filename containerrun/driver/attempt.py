@@ -1,34 +1,42 @@
 """One attempt: get the nodes ready, build, and walk the stages that have not finished."""
 
-import socket
-from contextlib import suppress
-from pathlib import Path
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from containerrun.backends.direct import Direct
 from containerrun.backends.job import make_job
+from containerrun.backends.node_checks import check_shards
 from containerrun.backends.runtime import image_name
 from containerrun.backends.transport import Site, Transport
-from containerrun.config.schema import Stage
-from containerrun.driver import build_cache
+from containerrun.config.placeholders import Late
+from containerrun.config.schema import Data, Stage
 from containerrun.driver.allocation import Allocation
+from containerrun.driver.building import Build
 from containerrun.driver.checkpoints import Checkpoints
 from containerrun.driver.control import Control
+from containerrun.driver.patience import patiently
 from containerrun.driver.running import Running
-from containerrun.driver.supervision import Over, Supervision, failed
+from containerrun.driver.supervision import Over, Supervision
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu import cards
 from containerrun.plan import preflight
-from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.model import Plan, launcher_of
 from containerrun.plan.shards import read_data, shard_table
 from containerrun.record import create, events
 from containerrun.record.diagnosis import with_hint
 from containerrun.record.history import SUCCEEDED, Failure, History, Outcome, read_history
+from containerrun.record.journal import LAUNCHER
 from containerrun.record.layout import BUILD, PRIVATE, RunDir
-from containerrun.record.locks import Lock
-from containerrun.record.logs import read_range
+from containerrun.record.processes import this_host
 from containerrun.record.progress import saved_progress
+
+T = TypeVar("T")
+_WORKERS_START_SECONDS = 30
 
 
 def plan_with_data(run: RunDir, history: History) -> Plan:
@@ -40,12 +48,6 @@ def stage_gpus(stage: Stage, held: list[cards.Gpu]) -> list[cards.Gpu]:
         return held[: stage.gpus] if isinstance(stage.gpus, int) else held
     named = [gpu for name in stage.gpus if (gpu := cards.find(held, name))]
     return named if len(named) == len(stage.gpus) else held[: len(stage.gpus)]  # a resume may be on other cards
-
-
-def _ipv4(address: str) -> str:
-    with suppress(OSError, UnicodeError):
-        return socket.gethostbyname(address)
-    return address
 
 
 class Attempt:
@@ -64,6 +66,8 @@ class Attempt:
         self._supervision = Supervision(run, transport, control, allocation)
         self._stage: str | None = None
         self._site: Site
+        self._uncounted: dict[Running, float | None] = {}
+        """The stages under a launcher, and when each one's first worker was seen."""
 
     def make(self, cause: str) -> Outcome:
         outcome: Outcome | None = SUCCEEDED
@@ -74,31 +78,57 @@ class Attempt:
         except (Error, OSError) as error:
             kind = "node_lost" if isinstance(error, Unreachable) and self._plan.config.hosts else "start"
             outcome = Outcome("failed", with_hint(Failure(kind, str(error).rstrip("."), self._stage)))
+        if outcome and outcome.failure and outcome.failure.kind == "node_lost" and not outcome.failure.stage:
+            outcome = Outcome("failed", outcome.failure._replace(stage=self._stage))  # lost between two stages
         return self._supervision.tear_down(outcome)
 
     def _walk(self, cause: str) -> None:
         run, plan, finished = self._run, self._plan, self._history.finished
         must_build = bool(plan.config.build) and BUILD not in finished
         events.append(run, "attempt", number=self._number, cause=cause, phase="building" if must_build else "running")
-        self._site = self._transport.prepare(run, self._number)
+        if isinstance(self._transport, Direct):
+            self._transport.start_over()
+        self._site = self._patiently(plan.nodes, partial(self._transport.prepare, run, self._number))
         self._record_site()
         if must_build:
-            self._build()
-        self._transport.share(run, [run.build.name, f"{PRIVATE}/{run.pinned.name}"])
-        data = plan.config.data
+            Build(run, plan, self._transport, self._site, self._supervision).make(self._start_build)
+        self._share(run.build.name, f"{PRIVATE}/{run.pinned.name}")
         for stage in plan.stages:
             if stage.name not in finished:
                 self._stage = stage.name
                 self._wait_for(stage.wait_for)
-                if data and data.after and self._plan.train_tokens is None:
-                    self._read_data_if_made()
+                self._get_data(stage)
                 self._start(stage)
                 self._wait_for([] if stage.background else [stage.name])
         self._wait_for([stage.name for stage in plan.stages])
 
+    def _patiently(self, nodes: list[int], action: Callable[[], T]) -> T:
+        return patiently(self._transport, self._supervision, nodes, action)
+
+    def _share(self, *names: str) -> None:
+        if nodes := self._transport.apart():
+            self._patiently(nodes, partial(self._transport.share, self._run, list(names)))
+
     def _wait_for(self, names: list[str]) -> None:
-        supervision = self._supervision
-        supervision.until(lambda: not any(one.name in names for one in supervision.running))
+        def have_ended() -> bool:
+            self._count_workers()
+            return not any(one.name in names for one in self._supervision.running)
+
+        self._supervision.until(have_ended)
+
+    def _count_workers(self) -> None:
+        """A launcher that is set up wrongly starts one worker, which trains alone and exits 0."""
+        for one, first_seen in list(self._uncounted.items()):
+            workers = {who for journal in one.journals.values() for who in journal.started} - {LAUNCHER}
+            if workers and not first_seen:
+                self._uncounted[one] = time.monotonic()
+            if not one.alive or (first_seen and time.monotonic() - first_seen > _WORKERS_START_SECONDS):
+                del self._uncounted[one]
+                if len(workers) < len(one.offsets):
+                    message = f"{one.stage.launcher} started {len(workers)} of {len(one.offsets)} ranks"
+                    events.append(
+                        self._run, "warning", message=f"{message}. Check launcher_args, and any file in them."
+                    )
 
     def _record_site(self) -> None:
         site = self._site
@@ -127,10 +157,13 @@ class Attempt:
         return Running(self._run, self._transport, name, stage, jobs)
 
     def _start(self, stage: Stage) -> None:
-        run, plan = self._run, self._plan
-        if not (nodes := plan.nodes_of(stage)):
-            events.append(run, "stage_ended", stage=stage.name, succeeded=True)
+        if not (nodes := self._plan.nodes_of(stage)):
+            events.append(self._run, "stage_ended", stage=stage.name, succeeded=True)
             return
+        self._supervision.add(self._patiently(nodes, partial(self._ready, stage, nodes)), self._secrets)
+
+    def _ready(self, stage: Stage, nodes: list[int]) -> Running:
+        run, plan = self._run, self._plan
         history = read_history(run)
         checkpoints = Checkpoints(run, plan, stage, history, [self._transport.machine(node) for node in nodes])
         facts = self._facts(stage.name)
@@ -139,77 +172,54 @@ class Attempt:
             facts = facts._replace(checkpoint=checkpoint.path, checkpoint_step=checkpoint.step or 0)
         binding = Binding(plan, stage, facts)
         if not facts.sync_dir:
-            binding.facts = binding.facts._replace(master_addr=_ipv4(binding.facts.master_addr))
+            binding.facts = binding.facts._replace(master_addr=self._site.master_addr)
         wants_meta = not history.stages.keys() - {BUILD} or (
             stage == plan.main_stage and stage.name not in history.stages
         )
         running = self._running(stage.name, binding, nodes, create.meta_text(binding, {}) if wants_meta else "")
         running.follow(checkpoints, checkpoint, saved_progress(run, history) if checkpoint else None)
+        if binding.launcher(nodes[0]):
+            self._uncounted[running] = None
+        return running
+
+    def _start_build(self) -> Running:
+        plan = self._plan
+        facts = self._patiently(plan.nodes[:1], partial(self._facts, BUILD))
+        running = self._running(BUILD, Binding(plan, plan.main_stage, facts), plan.nodes[:1])
+        running.jobs[0].folders.append(str(self._run.build))
         self._supervision.add(running, self._secrets)
+        return running
 
-    def _build(self) -> None:
-        run, plan, stage = self._run, self._plan, self._plan.main_stage
-        node = plan.nodes[0]
-        lock = Lock(Path(plan.config.workspace, ".containerrun-build.lock"))
-        image = self._site.images[node].get(image_name(stage))
+    def _uses_data(self, stage: Stage) -> bool:
+        binding = Binding(self._plan, stage, self._run.facts(self._number, stage.name))
+        scope = binding.scope(**dict.fromkeys(LATE_NAMES, 0))
+        values = [*binding.trainer_argv(scope, 0, 0), *(scope.text(value, "env") for value in stage.env.values())]
+        return launcher_of(stage).starts_ranks or any(isinstance(value, Late) for value in values)
 
-        def key() -> str | None:
-            # On a node that is apart, the files that are built are not the ones that we can hash.
-            return (
-                None if node in self._transport.apart() else build_cache.cache_key(plan, image, self._site.gpus[node])
-            )
-
-        def is_cached() -> bool:
-            return (found := key()) is not None and build_cache.restore(found, run)
-
-        if not (cached := is_cached()):
-            if not lock.take():
-                events.append(run, "note", message="waiting for another run's build in this workspace")
-                self._supervision.until(lock.take)
-            try:
-                if not (cached := is_cached()):
-                    before = key()
-                    log = self._compile(node, lock)
-                    if before and before == key():
-                        build_cache.store(before, run, log)
-            finally:
-                lock.release()
-        log_text = read_range(run.build_log, 0, 1 << 24).decode(errors="replace")
-        for other in plan.stages:
-            if problem := launcher_of(other).build_problem(log_text, plan.config.nodes * other.ranks_per_node):
-                raise failed(Failure("build", problem, log=run.build_log.name))
-        events.append(run, "stage_ended", stage=BUILD, succeeded=True, cached=cached)
-
-    def _compile(self, node: int, lock: Lock) -> bytes:
-        """Returns the build's output."""
-        run = self._run
-        running = self._running(BUILD, Binding(self._plan, self._plan.main_stage, self._facts(BUILD)), [node])
-        running.jobs[0].folders.append(str(run.build))
-        self._supervision.add(running, self._secrets)
-        if (process := running.jobs[0].process) and process.is_local:
-            lock.share_with(process)
-
-        def is_over() -> bool:
-            lock.renew()
-            return not self._supervision.running
-
-        self._supervision.until(is_over)
-        self._transport.collect(run, node, [run.build.name])
-        return read_range(run.build_log, running.offsets[0], 1 << 24)
-
-    def _read_data_if_made(self) -> None:
-        run, config, findings = self._run, self._plan.config, Findings()
-        assert config.data
-        if config.data.after not in read_history(run).finished:
+    def _get_data(self, stage: Stage) -> None:
+        """Read the shards of `data.after` once they are made. A stage that uses them waits for that."""
+        data = self._plan.config.data
+        if not (data and data.after and self._plan.train_tokens is None):
             return
-        scans = read_data(config.workspace, replace(config.data, settle=0.0), findings, lambda _: None)
+        if self._uses_data(stage):
+            self._wait_for([data.after])
+        if data.after in read_history(self._run).finished:
+            self._read_data(data)
+
+    def _read_data(self, data: Data) -> None:
+        run, transport, findings = self._run, self._transport, Findings()
+        scans = read_data(self._plan.config.workspace, replace(data, settle=0.0), findings, lambda _: None)
+        if findings.problems and transport.apart():
+            findings.add(f"data.after: the shards are read on {this_host()}. Start the run on one of its hosts.")
         findings.refuse()
         plan = replace(self._plan, train_tokens=scans["train"].tokens if "train" in scans else 0)
         preflight.check_steps(plan, findings)
         for stage in plan.stages:
             preflight.check_stage(plan, stage, run.facts(1, stage.name), scans, findings, lambda _: None)
+        if isinstance(transport, Direct) and transport.is_remote:
+            self._patiently(plan.nodes, lambda: transport.on_each(lambda node: check_shards(node, scans, findings)))
         findings.refuse()
         create.write_shards(run, scans, shard_table(scans))
-        self._transport.share(run, [f"{PRIVATE}/{run.pinned.name}"])
+        self._share(f"{PRIVATE}/{run.pinned.name}")
         events.append(run, "data", train_tokens=plan.train_tokens)
         self._plan = plan

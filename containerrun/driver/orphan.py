@@ -37,8 +37,7 @@ class Orphan:
             node.runtime(job.runtime).endpoint = job.endpoint
         if not job.process:
             # The driver may have been killed between starting the supervisor and recording that.
-            found = (node.machine.identify(pid, job.name) for pid in node.machine.pids_with(job.name))
-            job.process = next(filter(None, found), None)
+            node.find_supervisor(job)
         return node.is_running(job)
 
     def running_jobs(self, history: History) -> list[Job]:

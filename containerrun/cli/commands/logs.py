@@ -68,6 +68,7 @@ def command(
         is_over = not (follow and status.is_live) or (one_stage and first in status.history.finished)
         if follow and not one_stage:
             stream.follow_into_later_stages(status.history)
+        stream.follow_new_ranks()
         sys.stdout.buffer.writelines(stream.read(final=is_over))
         sys.stdout.buffer.flush()
         if is_over:

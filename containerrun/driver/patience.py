@@ -1,0 +1,28 @@
+"""Between stages too, a host that drops off is waited for, for as long as `node_timeout`."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from containerrun.backends.direct import Direct
+from containerrun.backends.transport import Transport
+from containerrun.driver.supervision import Supervision
+from containerrun.errors import Unreachable
+
+T = TypeVar("T")
+
+
+def patiently(transport: Transport, supervision: Supervision, nodes: list[int], action: Callable[[], T]) -> T:
+    """Do something that needs these nodes, and that is safe to repeat. Raises Over if one of them is lost."""
+    if not (isinstance(transport, Direct) and transport.is_remote):
+        return action()
+    deadline = None
+    while True:
+        supervision.until(transport.call_roll(nodes))
+        try:
+            return action()
+        except Unreachable:
+            if deadline and time.monotonic() > deadline:
+                raise
+            deadline = deadline or time.monotonic() + transport.plan.config.node_timeout
+            time.sleep(0.2)
