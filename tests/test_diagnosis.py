@@ -80,7 +80,7 @@ def test_a_chained_traceback_is_shown_whole(project):
     "loss",
     [
         "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4312",
-        "run.sh: line 1: nvidia-smi: command not found\n[NCCL ERROR]:\nremote process exited or there was a network error",
+        "sh: 1: nvidia-smi: command not found\n[NCCL ERROR]:\nremote process exited or there was a network error",
     ],
     ids=["gloo", "nccl"],
 )

@@ -135,11 +135,12 @@ class ProgressParser:
     def skim(self, text: bytes) -> Iterator[Reading]:
         """The readings that matter in a burst of output: the last ones, validation losses and divergence."""
         lines, last = self._candidates(text), list[Reading]()
-        has_loss = False
-        while lines and not (has_loss and len(last) >= _LAST_LINES):
+        has_loss = has_its_step = False
+        while lines and not (has_its_step and len(last) >= _LAST_LINES):
             if reading := self._read(lines.pop()):
                 last.append(reading)
                 has_loss |= reading.loss is not None
+                has_its_step |= has_loss and reading.step is not None
         if not (self._own and "val_loss" in self._own.groupindex):
             lines = [line for line in lines if "val" in (low := line.lower()) or "nan" in low or "inf" in low]
         yield from filter(None, map(self._read, lines))

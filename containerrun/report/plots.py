@@ -160,7 +160,9 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
             legend += [Key("line", _GREY if overlaid else ink, "train")] if any(train) else []
             legend += [Key("dot", _GREY if overlaid else val_ink, "validation")] if any(val) else []
             legend += _by_step(axes, curves, ink, train) + _by_step(axes, curves, val_ink, val, dots=True)
-            values += [value for series in train + val for point in series.points() for value in (point.low, point.high)]
+            values += [
+                value for series in train + val for point in series.points() for value in (point.low, point.high)
+            ]
         if values and min(values) > 0 and (spread := max(values) / min(values)) > 10:
             axes.set_yscale("log")
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spread < 1000 else (1,), numticks=10))
