@@ -89,9 +89,10 @@ class Running:
             with suppress(OSError):
                 write_whole(self.run.progress, json.dumps(snapshot))
         if self.checkpoints and self.checkpoints.are_local and now >= self._next_checkpoint_look:
+            spent = time.thread_time()
             self._checkpointed |= self.checkpoints.record_newest()
             # However many files there are, this takes a thousandth of the time.
-            self._next_checkpoint_look = now + min(60, max(1, 1000 * (time.monotonic() - now)))
+            self._next_checkpoint_look = now + min(60, max(1, 1000 * (time.thread_time() - spent)))
         return grew
 
     @property

@@ -16,6 +16,7 @@ from containerrun.text import duration
 
 _POLL_SECONDS = 0.25
 _TEARDOWN_MARGIN = 8
+_SUSPENDED_SECONDS = 30
 
 
 class Over(Exception):
@@ -51,7 +52,10 @@ class Supervision:
                 return
             # Quick while ranks start, and slower the longer that takes.
             waits = [(time.monotonic() - one.started_at) / 50 for one in self.running if not one.ranks_started]
+            asleep_at = time.monotonic()
             self._control.sleep(max(0.004, min([_POLL_SECONDS, *waits])), self._transport.wakers())
+            if time.monotonic() - asleep_at > _SUSPENDED_SECONDS:
+                self._silence.heard()  # we were suspended, as Slurm may do, and so were the ranks
 
     def _look(self) -> None:
         for one in self.running:
