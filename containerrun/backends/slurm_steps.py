@@ -67,6 +67,8 @@ def _outlast_earlier_attempt(run: RunDir, folders: list[JobFolder]) -> None:
             elif (latest := _last_tick(folder)) != tick:
                 ticks[folder] = latest, time.monotonic()
         time.sleep(0.1 * bool(ticks))
+    for folder in folders:
+        folder.gone.touch()
 
 
 def _check_images(run: RunDir, reports: list[Report]) -> None:
@@ -101,6 +103,8 @@ class SlurmSteps(Transport):
         argv = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--job-name={name}"]
         argv += [f"--nodelist={','.join(self.hosts[:nodes])}", "--overlap", "--kill-on-bad-exit=0", "--wait=0"]
         argv += ["--export=ALL", "--input=none", "--mpi=none", "--quiet", f"--chdir={START_FOLDER}", *self._unbound]
+        if "SLURM_GPUS" in os.environ:  # a total for the job, which srun would split unevenly among the tasks
+            argv.append(f"--gpus-per-node={self.plan.config.gpus}" if self.plan.config.gpus else "--gres=none")
         argv += [sys.executable, "-m", "containerrun.backends.slurm_task", *task]
         env = {key: value for key, value in os.environ.items() if not _TASK_SHAPES.fullmatch(key)}
         return subprocess.Popen(
@@ -123,7 +127,8 @@ class SlurmSteps(Transport):
                 raise Error(f"on {report.host}: {report.error}")
         if len(reports) < count:
             said = os.fsdecode(b" ".join([line for line in lines if line and not line.startswith(REPORT_MARK)][-4:]))
-            raise Error(f"srun could not start containerrun on every node, where it must be at the same path: {said}")
+            fix = f" Each node must see {sys.executable}." * ("execve" in said or "No module" in said)
+            raise Error(f"srun could not start containerrun on every node: {said.rstrip('.')}.{fix}")
         return reports
 
     def prepare(self, run: RunDir, attempt: int) -> Site:

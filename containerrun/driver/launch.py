@@ -27,17 +27,20 @@ class _Submitted(NamedTuple):
     slurm_log_size: int
 
 
-def _open(run: RunDir, event: str) -> None:
-    """Until there is a driver, this process is what keeps the run live."""
-    plan = run.plan
+def _equip(run: RunDir) -> None:
     for name, text in SCRIPTS.items():
         write_whole(run.private / name, text)
     run.reserve.write_bytes(os.urandom(events.RESERVE_BYTES))  # random, or a compressing file system would not keep it
     run.stop_request.unlink(missing_ok=True)
+
+
+def _open(run: RunDir, event: str) -> None:
+    """Until there is a driver, this process is what keeps the run live."""
+    plan = run.plan
     phase = "building" if plan.config.build and BUILD not in read_history(run).finished else "running"
     phase = "queued" if plan.config.slurm and not in_allocation() else phase
-    events.append(run, event, process=ProcessId.of(os.getpid())._asdict(), phase=phase)
     index.register(run)
+    events.append(run, event, process=ProcessId.of(os.getpid())._asdict(), phase=phase)
 
 
 def _submit(run: RunDir) -> _Submitted | None:
@@ -65,15 +68,17 @@ def start_new(planned: Planned, transport: Direct | None, private: list[int]) ->
     """`private` are file descriptors that the driver must not keep."""
     plan, stage = planned.plan, planned.plan.main_stage
     run = create.new_run_dir(plan)
+    run.plan = plan
     try:
-        create.write_record(run, planned)
         name = container_name(plan, job_name(plan, stage.name, 1, plan.nodes[0]))
         create.write_host_meta(run, name if stage.runtime == "docker" else "")
         _open(run, "created")
+        create.write_record(run, planned)  # its plan.json makes this a run, which must by then be listed and live
+        _equip(run)
         job = _submit(run)
     except BaseException:
-        if links.identity_of(run):
-            index.forget(run)
+        run.plan = plan
+        index.forget(run)
         shutil.rmtree(run.path)
         raise
     links.point(links.LATEST, run)
@@ -83,7 +88,9 @@ def start_new(planned: Planned, transport: Direct | None, private: list[int]) ->
 
 def resume(run: RunDir, transport: Direct | None, secrets: dict[str, str], private: list[int]) -> None:
     job = _submit(run)  # first, so that a refusal leaves the record as it was
+    _equip(run)
     _open(run, "resumed")
+    links.point(links.LATEST, run)  # the first `up` may have been killed before it did
     _hand_to_driver(run, job, transport, secrets, private)
 
 

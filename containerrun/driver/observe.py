@@ -102,7 +102,7 @@ class Observer:
         from containerrun.backends import slurm
 
         job = str(history.slurm_job)
-        signs = (history.driver, _heartbeat_age(run) < 12)
+        signs = (history.driver, history.driver and _heartbeat_age(run) < 12)
         if self._seen.setdefault(job, signs) != signs:
             self._seen[job] = signs
             self.queue.hurry()
@@ -145,6 +145,8 @@ def _ended_by_slurm(run: RunDir, history: History, job: str, state: str) -> Stat
             hint = "Check that the nodes see run_root and containerrun's Python at the same paths as this machine."
             ending = Outcome("failed", Failure("start", f"Slurm job {job} could not start: {said}", hint=hint))
     status = _ended(run, history, ending)
+    if status.state == "stopped" and STOPPED not in (ending, history.verdict) and not run.stop_request.exists():
+        status.found = Outcome("lost")  # the SIGTERM was Slurm tidying up after a driver that died
     if status.state == "lost":
         status.reason = f"Slurm job {job} ended with no outcome ({state or 'forgotten'}): see {run.slurm_log}"
     return status

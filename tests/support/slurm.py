@@ -52,4 +52,4 @@ def undisturbed_weights(project):
 
 
 def wait_for_checkpoint(project, name):
-    wait_until(lambda: project.status(name)["checkpoint"], "a checkpoint")
+    project.wait_for_log("step    3/", run_dir=project.run_dir(name))
