@@ -1,0 +1,1 @@
+"""What scripts/bench runs. docs/figures.md gives the method."""
