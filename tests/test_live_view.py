@@ -1,6 +1,7 @@
 """The live view of `up` and `attach`, as a terminal shows it."""
 
 import re
+import signal
 
 from support.screen import Screen
 
@@ -43,7 +44,7 @@ def test_64_ranks_fit_in_80_columns_and_the_failed_one_is_named(project):
     project.add_run(
         "job", ranks_per_node=64, shell='[ "$RANK" = 41 ] || exec sleep 600; ' + GATE.format("go") + "; exit 7"
     )
-    screen = Screen(project.terminal("up", "job", rows=60))
+    screen = Screen(project.terminal("up", "job"))
     screen.shows("^ranks  64 running", r"^ +(●{8} ){7}●{8}$")
     project.write("go")
     assert screen.exit_code() == 1
@@ -65,6 +66,15 @@ def test_a_long_pipeline_says_where_it_is_and_follows_a_resize(project):
     screen.shows("^stage  ✓ preparation-0  ✓ preparation-1  ● download  ● pretrain$")
     project.write("go")
     assert screen.exit_code() == 0
+
+
+def test_after_a_suspension_it_draws_below_what_is_there(project):
+    project.add_run("job", shell="echo ready; " + GATE.format("go"))
+    screen = Screen(project.terminal("up", "job"))
+    screen.shows("^ready$", "Ctrl-C")
+    screen.child.kill(signal.SIGSTOP)
+    screen.child.kill(signal.SIGCONT)
+    screen.shows("(?s)^ready$.*^ready$")
 
 
 def test_a_log_cannot_steer_the_terminal_and_no_color_is_honoured(project):

@@ -34,9 +34,10 @@ def test_shell_on_a_terminal(project, runtime):
     project.add_run("job", command="true")
     screen = Screen(project.terminal("shell", "job", columns=90, rows=30))
     screen.shows("A shell like job's", r"[$#]$")
-    screen.child.sendline("echo sleeping$((1 + 1)); sleep 600")
+    screen.child.sendline("sh -c 'echo sleeping$((1 + 1)); exec sleep 600'")
     screen.shows("^sleeping2")
-    wait_until(lambda: [screen.child.sendintr(), screen.shows(r"\^C")][1])
+    screen.child.sendintr()
+    screen.shows(r"\^C\n.*[$#]$")
     screen.resize(70, 20)
     screen.child.sendline('until [ "$(stty size)" = "20 70" ]; do sleep 0.05; done; exit 5')
     assert screen.exit_code() == 5

@@ -21,7 +21,7 @@ _STYLES = {"running": "green", "succeeded": "green", "done": "cyan", "failed": "
 _STYLES |= {"starting": "dim", "building": "cyan", "queued": "yellow", "stopped": "yellow", "unreachable": "yellow"}
 TO_ASCII = str.maketrans(f"{_LEVELS}●○✓✗■━─·°…", "_.:-=+*#*o+X=#-| ~")
 _HOT_CELSIUS = 85
-_MOST_LOG_LINES, _FEWEST_LOG_LINES, _MOST_RANK_LINES = 12, 3, 4
+_USUAL_LOG_LINES, _FEWEST_LOG_LINES, _MOST_RANK_LINES = 8, 3, 4
 
 Part = str | Text | tuple[str, str]
 
@@ -77,10 +77,11 @@ class Frame:
 
     def lines(self, keys: str) -> list[Text]:
         """At most `height` lines. The last frame of a failed run leaves the log to the diagnosis that follows."""
-        top = [self._headline(), *self._stages(), *self._steps(), *self._loss(), *self._ranks()]
-        top += self._gpus(max(1, self._height - len(top) - _FEWEST_LOG_LINES - 2))
+        top = [Text(), self._headline(), *self._stages(), *self._steps(), *self._loss(), *self._ranks()]
+        top += self._gpus(max(2, self._height - len(top) - _FEWEST_LOG_LINES - 2))
         bottom = [Text(keys, "dim")] if self._status.is_live else []
-        room = min(_MOST_LOG_LINES, self._height - len(top) - len(bottom) - 1)
+        # On a tall screen the log grows, but leaves room for the messages above the frame.
+        room = min(max(_USUAL_LOG_LINES, self._height // 2 - 4), self._height - len(top) - len(bottom) - 1)
         return [*top, *(self._log(room) if room > 0 and not self._status.failure else []), *bottom][: self._height]
 
     def _headline(self) -> Text:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -30,6 +31,8 @@ class LiveView(View):
         self._lengths: list[int] = []
         """Of the lines on the screen. The cursor is at the start of the line below them."""
         self._drawn, self._drawn_at = "", -math.inf
+        self._was_suspended = False
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_was_suspended", True))
 
     @staticmethod
     def _size() -> tuple[int, int]:
@@ -72,14 +75,15 @@ class LiveView(View):
         self._drawn, self._drawn_at = frame, time.monotonic()
 
     def show(self, status: Status) -> None:
-        if ours := not keyboard.in_background():
-            if not self._keys:
-                # An echoed Enter would move the frame.
-                self._keys = ExitStack()
-                self._keys.enter_context(keyboard.unechoed(2))
-        else:
-            self._lengths = []
+        ours = not keyboard.in_background()
+        if self._was_suspended or not ours:
+            # After Ctrl-Z, what is above the cursor is the shell's and must not be drawn over.
+            self._was_suspended, self._lengths = False, []
             self.pause()
+        if ours and not self._keys:
+            # An echoed Enter would move the frame.
+            self._keys = ExitStack()
+            self._keys.enter_context(keyboard.unechoed(2))
         for text in self.news(status):
             self._erase()
             self._messages.say(text)

@@ -3,11 +3,15 @@
 import importlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from containerrun import errors
 from containerrun.text import printable, suggestion
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 # Here, so that --help imports none of the commands.
 COMMANDS = {
@@ -41,6 +45,13 @@ class _Commands(click.Group):
             ctx.fail(f"No such command {cmd_name!r}. {suggestion(cmd_name, COMMANDS)}")
         command: click.Command = importlib.import_module(f"containerrun.cli.commands.{cmd_name}").command
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        """From the table, since importing every command would make each Tab slow."""
+        from click.shell_completion import CompletionItem
+
+        names = [CompletionItem(name, help=about) for name, about in COMMANDS.items() if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

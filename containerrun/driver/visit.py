@@ -42,6 +42,8 @@ _HARMLESS = ("data", "nodes:")
 def _argv(binding: Binding, node: int, gpus: list[Gpu], command: tuple[str, ...]) -> list[str]:
     """The command under the node's environment. It is no rank, so it cannot take a real one's place."""
     env, defaults = rank_environment(binding, gpus)
+    if gpus and binding.stage.runtime == "docker":  # Docker tells only a container's first process
+        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
     first = (binding.plan.ranks_of(binding.stage, node) or [0])[0]
     env |= binding.environment(binding.scope(rank=first, local_rank=0, node_rank=node), node)
     exports = [f"export {name}={quote(value)}" for name, value in env.items() if not isinstance(value, Late)]

@@ -39,14 +39,15 @@ def test_the_live_view_of_two_hosts_adapts_to_the_window(project, bed):
 @pytest.mark.on("node1", user="alice")
 def test_a_shell_holds_its_gpus_and_its_container_goes_with_it(project, bed):
     project.write(project.root / "extra/file", "mounted")
-    project.add_run("job", runtime="docker", image=bed.image("busybox"), gpus=[1], mounts=["../extra:/extra:ro"])
-    with (project.dir / "runs.toml").open("a") as file:
-        file.write('command = "true"\nprelude = "true"\n')
+    project.defaults = {"runtime": "docker", "image": bed.image("busybox")}  # it has no bash, for the prelude
+    project.add_run("job", gpus=[1], mounts=["../extra:/extra:ro"], prelude="true", command="true")
     shell = project.start(
         "shell", "job", "--", "sh", "-c", 'echo "$(id -u) $NVIDIA_VISIBLE_DEVICES $(cat /extra/file)"; sleep 600'
     )
     wait_until(lambda: shell.stdout or shell.done)
     assert shell.stdout == f"{project.host.account.pw_uid} {bed.gpus()[1].uuid} mounted\n", shell.stderr
+    (container,) = bed.docker().containers.list()
+    assert container.attrs["HostConfig"]["DeviceRequests"][0]["DeviceIDs"] == [bed.gpus()[1].uuid]
     project.run("up", "job").expect(75)
     assert "--allow-busy-gpus" in project.run("shell", "job", "--", "true").expect(75).stderr
     project.ok("shell", "job", "--allow-busy-gpus", "--", "true")
