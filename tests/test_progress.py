@@ -31,7 +31,7 @@ FORMATS = {
     " 10%|#         | 1/10 [00:01<00:09, 1it/s, best_loss=inf, val_loss=inf, loss=2]": Reading(1, 10, 2.0),
     " 10%|#         | 1/10 [00:01<00:09, 1it/s, loss=info]": Reading(1, 10),
     "{'eval_loss': nan, 'eval_runtime': 3.1}": None,
-    "Validation:  50%|#####     | 1/2 [00:01<00:01, 1it/s, loss=0.3]": None,
+    "Validation:  50%|#####     | 1/2 [00:01<00:01, 1it/s, loss=0.3]": Reading(1, 2),
     "model.bin:  50%|#####     | 10.0M/20.0M [00:01<00:01, 10MB/s]": None,
     "the loss of the ship was 100% their fault": None,
 }

@@ -82,11 +82,13 @@ def _reading(match: re.Match[str]) -> Reading:
 
 
 def _tqdm(line: str) -> Reading:
-    if not (bar := _BAR.search(line)) or _BAR_OF_EVALUATION.match(line):
+    if not (bar := _BAR.search(line)):
         return _NOTHING
     step = _whole(bar["step"] or bar["count"])
-    # Before the first step, a loss is only a placeholder.
-    loss, val_loss = _BAR_LOSS.search(line) if step else None, _BAR_VAL_LOSS.search(line)
+    loss = val_loss = None
+    # Before the first step a loss is only a placeholder, and an evaluation's is only a batch's.
+    if step and not _BAR_OF_EVALUATION.match(line):
+        loss, val_loss = _BAR_LOSS.search(line), _BAR_VAL_LOSS.search(line)
     if not (loss or bar["total"]):
         return _NOTHING
     return Reading(step, _whole(bar["total"]), _number(loss and loss[1]), _number(val_loss and val_loss[1]))
@@ -100,7 +102,7 @@ def _built_in(line: str) -> Reading:
 
 
 def _may_be_built_in(text: str) -> bool:
-    return "oss" in text or "%" in text or "bpb" in text
+    return "oss" in text or ("%" in text and " [" in text) or "bpb" in text
 
 
 class ProgressParser:

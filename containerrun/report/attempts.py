@@ -42,6 +42,8 @@ def read_attempts(status: Status) -> list[Attempt]:
             current.end = moment
             if kind in ("attempt_ended", "ended"):
                 current.state, current.failure = event["state"], Failure.load(event.get("failure"))
+            elif kind == "requeued":
+                current.state = "requeued"
             if kind in ("ended", "requeued") or "retry_in" in event:
                 current = None
     if current and status.state != "queued":

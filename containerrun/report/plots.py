@@ -174,7 +174,7 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
         for _, ink, curves in runs:
             _by_step(axes, curves, ink, [one.rate for one in curves.stretches])
         _step_marks(axes, runs)
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         return names
 
     charts = [_chart(f"Loss{suffix}", "", loss, (11, 3.3))]
@@ -225,6 +225,7 @@ def _gpu_chart(summaries: list[Summary], name: str, title: str, unit: str, y_uni
             if summary.usage.together[name]:
                 legend += _time_marks(axes, summary, colour(number) if len(summaries) > 1 else _GREY, x_unit)
         axes.set_xlabel(f"{x_name} since the start")
+        axes.set_xlim(left=0)
         axes.set_ylim(0, 104 if name == "use" else max(1, axes.get_ylim()[1] * 1.1))
         return legend
 
