@@ -32,6 +32,7 @@ class Resolution(NamedTuple):
     missing_secrets: list[str] = []  # noqa: RUF012
     schedule: str = ""
     has_failure_hook: bool = False
+    may_hang: bool = False
 
 
 def _programs(names: list[str]) -> dict[str, str]:
@@ -105,6 +106,8 @@ def resolve(request: Request) -> Resolution:
         missing_secrets=[name for name in config.pass_env if name not in planned.secrets],
         schedule=config.schedule,
         has_failure_hook=bool(config.on_failure),
+        may_hang=not (config.timeout or config.slurm)
+        and any(stage.stall_timeout is None and not stage.timeout for stage in plan.stages),
     )
 
 

@@ -36,11 +36,13 @@ def _program() -> list[str]:
     return [os.path.abspath(sys.argv[0])] if is_script else [sys.executable, "-m", "containerrun"]
 
 
-def _warn_of_silence(has_failure_hook: bool, env: dict[str, str], findings: Findings) -> None:
+def _warn_of_silence(here: rehearsal.Resolution, env: dict[str, str], findings: Findings) -> None:
     if not any(read_proc(pid, "comm").strip() in (b"cron", b"crond") for pid in all_pids()) and read_proc(1, "comm"):
         findings.warn("no cron daemon is running here, so nothing will start. Try `sudo systemctl enable --now cron`.")
     can_mail = env.get("MAILTO") != "" and shutil.which("sendmail", path="/usr/sbin:/usr/bin:/usr/lib")
-    if not (has_failure_hook or can_mail):
+    if here.may_hang:
+        findings.warn("a run that hangs would silently hold up every later start. Set stall_timeout or timeout.")
+    if not (here.has_failure_hook or can_mail):
         findings.warn("nobody will be told of a failure, as cron cannot send mail here. Set on_failure.")
 
 
@@ -69,7 +71,7 @@ def prepare(request: Request, wait_gpus: float | None, lines: list[str], finding
     rehearsal.rehearse(
         here, [*_program(), "schedule", "resolve", str(identity), *words, *args], env | variables, findings
     )
-    _warn_of_silence(here.has_failure_hook, env, findings)
+    _warn_of_silence(here, env, findings)
     return Schedule(identity, here.schedule, line)
 
 
