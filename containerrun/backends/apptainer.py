@@ -39,7 +39,7 @@ def passed_in(env: dict[str, str]) -> dict[str, str]:
 
 
 class Apptainer(Runtime):
-    def _file(self, stage: Stage) -> str:
+    def image_file(self, stage: Stage) -> str:
         """A name is pulled once to beside the runs, where every node that shares them finds it."""
         pulled = os.path.join(self.plan.config.run_root, ".images", f"{digest(stage.image)}.sif")
         return pulled if "://" in stage.image else stage.image
@@ -53,7 +53,7 @@ class Apptainer(Runtime):
             findings.add(missing_file(stage.image))
 
     def find_image(self, stage: Stage, pinned_id: str = "") -> Image | None:
-        found = self.machine.sh(f"stat -L -c '%s %Y' {quote(self._file(stage))} 2>/dev/null || true").split()
+        found = self.machine.sh(f"stat -L -c '%s %Y' {quote(self.image_file(stage))} 2>/dev/null || true").split()
         # Hashing gigabytes at every start would be slow. Its size and time tell when the file has been replaced.
         return Image(stage.image, "-".join(found), None, found[0]) if found else None
 
@@ -61,7 +61,7 @@ class Apptainer(Runtime):
         if "://" not in stage.image:
             raise Error(missing_file(stage.image))
         progress(f"pulling {stage.image}")
-        path = self._file(stage)
+        path = self.image_file(stage)
         partial = f"{path}.{os.urandom(4).hex()}"
         steps = [
             ["mkdir", "-p", os.path.dirname(path)],
@@ -76,7 +76,7 @@ class Apptainer(Runtime):
             raise type(error)(f"image: cannot pull {stage.image}: {said}. Check its name, and your login.") from None
 
     def start(self, job: Job, secrets: dict[str, str]) -> ProcessId | None:
-        image = self._file(self.plan.main_stage if job.stage == BUILD else self.plan.stage(job.stage))
+        image = self.image_file(self.plan.main_stage if job.stage == BUILD else self.plan.stage(job.stage))
         argv = exec_argv(self.plan, job.mounts, image, gpus=bool(job.gpus), root=self.machine.user_ids()[0] == 0)
         marker = {RUN_VARIABLE: self.plan.uid}
         return self.machine.spawn(argv + job.argv, marker | passed_in(secrets | marker), job.folder.supervisor_log)

@@ -16,7 +16,7 @@ from containerrun.gpu.cards import Gpu
 from containerrun.gpu.claims import Claims
 from containerrun.launchers.base import File
 from containerrun.record.layout import text_of
-from containerrun.record.processes import ProcessId, all_pids, read_proc
+from containerrun.record.processes import ProcessId, all_pids, command_line, read_proc
 
 
 def user_name(uid: int) -> str:
@@ -24,10 +24,6 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return f"uid{uid}"
-
-
-def _command_line(pid: int) -> str:
-    return os.fsdecode(read_proc(pid, "cmdline").replace(b"\0", b" "))
 
 
 def _describe(pid: int) -> str:
@@ -77,10 +73,10 @@ class LocalMachine(Machine):
         return ProcessId.of(child.pid)
 
     def identify(self, pid: int, word: str) -> ProcessId | None:
-        return ProcessId.of(pid) if word in _command_line(pid) else None
+        return ProcessId.of(pid) if word in command_line(pid) else None
 
     def pids_with(self, word: str) -> list[int]:
-        return sorted(pid for pid in all_pids() if word in _command_line(pid))
+        return sorted(pid for pid in all_pids() if word in command_line(pid))
 
     def is_alive(self, process: ProcessId) -> bool:
         self._children = [child for child in self._children if child.poll() is None]
@@ -103,7 +99,7 @@ class LocalMachine(Machine):
     def gpu_users(self, gpus: list[Gpu]) -> dict[str, str]:
         users = {uuid: _describe(pid) for uuid, pid in nvml.compute_processes(gpus).items()}
         for pid in all_pids():
-            users |= supervised_gpus(pid, _command_line(pid))
+            users |= supervised_gpus(pid, command_line(pid))
         return users | self._claims.holders([gpu.uuid for gpu in gpus])
 
     def claim(self, uuids: list[str], count: int, holder: str) -> list[str]:

@@ -27,7 +27,7 @@ from containerrun.gpu.sampler import Sampler
 from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir, write_whole
-from containerrun.record.processes import all_pids, read_proc
+from containerrun.record.processes import all_pids, command_line
 
 _LEFTOVER_SECONDS = 45
 
@@ -46,7 +46,7 @@ def _gpus_of_task(node: Node, *, own_job: bool) -> list[cards.Gpu]:
     # Slurm hands a killed job's cards on while its container is still stopping. Runs may also share an allocation.
     deadline = time.monotonic() + _LEFTOVER_SECONDS
     while True:
-        users = {uuid: user for pid in all_pids() for uuid, user in supervised_gpus(pid, _command_line(pid)).items()}
+        users = {uuid: user for pid in all_pids() for uuid, user in supervised_gpus(pid, command_line(pid)).items()}
         free = [gpu for gpu in found if gpu.uuid not in users]
         if len(free) >= count:
             return free[:count]
@@ -59,10 +59,6 @@ def _gpus_of_task(node: Node, *, own_job: bool) -> list[cards.Gpu]:
         if time.monotonic() > deadline:
             return found[:count]
         time.sleep(0.5)
-
-
-def _command_line(pid: int) -> str:
-    return os.fsdecode(read_proc(pid, "cmdline").replace(b"\0", b" "))
 
 
 def prepare(run: RunDir, node: Node, master: str) -> Report:

@@ -14,10 +14,6 @@ from containerrun.record.status import Status
 from containerrun.text import duration
 
 
-def elapsed(status: Status) -> float:
-    return status.elapsed_seconds
-
-
 def step_text(status: Status) -> str:
     progress = status.progress or {}
     return "/".join(str(progress[name]) for name in ("step", "total") if progress.get(name) is not None)
@@ -112,7 +108,7 @@ def explain(status: Status) -> str:
     """One screen: how the run is going or how it ended. A failure ends with its last lines and the log's path."""
     run, history, failure = status.run, status.history, status.failure
     headline = f"{run.label} {'is ' if status.is_live or status.state == 'lost' else ''}{status.state}"
-    headline += f" {'for' if status.is_live else 'after'} {duration(elapsed(status))}"
+    headline += f" {'for' if status.is_live else 'after'} {duration(status.elapsed_seconds)}"
     rows = [("reason", status.reason), ("stage", history.stage if run.plan.pipeline else None)]
     rows += [
         (

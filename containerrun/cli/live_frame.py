@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from rich.text import Text
 
-from containerrun.cli.explain import elapsed, step_text
+from containerrun.cli.explain import step_text
 from containerrun.cli.live_readings import Card, last_cards, loss_curve, rank_states
 from containerrun.record.layout import BUILD
 from containerrun.record.logs import read_end, screen_lines
@@ -86,7 +86,7 @@ class Frame:
 
     def _headline(self) -> Text:
         status, history = self._status, self._history
-        notes = [duration(round(elapsed(status)))]
+        notes = [duration(round(status.elapsed_seconds))]
         notes += [f"attempt {history.attempt}"] * (history.attempt > 1)
         notes += [f"job {history.slurm_job}"] * bool(history.slurm_job)
         state = status.state, _STYLES.get(status.state, "")

@@ -171,7 +171,7 @@ class Attempt:
             checkpoints.select(checkpoint)
             facts = facts._replace(checkpoint=checkpoint.path, checkpoint_step=checkpoint.step or 0)
         binding = Binding(plan, stage, facts)
-        if not facts.sync_dir:
+        if not facts.sync_dir:  # llm.c's TCP sync takes no name, so this is master_addr as an address
             binding.facts = binding.facts._replace(master_addr=self._site.master_addr)
         wants_meta = not history.stages.keys() - {BUILD} or (
             stage == plan.main_stage and stage.name not in history.stages

@@ -54,7 +54,6 @@ def stop(observer: Observer, run: RunDir) -> Status:
                 cancelled = True
                 slurm.command(["scancel", history.slurm_job])
                 observer.queue.hurry()
-                observer.queue.hurry()
         elif not (driver and driver.is_alive):
             if not told:
                 told = True

@@ -58,7 +58,7 @@ def _argv(binding: Binding, node: int, gpus: list[Gpu], command: tuple[str, ...]
 def _run_beside(node: Node, binding: Binding, mounts: list[Mount], argv: list[str], env: dict[str, str]) -> int:
     """For the runtimes whose containers cannot be entered, and need not be: they share the host's processes."""
     if isinstance(runtime := node.runtime(binding.stage.runtime), apptainer.Apptainer):
-        image, root = runtime._file(binding.stage), node.machine.user_ids()[0] == 0
+        image, root = runtime.image_file(binding.stage), node.machine.user_ids()[0] == 0
         argv = apptainer.exec_argv(node.plan, mounts, image, gpus=bool(binding.stage.gpus), root=root) + argv
         env = {name: env[name] for name in env.keys() & {RUN_VARIABLE}} | apptainer.passed_in(env)
     return run_on(node.machine, argv, env)

@@ -31,6 +31,10 @@ def read_proc(pid: int | str, name: str) -> bytes:
         return b""
 
 
+def command_line(pid: int) -> str:
+    return os.fsdecode(read_proc(pid, "cmdline").replace(b"\0", b" "))
+
+
 def all_pids() -> Iterator[int]:
     return (int(name) for name in os.listdir("/proc") if name.isdigit())
 

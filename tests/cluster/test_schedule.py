@@ -9,7 +9,10 @@ from support.unattended import TELL, settled, told
 
 pytestmark = pytest.mark.on("node1", user="alice")
 
-THEIRS = "# café  \t\nMAILTO=me\n\n 5 4 1 1 *\techo 100\\%  # containerrun\n#0 0 1 1 * x up a --cron -c b # containerrun schedule\n"
+THEIRS = (
+    "# café  \t\nMAILTO=me\n\n 5 4 1 1 *\techo 100\\%  # containerrun\n"
+    "#0 0 1 1 * x up a --cron -c b # containerrun schedule\n"
+)
 ODD = "a  b 100% 'c' \"d\" $HOME `id` \\% \\\\ é雪 # ;\t\\"
 NEVER = "0 3 29 2 *"
 

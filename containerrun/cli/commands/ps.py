@@ -1,7 +1,7 @@
 import click
 
 from containerrun.cli import options
-from containerrun.cli.explain import elapsed, step_text
+from containerrun.cli.explain import step_text
 from containerrun.cli.messages import Messages, result, result_json, table
 from containerrun.driver.observe import Observer
 from containerrun.record import index, links
@@ -13,7 +13,7 @@ _HEADER = ["NAME", "ID", "STATE", "STAGE", "STEP", "LOSS", "ETA", "SILENT", "TIM
 
 def _row(status: Status) -> list[str]:
     run, loss = status.run, (status.progress or {}).get("loss")
-    times = [status.eta_seconds, status.silent_seconds, elapsed(status)]
+    times = [status.eta_seconds, status.silent_seconds, status.elapsed_seconds]
     detail = status.failure.message if status.failure else status.reason or ""
     cells = [str(run.plan.identity), run.id, status.state, status.history.stage or "", step_text(status)]
     cells += ["" if loss is None else f"{loss:.4f}", *("" if time is None else duration(round(time)) for time in times)]
