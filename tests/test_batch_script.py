@@ -27,7 +27,7 @@ def script_of(project):
 @pytest.mark.parametrize(("nodes", "slurm"), [(1, {}), (2, {"partition": "llmc", "requeue": False}), (64, EVERY_KEY)])
 def test_the_script_is_the_recorded_one(project, nodes, slurm):
     project.add_run("job", nodes=nodes, gpus=8, command="train", slurm=slurm)
-    script = script_of(project).replace(str(project.dir), "/work")
+    script = script_of(project).replace(str(project.dir), "/project")
     python = script.splitlines()[-1].split()[1]
     assert Path(python).parent == Path(sys.executable).parent
     assert script.replace(python, "/venv/bin/python") == (RECORDED / f"nodes{nodes}.sbatch").read_text()

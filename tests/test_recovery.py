@@ -145,3 +145,16 @@ def test_the_demo_ends_with_the_same_weights_however_it_is_interrupted(project):
 
     for tag in ("killed", "damaged", "forked"):
         assert (folder(tag) / "model_00000060.bin").read_bytes() == weights, tag
+
+
+def test_an_attempt_that_prints_nothing_keeps_the_last_ones_progress(project):
+    script = """
+    [ $# = 0 ] || exit 3
+    echo 'step 1/4 | loss 2.0'
+    until [ -e "$CR_RUN_DIR/.containerrun/progress.json" ]; do sleep 0.02; done
+    echo 'step 2/4 | loss 1.0'; echo 2 > "$CR_RUN_DIR/ckpt_2"; exit 9
+    """
+    project.add_run("job", shell=script, retries=1, **RESUMES)
+    project.run("up", "job").expect(1)
+    status = project.status()
+    assert (status["attempt"], status["progress"]["step"], status["progress"]["loss"]) == (2, 2, 1.0)

@@ -37,7 +37,7 @@ def test_shell_on_a_terminal(project, runtime):
     screen.child.sendline("sh -c 'echo sleeping$((1 + 1)); exec sleep 600'")
     screen.shows("^sleeping2")
     screen.child.sendintr()
-    screen.shows(r"\^C\n.*[$#]$")
+    screen.shows(r"\^C\n(?s:.*)[$#]$")  # a long prompt wraps
     screen.resize(70, 20)
     screen.child.sendline('until [ "$(stty size)" = "20 70" ]; do sleep 0.05; done; exit 5')
     assert screen.exit_code() == 5

@@ -2,6 +2,8 @@
 # Runs a build, then copies its outputs into the run's own folder.
 #
 #   build.sh FOLDER CAPABILITY COUNT OUTPUT... COMMAND...
+#
+# shellcheck disable=SC2329 # each_output calls them by name
 set -eu
 folder=$1 capability=$2 count=$3 code=0
 shift 3

@@ -31,8 +31,8 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
     for text in config.mounts:
         with fatal.collect():
             parse_mount(config.workspace, text)
-    if plan.node_rank is not None and not 0 <= plan.node_rank <= (last := config.nodes - 1):
-        fatal.add(f"--node-rank {plan.node_rank}: out of range. Give 0 to {last}.")
+    if plan.node_rank is not None and plan.node_rank not in range(config.nodes):
+        fatal.add(f"--node-rank {plan.node_rank}: out of range. Give 0 to {config.nodes - 1}.")
     for problem in (*_run_problems(plan), *_node_problems(plan), *_build_problems(plan)):
         findings.add(problem)
     if config.promote_if:

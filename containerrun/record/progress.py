@@ -85,10 +85,13 @@ def stage_offsets(history: History, stage: str) -> dict[int, int]:
 
 
 def saved_progress(run: RunDir, history: History) -> Snapshot | None:
+    """The driver's file is saved only now and then, so the end of an attempt may be later."""
+    ended = history.progress
     try:
-        return dict(json.loads(text_of(run.progress)))
+        saved = dict(json.loads(text_of(run.progress)))
     except (ValueError, TypeError):
-        return history.progress
+        return ended
+    return ended if ended and ended["stage"] == saved["stage"] and ended["offset"] >= saved["offset"] else saved
 
 
 def current_progress(run: RunDir, history: History) -> Snapshot | None:

@@ -9,8 +9,8 @@
 #SBATCH --time=2160
 #SBATCH --mem=512G
 #SBATCH --constraint="a100|h100"
-#SBATCH --chdir=/work
-#SBATCH --output="/work/log_job_runs/${run_id}/.containerrun/slurm.log"
+#SBATCH --chdir=/project
+#SBATCH --output="/project/log_job_runs/${run_id}/.containerrun/slurm.log"
 #SBATCH --open-mode=append
 #SBATCH --export=ALL
 #SBATCH --requeue
@@ -20,4 +20,4 @@
 #SBATCH --comment="it's \"#1\" \\ $HOME"
 
 cd /
-exec /venv/bin/python -m containerrun.driver.batch '/work/log_job_runs/${run_id}'
+exec /venv/bin/python -m containerrun.driver.batch '/project/log_job_runs/${run_id}'
