@@ -1,5 +1,6 @@
 """The `containerrun` command, and the one place where errors become messages and exit codes."""
 
+import gc
 import importlib
 import os
 import sys
@@ -101,6 +102,8 @@ def _run() -> int:
 
 
 def main() -> None:
+    # Starting up makes many objects and next to no garbage. The driver lowers this again.
+    gc.set_threshold(200_000)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")  # cron's locale may be ASCII

@@ -1,5 +1,6 @@
 """The driver's whole life: attempts until there is an outcome, then the record's completion."""
 
+import gc
 import os
 import time
 import traceback
@@ -70,6 +71,8 @@ def drive(
     allocation: Allocation | None = None,
     started: Callable[[], object] = lambda: None,
 ) -> None:
+    gc.freeze()  # what start-up made is never looked at again, and a week's garbage is collected promptly
+    gc.set_threshold(1000)
     control = Control(run)
     try:
         events.append(run, "driver", process=ProcessId.of(os.getpid())._asdict())

@@ -13,12 +13,13 @@ from pathlib import Path
 from support import Bed
 from support.paths import provide
 
-from bench_suite import reading, starting, watching
+from bench_suite import phases, reading, starting, watching
 from bench_suite.figures import table
 from bench_suite.workspace import Workspace
 
 ROWS = {
     "launch": starting.launch,
+    "profile": phases.profile,
     "crash": starting.crash,
     "retry": starting.retry,
     "memory": watching.memory,

@@ -13,7 +13,7 @@ class Figure(NamedTuple):
     ours: str
     beside: str
     target: str
-    holds: bool
+    holds: bool | None
 
 
 def interleave(rounds: int, contenders: dict[K, Callable[[], T]]) -> dict[K, list[T]]:
@@ -43,5 +43,5 @@ def at_most(limit: float, what: str, seconds: float, base: str, base_seconds: fl
 
 def table(figures: Iterable[Figure]) -> str:
     rows = [["what", "containerrun", "beside", "target", "holds"], ["---"] * 5]
-    rows += [[*figure[:-1], "yes" if figure.holds else "**no**"] for figure in figures]
+    rows += [[*figure[:-1], {True: "yes", False: "**no**", None: ""}[figure.holds]] for figure in figures]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
