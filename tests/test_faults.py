@@ -221,3 +221,17 @@ def test_a_crash_stops_the_node_with_the_driver_dead(project):
     assert project.log(0) == "hello from 0\n"
     assert project.log(1) == "hello from 1\ncrashing\n"
     assert_failed(project, kind="exit", rank=1, exit_code=7)
+
+
+def test_a_rank_whose_first_thread_ends_is_still_alive(project):
+    """/proc calls it a zombie. It outlasts the two looks after which the supervisor gives a process up."""
+    source = """
+        #include <pthread.h>
+        #include <stdio.h>
+        #include <unistd.h>
+        static void *work(void *none) { sleep(4); puts("finished"); return none; }
+        int main(void) { pthread_t thread; pthread_create(&thread, 0, work, 0); pthread_exit(0); }
+    """
+    project.write("rank.c", source)
+    project.add_run("job", shell="cc -pthread -o rank rank.c; exec ./rank")
+    assert project.ok("up", "job").stdout == "finished\n"

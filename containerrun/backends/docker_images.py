@@ -75,9 +75,9 @@ class Context:
             os.path.relpath(path, self._folder) for path in (plan.config.run_root, plan.config.env_file) if path
         ]
         narrowed = patterns if sources is None else ["*", *(f"!{source}" for source in sources)]
-        ignored = docker.utils.build.PatternMatcher(patterns).matches
+        ignored: Any = docker.utils.build.PatternMatcher(patterns).matches  # it takes text, whatever its stubs say
         files = docker.utils.build.exclude_paths(Path(self._folder), narrowed)
-        self._files = sorted(path for path in files if path != "Dockerfile" and not ignored(Path(path)))
+        self._files = sorted(path for path in files if path != "Dockerfile" and not ignored(path))
         self.tag = f"containerrun-build:{digest(self._text + hash_files(self._folder, self._files))}"
 
     def build(self, engine: Engine, progress: Progress) -> None:

@@ -80,7 +80,7 @@ class LocalMachine(Machine):
 
     def is_alive(self, process: ProcessId) -> bool:
         self._children = [child for child in self._children if child.poll() is None]
-        return process.is_alive
+        return process.is_alive or any(child.pid == process.pid for child in self._children)
 
     def terminate(self, process: ProcessId) -> bool:
         return process.send(signal.SIGTERM)

@@ -3,14 +3,14 @@
 
 exec 4>&2
 
-# cr_identify PID: print the host, the boot id and the start time of a live process.
+# cr_identify PID: print the host, the boot id and the start time of a process that has a live thread.
 cr_identify() {
     read -r stat <"/proc/$1/stat" && read -r boot </proc/sys/kernel/random/boot_id || return 0
     read -r host </proc/sys/kernel/hostname || host=$(uname -n)
     set -f
     # shellcheck disable=SC2086 # its fields
     set -- ${stat##*) }
-    case $1 in Z | X) ;; *) echo "$host $boot ${20}" ;; esac
+    case $1${18} in [ZX][01]) ;; *) echo "$host $boot ${20}" ;; esac
 } 2>/dev/null
 
 # cr_sweep NAME=VALUE: kill the processes that have it in their environment.

@@ -162,6 +162,14 @@ cr_on_exit() {
     fi
 }
 
+# The state is the first thread's, which may end before the others.
+cr_lives() {
+    { read -r cr_stat <"/proc/$1/stat"; } 2>/dev/null || return
+    # shellcheck disable=SC2086 # its fields
+    set -- ${cr_stat##*) }
+    [ "$1" != Z ] || [ "${18}" -gt 1 ]
+}
+
 cr_on_tick() {
     [ ! -e "$cr_job/../stop" ] || cr_stop request
     [ -e "/proc/$$" ] || cr_stop supervisor
@@ -183,7 +191,7 @@ cr_on_tick() {
     # A wrapper that was killed reports nothing. Two ticks apart, so that a report on its way is not overtaken.
     cr_missing_before=$cr_missing cr_missing=
     for cr_entry in $cr_running; do
-        if ! { read -r cr_stat <"/proc/${cr_entry#*:}/stat"; } 2>/dev/null || [ "${cr_stat#*) Z }" != "$cr_stat" ]; then
+        if ! cr_lives "${cr_entry#*:}"; then
             cr_missing="$cr_missing $cr_entry "
             case $cr_missing_before in *" $cr_entry "*) cr_on_exit "${cr_entry%:*}" unknown ;; esac
         fi

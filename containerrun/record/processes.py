@@ -20,7 +20,8 @@ def this_host() -> str:
 def start_time(stat: str) -> str | None:
     """From the text of /proc/PID/stat; None for a process that has ended."""
     fields = stat.rpartition(")")[2].split()
-    return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else None
+    # The state is the first thread's, which may end before the others: it does when Apptainer calls exec.
+    return fields[19] if len(fields) > 19 and (fields[0] not in "ZX" or int(fields[17]) > 1) else None
 
 
 def read_proc(pid: int | str, name: str) -> bytes:

@@ -103,11 +103,11 @@ def test_a_resume_needs_the_checkpoint_on_every_node(project, bed):
 
 
 def test_remote_gpus_are_claimed_and_sampled(project, bed):
-    bed.make_private("node2", project.dir)
     bed.gpus("node2").set(0, pid=1)
     show = f'echo "$CUDA_VISIBLE_DEVICES"; {HOLD}'
     project.add_run("job", hosts=HOSTS, gpus=2, launcher="per-node", metrics_interval="1s", shell=show)
     project.add_run("local", gpus=[1], command="true")
+    bed.make_private("node2", project.dir)
     project.ok("up", "job", "-d")
     run, gpus = project.run_dir(), bed.gpus("node2")
     project.wait_for_log(f"{gpus[1].uuid},{gpus[2].uuid}\nready", rank=1)

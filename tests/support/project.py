@@ -174,8 +174,11 @@ class Project:
 
     def run_dirs(self) -> list[Path]:
         """Every run directory under `self.root`, oldest first. It asks the disk, not containerrun."""
-        found = [Path(folder) for folder, _, names in os.walk(self.root) if "plan.json" in names]
-        return sorted(found, key=lambda folder: folder.name)
+        found = []
+        for folder in (Path(folder) for folder, _, names in os.walk(self.root) if "plan.json" in names):
+            with contextlib.suppress(FileNotFoundError):  # it is being pruned
+                found.append((folder.name[:15], (folder / "plan.json").stat().st_mtime_ns, folder))
+        return [folder for *_, folder in sorted(found)]
 
     def run_dir(self, *run: Word) -> Path:
         return Path(self.status(*run)["run_dir"])
