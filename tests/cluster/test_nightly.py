@@ -60,7 +60,7 @@ def test_a_week(project, bed):
     assert started_from(thursday).endswith(f"{monday.name}/model_00000010.bin")
 
     # Friday: a worse model.
-    result, hooks, friday, promoted = night("learning_rate=0.2")
+    result, hooks, friday, promoted = night("weight_decay=2000")
     silent(result)
     assert (hooks, promoted) == ([("succeeded", False, 1)], thursday)
     assert heard[-1]["progress"]["val_loss"] > heard[-2]["progress"]["val_loss"]
