@@ -230,8 +230,11 @@ class Direct(Transport):
 
     def kill(self, job: Job) -> None:
         if job.node not in self.silent_nodes():
+            node = self.nodes[job.node]
             with suppress(Error):
-                self.nodes[job.node].runtime(job.runtime).kill(job)
+                node.runtime(job.runtime).kill(job)
+            with suppress(Error, OSError, ValueError):
+                node.fetch(job, whole=True)  # ranks go on printing after their supervisor has been killed
         if job in self._ends:
             os.close(self._ends.pop(job))
 

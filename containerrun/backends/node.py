@@ -147,13 +147,17 @@ class Node:
         logs = [*map(Path, job.logs), *(run.rank_log(job.stage, int(who)) for who in started if who != LAUNCHER)]
         return [*dict.fromkeys(logs), job.folder.supervisor_log, job.folder.journal]
 
-    def is_running(self, job: Job) -> bool:
-        """It also brings back what the job has written: all of it, once the job has ended."""
-        running = self.runtime(job.runtime).is_running(job)
+    def fetch(self, job: Job, *, whole: bool) -> None:
+        """Bring back what the job has written, if the node is apart."""
         while machine := self.apart:
             more = machine.fetch(files := self._files_of(job))
-            if running or not (more or files != self._files_of(job)):
+            if not (whole and (more or files != self._files_of(job))):
                 break
+
+    def is_running(self, job: Job) -> bool:
+        """It also fetches the job's files: all of them, once the job has ended."""
+        running = self.runtime(job.runtime).is_running(job)
+        self.fetch(job, whole=not running)
         return running
 
     def fetch_old_logs(self, run: RunDir) -> None:

@@ -98,8 +98,8 @@ def run_job(run: RunDir, node: Node, job: Job) -> str:
             stopped = True
             node.stop(job)
         time.sleep(0.1)
-    # Slurm signals every process at once, and ranks that save and exit 0 may be gone before their supervisor hears.
-    if stop_requested and not read_journal(job.folder).stopping:
+    # Slurm signals every process at once, so ranks may have died or saved and left before their supervisor hears.
+    if stop_requested and read_journal(job.folder).stopping in ("", "failure"):
         with job.folder.journal.open("a") as journal:
             journal.write("stopping signal\n")
     if sampler:

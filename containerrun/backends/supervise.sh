@@ -153,6 +153,8 @@ cr_on_exit() {
         if [ "${cr_entry%:*}" = "$1" ]; then cr_ended="$cr_ended $cr_entry"; else cr_others="$cr_others $cr_entry"; fi
     done
     cr_running=$cr_others
+    # Once our first process has been killed, the ranks are swept away, and that is no failure of theirs.
+    [ "$2" != 137 ] || cr_lives $$ || cr_stop supervisor
     cr_note exit "$1" "$2"
     # After a time-limit signal, ranks leave in their own way, and one may still be saving.
     [ "$2" = 0 ] || [ -n "$cr_signalled" ] || cr_stop failure
@@ -172,7 +174,7 @@ cr_lives() {
 
 cr_on_tick() {
     [ ! -e "$cr_job/../stop" ] || cr_stop request
-    [ -e "/proc/$$" ] || cr_stop supervisor
+    cr_lives $$ || cr_stop supervisor
     if [ -z "$cr_signalled" ] && [ -s "$cr_job/../signal" ] && read -r cr_signalled <"$cr_job/../signal"; then
         cr_note signalled
         for cr_entry in $cr_running; do

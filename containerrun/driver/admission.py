@@ -1,5 +1,6 @@
 """`up`, as far as the driver: one run of an identity at a time, pre-flight, images, GPUs, and then the launch."""
 
+import errno
 import fcntl
 import os
 import time
@@ -120,14 +121,21 @@ class Admission:
         """For an `up` on another host or with another state directory, which our own lock does not hold back."""
         launch.make_run_root(plan.config.run_root)
         lock = Lock(Path(plan.config.run_root, f".starting.{plan.identity.key}"))
-        if not lock.take():
-            raise AlreadyLive(f"another `up` is already starting {plan.identity}. To run a second one, add --tag.")
         try:
+            if not lock.take():
+                raise AlreadyLive(f"another `up` is already starting {plan.identity}. To run a second one, add --tag.")
             now = self._settle_earlier_runs(plan)
             if (now and (now.run.id, now.history.attempt)) != (latest and (latest.run.id, latest.history.attempt)):
                 raise AlreadyLive(f"another `up` has just run {plan.identity}. Try again if you want one more.")
             interrupts.hold()
             yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise Error(
+                f"run_root: cannot record the run in {error.filename2 or error.filename or plan.config.run_root}: "
+                f"{error.strerror}. Make room: try `containerrun prune --checkpoints`."
+            ) from None
         finally:
             lock.release()
 

@@ -150,7 +150,7 @@ def blame(
     late: list[Failure] = []
     for node, journal in sorted(journals.items(), key=lambda item: item[1].stopped_at):
         for end in journal.exits:
-            if end.code == 0 or (end.after_term and end.code == _OUR_SIGNALS[0]):
+            if end.code == 0 or (end.code == _OUR_SIGNALS[0] and (end.after_term or journal.stopping == "signal")):
                 continue
             failure = _exit_failure(run, stage, node, end, end.who in journal.out_of_memory, offsets)
             # A launcher also exits when the node that holds its rendezvous does.

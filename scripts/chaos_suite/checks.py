@@ -93,7 +93,9 @@ def _leftovers(trial: Trial, away: list[str]) -> list[str]:
     left = []
     for node in (node for node in trial.nodes if node.name not in away):
         # Whatever is not the bed's own, so that a process cannot hide by dropping its marks.
-        commands = (" ".join(one.argv) for one in victims.processes(node))
+        commands = [" ".join(one.argv) for one in victims.processes(node)]
+        if trial.case.fault == "dockerd":
+            commands = [command for command in commands if command != victims.HALF_STARTED_CONTAINER]
         left += [f"process on {node.name}: {command}" for command in commands if not _BED_PROGRAMS.match(command)]
         if trial.case.runtime == "docker":
             containers = trial.bed.docker(node.name).api.containers(all=True)

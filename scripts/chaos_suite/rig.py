@@ -1,11 +1,14 @@
 """One job's test bed, with a small tmpfs that all its hosts see."""
 
 import shutil
+import signal
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 from support import Bed
+
+from chaos_suite import victims
 
 
 class Rig(ExitStack):
@@ -31,6 +34,9 @@ class Rig(ExitStack):
 
     def clear(self) -> None:
         self.bed.restore()
+        for process in (one for node in self.bed.nodes for one in victims.processes(self.bed.host(node))):
+            if " ".join(process.argv) == victims.HALF_STARTED_CONTAINER:
+                process.send(signal.SIGKILL)
         for path in (*self.disk.iterdir(), *self.root.iterdir()):
             if path.is_file():
                 path.unlink()

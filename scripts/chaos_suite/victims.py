@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from support import Host
 
+HALF_STARTED_CONTAINER = "runc init"
+"""Docker's own process, which it leaves blocked for good if it is killed while it starts a container."""
+
 
 class Process(NamedTuple):
     folder: Path
