@@ -19,7 +19,6 @@ class Exit(NamedTuple):
 
 @dataclass
 class Journal:
-    up: bool = False
     ready: bool = False
     done: bool = False
     signalled: bool = False
@@ -39,7 +38,7 @@ def read_journal(job: JobFolder) -> Journal:
     journal, killing = Journal(), False
     for line in text_of(job.journal).split("\n")[:-1]:
         match line.split():
-            case ["up" | "ready" | "done" | "signalled" as fact]:
+            case ["ready" | "done" | "signalled" as fact]:
                 setattr(journal, fact, True)
             case ["start", who, _]:
                 journal.started.append(who)

@@ -21,6 +21,7 @@ ROWS = {
     "launch": starting.launch,
     "profile": phases.profile,
     "crash": starting.crash,
+    "nodes": starting.nodes,
     "retry": starting.retry,
     "memory": watching.memory,
     "cpu": watching.cpu,
@@ -64,7 +65,7 @@ def _on_a_node(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         try:
             bed.testbed("up")
-            bed.testbed("load", "gcc", "node1")
+            bed.testbed("load", "gcc")
             if _NEED_PEERS.intersection(options.only):
                 bed.testbed("load", "python", "node1")
                 for peer in ("torch", "compose"):

@@ -70,6 +70,13 @@ def crash(space: Workspace, rounds: int) -> Iterator[Figure]:
     yield Figure("a crash to the last sibling dead", ours, others, "at least 5x sooner than torchrun", sooner >= 5)
 
 
+def nodes(space: Workspace, rounds: int) -> Iterator[Figure]:
+    """Each node has its own /run, so the news of the crash on node2 can travel only over ssh."""
+    space.add_run("nodes", hosts=["node2", "node1"], gpus=RANKS // 2, run_root="/run/bench", keep=1)
+    took = medians(rounds, {"ours": lambda: _lap(space, lambda: space.up("nodes")).crash})["ours"]
+    yield Figure("a crash to the last rank dead on another host", ms(took), "", "under 2 s", took < 2)
+
+
 def retry(space: Workspace, rounds: int) -> Iterator[Figure]:
     space.add_run("retry", retries=1, retry_delay=0)
 

@@ -167,3 +167,13 @@ def test_a_killed_driver(project, pair, ending):
         project.ok("wait")
         assert project.log(1) == "ready 1\nfinished\n"
     project.assert_nothing_left()
+
+
+def test_a_killed_supervisor_blames_no_rank_and_loses_no_line(project, bed, pair):
+    pair.start(shell='echo "ready 1"; while :; do echo more; sleep 0.001; done')
+    [job] = [event for event in project.events("job_started") if event["node"] == 1]
+    bed.host("node2").kill(job["process"]["pid"])
+    assert_failed(project, kind="signal", node=1, rank=None)
+    project.assert_nothing_left()
+    log = project.run_dir() / "rank1.log"
+    assert log.read_text() == bed.host("node2").path(log).read_text()
