@@ -235,3 +235,11 @@ def test_a_rank_whose_first_thread_ends_is_still_alive(project):
     project.write("rank.c", source)
     project.add_run("job", shell="cc -pthread -o rank rank.c; exec ./rank")
     assert project.ok("up", "job").stdout == "finished\n"
+
+
+def test_a_python_without_pidfd_sees_the_failure(project):
+    """conda builds its Python for kernels that have none."""
+    site = project.write("site/sitecustomize.py", "import os\nvars(os).pop('pidfd_open', None)\n")
+    add_ranks(project, "sleep 1000", "exit 7")
+    project.run("up", "job", env={"PYTHONPATH": str(site.parent)}).expect(1)
+    assert_failed(project, rank=1, exit_code=7)

@@ -185,7 +185,8 @@ class Direct(Transport):
                 if watcher:
                     watcher.follow(job)
                 elif job.process:
-                    with suppress(OSError):  # an older kernel has no pidfd, and the next poll sees the end
+                    # An older kernel has no pidfd, and nor has conda's Python. The next poll then sees the end.
+                    with suppress(OSError, AttributeError):
                         self._ends[job] = os.pidfd_open(job.process.pid)
             started(job)
 
