@@ -12,7 +12,10 @@ _MOST_LISTED = 40
 
 
 class Error(Exception):
-    """Bad usage, configuration or pre-flight. The message names the file or key, and the fix."""
+    """Bad usage, configuration or pre-flight. The message names the file or key, and the fix.
+
+    An error is reworded by making its class again, so a subclass takes only the message.
+    """
 
     code = BAD_INPUT
 

@@ -64,3 +64,20 @@ def test_up_without_slurm_says_so_and_makes_nothing(project):
     project.add_run("job", command="true", slurm={})
     assert "slurm:" in project.run("up", "job").expect(69).stderr
     assert project.run_dirs() == []
+
+
+@pytest.mark.parametrize(
+    ("option", "more"), [("-N{}", "nodes"), ("--gres=gpu:a100:{}", "gpus"), ("--gpus-per-node={}", "gpus")]
+)
+def test_an_option_may_not_ask_for_less_than_the_run_needs(project, option, more):
+    for count in (1, 2, 3):
+        project.add_run(f"job{count}", command="train", nodes=2, gpus=2, slurm={"options": [option.format(count)]})
+    assert f"asks for 1, and `{more}` is 2" in project.run("plan", "job1").expect(2).stderr
+    assert project.ok("plan", "job2", "--json").json()["warnings"] == []
+    assert "the rest will be idle" in project.ok("plan", "job3", "--json").json()["warnings"][0]
+
+
+def test_standalone_is_refused_on_several_nodes(project):
+    project.add_run("job", nodes=2, launcher="torchrun", launcher_args="--standalone", command="-m train", slurm={})
+    assert "launcher_args: --standalone is for one node" in project.run("plan", "job").expect(2).stderr
+    project.ok("plan", "job", "--set", "nodes=1")

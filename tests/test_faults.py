@@ -243,3 +243,23 @@ def test_a_python_without_pidfd_sees_the_failure(project):
     add_ranks(project, "sleep 1000", "exit 7")
     project.run("up", "job", env={"PYTHONPATH": str(site.parent)}).expect(1)
     assert_failed(project, rank=1, exit_code=7)
+
+
+def test_a_run_whose_directory_is_taken_away_stops(project):
+    add_patient_ranks(project)
+    up = project.start("up", "job")
+    wait_for_ranks(project)
+    (run,) = project.run_dirs()
+    moved = run.rename(project.dir / "elsewhere")  # not deleted, so that the test can still tell what is the run's
+    up.wait().expect(1)
+    project.assert_nothing_left()
+    assert (moved / ".containerrun/driver.log").read_text() == ""
+    assert not run.exists()
+
+
+def test_an_input_behind_the_latest_link_is_refused(project):
+    project.add_run("job", shell='cat "$CR_MODEL"; echo weights > "$CR_RUN_DIR/model"', params={"model": "/dev/null"})
+    project.ok("up", "job")
+    said = project.run("up", "job", "--set", "model=log_job_runs/latest/model").expect(2).stderr
+    (run,) = project.run_dirs()
+    assert f"goes through `latest`, which will point at the new run. Write log_job_runs/{run.name}/model" in said

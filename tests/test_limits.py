@@ -26,6 +26,16 @@ def test_a_limit(project, message):
     assert len(refused.stderr) < 3000
 
 
+def test_too_many_shards(project):
+    """With the limit lowered: two million files would take minutes to write."""
+    site = project.write("site/sitecustomize.py", "from containerrun import limits\nlimits.SHARDS = 2\n")
+    for number in range(3):
+        project.shard(f"train_{number}.bin", 10)
+    project.add_run("job", command="true", data={"train": "train_*.bin"})
+    said = project.run("plan", "job", env={"PYTHONPATH": str(site.parent)}).expect(2).stderr
+    assert "data.train: train_*.bin matches over 2 files. Narrow it" in said
+
+
 def test_an_endless_line_is_kept_whole_and_quoted_short(project):
     project.add_run("job", shell="head -c 3000000 /dev/zero | tr '\\0' x; exit 3")
     failed = project.run("up", "job").expect(1)

@@ -30,6 +30,7 @@ def test_a_silent_run_stalls_even_beside_a_file_from_the_future(project):
     project.add_run("job", shell='touch -d "next year" "$CR_RUN_DIR/x"; exec sleep 600', stall_timeout=0.5)
     project.run("up", "job").expect(1)
     assert project.status()["failure"]["kind"] == "stall"
+    assert "with changes:  start a new run" in project.ok("status").stdout
     project.assert_nothing_left()
 
 

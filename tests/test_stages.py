@@ -80,6 +80,17 @@ def test_a_failed_background_stage_ends_the_run(project):
     project.assert_nothing_left()
 
 
+def test_an_awaited_background_stage_is_the_one_that_is_shown(project):
+    stages = [stage("download", "await go; exit 3", background=True), stage("tok"), stage("train", wait_for="download")]
+    project.add_run("job", stages=stages)
+    up = project.start("up", "job")
+    wait_until(lambda: "waiting for stage download" in up.stderr)
+    assert project.status()["stage"] == "download"
+    project.write("go")
+    assert "stage:         download" in up.wait().expect(1).stderr
+    assert project.ok("ps", "-a").stdout.splitlines()[1].split()[3] == "download"
+
+
 def test_logs_follow_from_one_stage_into_the_next(project):
     project.add_run("job", stages=[stage("one", "await go"), stage("two"), stage("three", "await end")])
     project.ok("up", "job", "-d")

@@ -79,6 +79,9 @@ MISTAKES = {
     'command = "train $DATA"': "command: $DATA means something only to a shell",
     'command = "A=1 train"': "Move that to `env`",
     'command = "train \'a"': "command: a ' is never closed",
+    'command = "train \u2013lr 3"': "command: \u2013 is a long dash",
+    'command = """train \\\n#  --compile \\\n--epochs 3"""': 'line 4: in """, a comment that ends with a backslash',
+    'shell = """train # all of it \\\necho done"""': 'line 3: in """, a comment that ends with a backslash',
     'command = "x"\ngpus = "0"': "Write 0 for none, or [0] for the first",
     'command = "x"\nretries = 1.5': "retries: expected a whole number",
     'command = "x"\ncommand = "y"': "line 4: Cannot overwrite a value. It is set twice",
@@ -89,6 +92,15 @@ MISTAKES = {
 def test_a_mistake_is_named(project, line):
     project.config(f'[runs.job]\nruntime = "host"\n{line}\n')
     assert MISTAKES[line] in project.run("plan", "job").expect(2).stderr
+
+
+def test_comments_that_take_in_no_line_are_left_alone(project):
+    literal = "'''echo a \\\n# b \\\nc'''"
+    basic = '"""echo \'# d\' e#f \\\n# g\nh"""'
+    project.config(
+        f'[defaults] # """ \\\nruntime = "host"\n[runs.a]\ncommand = {literal}\n[runs.b]\ncommand = {basic}\n'
+    )
+    assert [project.ok("up", name).stdout for name in "ab"] == ["a c\n", "# d e#f h\n"]
 
 
 def test_crlf_reaches_neither_the_shell_nor_the_secrets(project):

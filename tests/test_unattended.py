@@ -89,6 +89,19 @@ def test_a_promoted_checkpoint_that_a_failed_run_overwrote_is_refused(project):
     assert "has been written again" in project.run("up", "job").expect(2).stderr
 
 
+def test_a_renamed_promoted_run_is_never_taken_for_a_first_night(project):
+    project.add_run("job", shell=TRAINER, checkpoint_glob="${run_dir}/ckpt_*")
+    project.write("loss", "2.0")
+    project.ok("up", "job")
+    (first,) = project.run_dirs()
+    renamed, link = first.rename(f"{first}_paper"), first.with_name("promoted")
+    assert f"points at {first.name}, which is gone" in project.run("up", "job", "--cron").expect(2).stderr
+    link.unlink()
+    link.symlink_to(renamed.name)
+    project.ok("up", "job")
+    assert (link / "ckpt_1").read_text() == f"from [{renamed}/ckpt_1]\n"
+
+
 def test_five_failed_nights_leave_the_promoted_model(project):
     project.add_run("job", shell=TRAINER, checkpoint_glob="${run_dir}/ckpt_*", keep=2, on_failure=TELL)
     project.write("loss", "2.0")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from shlex import join, quote
 
-from containerrun.errors import Error
+from containerrun.errors import Error, Findings
 from containerrun.plan.model import Plan
 
 # Only a long flag can be tied to its value, so that sbatch cannot read the value as another flag.
@@ -84,6 +84,24 @@ def _user_options(options: list[str]) -> dict[str, str | None]:
             raise Error(f"slurm.options: {flag} would not start one job that we can follow. Remove it.")
         parsed[flag] = found[2] if found[1] else found[4]
     return parsed
+
+
+def check_request(plan: Plan, findings: Findings) -> None:
+    """`options` win over ours, so they may ask Slurm for something other than the run will use."""
+    config = plan.config
+    assert config.slurm
+    options = _user_options(config.slurm.options)
+    for flag, pattern, key, needed in (
+        ("--nodes", r"(?:\d+-)?(\d+)", "nodes", config.nodes),
+        ("--gres", r"gpu(?::[^:,]+)?:(\d+)", "gpus", config.gpus),
+        ("--gpus-per-node", r"(?:[^:,]+:)?(\d+)", "gpus", config.gpus),
+    ):
+        if (found := re.fullmatch(pattern, options.get(flag) or "")) and isinstance(needed, int):
+            message = f"slurm.options: {flag}={found[0]} asks for {found[1]}, and `{key}` is {needed}"
+            if int(found[1]) < needed:
+                findings.add(f"{message}. Make them agree.")
+            elif int(found[1]) > needed:
+                findings.warn(f"{message}, so the rest will be idle.")
 
 
 def batch_script(plan: Plan, run_dir: str, log: str) -> str:

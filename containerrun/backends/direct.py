@@ -73,7 +73,7 @@ class Direct(Transport):
     def free_port(self) -> int:
         # Nodes that are started by hand cannot tell each other of a port.
         by_hand = self.plan.node_rank is not None and self.plan.config.nodes > 1
-        return 29500 if by_hand else self.nodes[self.plan.nodes[0]].machine.free_port()
+        return 29500 if by_hand else self.nodes[self.plan.nodes[0]].machine.free_ports(1)[0]
 
     def find_who_shares(self, run: RunDir, node: Node) -> None:
         if node.machine.host:

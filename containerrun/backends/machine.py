@@ -3,6 +3,7 @@
 import random
 import re
 from abc import ABC, abstractmethod
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 from containerrun.gpu.cards import Gpu
@@ -70,11 +71,11 @@ class Machine(ABC):
     def sockets(self) -> str:
         """The text of /proc/net/tcp and tcp6."""
 
-    def free_port(self, first_choice: int | None = None) -> int:
+    def free_ports(self, count: int, first_choice: int | None = None) -> list[int]:
         used = {int(port, 16) for port in re.findall(r"(?m)^ *\d+: \w+:(\w{4}) ", self.sockets())}
         start = random.SystemRandom().randrange(len(_PORTS)) if first_choice is None else first_choice
         ports = (_PORTS[(start + step) % len(_PORTS)] for step in range(len(_PORTS)))
-        return next((port for port in ports if port not in used), _PORTS[0])
+        return list(islice(chain((port for port in ports if port not in used), cycle(_PORTS)), count))
 
 
 def supervised_gpus(pid: int | str, command_line: str) -> dict[str, str]:

@@ -42,7 +42,8 @@ class Report(msgspec.Struct):
     gpus: list[Gpu] = []
     images: dict[str, Image] = {}
     master_addr: str = ""
-    port: int = 0
+    ports: list[int] = []
+    """One for the build and one for each stage, as stages may run at the same time."""
     error: str = ""
 
 
@@ -86,7 +87,7 @@ class SlurmSteps(Transport):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.hosts: list[str] = []
-        self._port = 0
+        self._ports: list[int] = []
         self._steps: dict[Job, subprocess.Popen[bytes]] = {}
         self._leases: dict[Job, tuple[int, float]] = {}
         self._looked_at = time.monotonic()
@@ -146,7 +147,7 @@ class SlurmSteps(Transport):
         reports = self._ask_nodes(run, attempt, count)
         _outlast_earlier_attempt(run, [folder for folder in earlier if not folder.gone.exists()])
         _check_images(run, reports)
-        self._port = reports[0].port
+        self._ports = reports[0].ports
         # On its own machine a name often resolves to loopback, so another node's answer is the better one.
         addresses = [report.master_addr for report in reversed(reports) if report.master_addr]
         address = next((one for one in addresses if not one.startswith("127.")), self.hosts[0])
@@ -162,7 +163,7 @@ class SlurmSteps(Transport):
         return LocalMachine()
 
     def free_port(self) -> int:
-        return self._port
+        return self._ports.pop(0)
 
     def start(self, jobs: list[Job], secrets: dict[str, str], started: Callable[[Job], None]) -> None:
         for job in jobs:

@@ -76,8 +76,8 @@ def prepare(run: RunDir, node: Node, master: str) -> Report:
     own_job = history.slurm_job == job
     gpus = _gpus_of_task(node, own_job=own_job)
     # A port is not taken until the trainer listens, so each job starts looking at its own place, far from the next's.
-    port = node.machine.free_port(int(job) * 37 if own_job else None)
-    return Report(node.rank, os.uname().nodename, gpus, node.images, address, port)
+    ports = node.machine.free_ports(len(run.plan.stages) + 1, int(job) * 37 if own_job else None)
+    return Report(node.rank, os.uname().nodename, gpus, node.images, address, ports)
 
 
 def run_job(run: RunDir, node: Node, job: Job) -> str:

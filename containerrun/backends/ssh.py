@@ -92,7 +92,7 @@ class SshMachine(Machine):
                 raise
             except Error as error:
                 problem = error
-        raise nvml.NoDriver(problem)
+        raise nvml.no_driver(problem)
 
     def gpu_users(self, gpus: list[Gpu]) -> dict[str, str]:
         users: dict[str, str] = {}

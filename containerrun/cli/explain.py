@@ -5,7 +5,7 @@ from shlex import join
 
 from containerrun.config.file import find_config
 from containerrun.plan.model import can_resume
-from containerrun.record import links
+from containerrun.record import hints, links
 from containerrun.record.diagnosis import node_name
 from containerrun.record.events import Event
 from containerrun.record.layout import BUILD, RunDir
@@ -46,16 +46,20 @@ def resume_command(run: RunDir, checkpoint: str = "") -> str:
     return join(words)
 
 
-def _to_continue(status: Status) -> str | None:
-    run, checkpoint = status.run, status.history.checkpoint
-    if status.is_live or status.state == "succeeded" or (status.failure and status.failure.kind == "nan"):
-        return None
-    latest = links.linked(run.path.parent, links.LATEST, run.plan.identity)
-    if not latest or latest.id == run.id:
-        return resume_command(run)
-    # --resume would continue the later run.
+def _ways_on(status: Status) -> list[tuple[str, str | None]]:
+    run, checkpoint, failure = status.run, status.history.checkpoint, status.failure
+    if status.is_live or status.state == "succeeded" or (failure and failure.kind == "nan"):
+        return []
     can_load = checkpoint and can_resume(run.plan.stage(checkpoint["stage"]))
-    return resume_command(run, checkpoint["path"]) if checkpoint and can_load else None
+    new_run = resume_command(run, checkpoint["path"]) if checkpoint and can_load else None
+    latest = links.linked(run.path.parent, links.LATEST, run.plan.identity)
+    if latest and latest.id != run.id:
+        return [("to continue", new_run)]  # --resume would continue the later run
+    hit_a_limit = failure and (
+        failure.kind in ("stall", "timeout") or failure.cause in (hints.GPU_MEMORY, hints.HOST_MEMORY)
+    )
+    changed = new_run or "start a new run, since --resume keeps the settings"
+    return [("to continue", resume_command(run)), ("with changes", changed if hit_a_limit else None)]
 
 
 def last_gpu_sample(run: RunDir, node: int) -> list[str]:
@@ -109,7 +113,7 @@ def explain(status: Status) -> str:
     run, history, failure = status.run, status.history, status.failure
     headline = f"{run.label} {'is ' if status.is_live or status.state == 'lost' else ''}{status.state}"
     headline += f" {'for' if status.is_live else 'after'} {duration(status.elapsed_seconds)}"
-    rows = [("reason", status.reason), ("stage", history.stage if run.plan.pipeline else None)]
+    rows = [("reason", status.reason), ("stage", status.stage if run.plan.pipeline else None)]
     rows += [
         (
             "unreachable",
@@ -130,7 +134,7 @@ def explain(status: Status) -> str:
         rows += [("" if number else "last sample", line) for number, line in enumerate(sample)]
     rows += [("warning", event["message"]) for event in history.of_kind("warning")[-3:]]
     rows += [("hook", hook_problem(status)), ("run directory", str(run.path))]
-    rows.append(("to continue", _to_continue(status)))
+    rows += _ways_on(status)
     lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]
     if failure:
         lines += ["", failure.message + "."]

@@ -68,10 +68,9 @@ class Frame:
     def __init__(self, status: Status, width: int, height: int) -> None:
         self._status, self._run, self._history = status, status.run, status.history
         self._width, self._height = width, height
-        failure, history = status.failure, status.history
+        failure = status.failure
         building = status.state == "building" or (failure and failure.kind == "build")
-        self._stage = BUILD if building else None if status.state == "queued" else history.stage
-        self._stage = (failure and failure.stage) or self._stage
+        self._stage = BUILD if building else None if status.state == "queued" else status.stage
         progress = status.progress or {}
         self._progress = progress if progress.get("stage") == self._stage else {}
 

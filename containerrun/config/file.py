@@ -82,10 +82,25 @@ _CAUSES = (
 )
 
 
+_STRING_OR_COMMENT = r'''#[^\n]*|"""((?:\\.|[^\\])*?)"{3,5}|\'{3}.*?\'{3,5}|"(?:\\.|[^"\\])*"|'[^']*\''''
+_JOINED_COMMENT = r"""(?m)^(?:[^#'"\n]*[ \t])?#(?:[^\\\n]|\\[^\n])*\\[ \t]*$"""
+
+
+def _check_comments(path: Path, text: str) -> None:
+    """A shell ends a comment with its line. TOML first joins the lines, so the comment would swallow the next."""
+    for string in re.finditer(_STRING_OR_COMMENT, text, re.DOTALL) if "\\" in text else ():
+        if comment := re.search(_JOINED_COMMENT, string[1] or ""):
+            line = text.count("\n", 0, string.start(1) + comment.start()) + 1
+            raise Error(
+                f'{path}, line {line}: in """, a comment that ends with a backslash would take in the next line. '
+                f"Remove the backslash, or use '''.\n    {comment[0].strip()[:200]}"
+            )
+
+
 def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
-        return parse_toml(text)
+        parsed = parse_toml(text)
     except ValueError as error:
         if not (place := re.search(r" \(at line (\d+), column \d+\)", str(error))):
             raise Error(f"{path}: {error}.") from None
@@ -93,3 +108,5 @@ def read_config(path: Path) -> dict[str, Any]:
         cause = next((cause for pattern, cause in _CAUSES if re.search(pattern, line)), "")
         cause = "It is set twice: remove one." if re.search("overwrite|twice", what) else cause
         raise Error(f"{path}, line {place[1]}: {what}. {cause}".strip() + f"\n    {line[:200]}") from None
+    _check_comments(path, text)
+    return parsed

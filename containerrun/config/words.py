@@ -12,6 +12,7 @@ _TOKEN = re.compile(
 _SHELL_EXPANSION = re.compile(r"\$(?:\w+|[(@*?])|`")
 _SHELL_OPERATOR = re.compile(r"[|&;<>]+")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+_LONG_DASHES = "\u2013\u2014\u2212"
 _LIFTED = re.compile("\0(\\d+)\0")
 
 
@@ -60,6 +61,8 @@ def split_words(command: str) -> list[str]:
         if kind == "bare" and between and text == "#":
             position += len(line[position:].partition("\n")[0])
             continue
+        if kind == "bare" and between and text in _LONG_DASHES and line[position : position + 1].isalpha():
+            raise Error(f"{text} is a long dash, as word processors write one. Type - or --, or put it in quotes.")
         if kind == "bare" and between and line.startswith("~/", token.start()):
             text = f"\0{len(lifted)}\0"
             lifted.append("env.HOME")

@@ -10,6 +10,7 @@ from containerrun.backends import slurm
 from containerrun.driver.control import Control
 from containerrun.driver.running import Running
 from containerrun.errors import Error, Unreachable
+from containerrun.plan.model import can_resume, launcher_of
 from containerrun.record import events, hints
 from containerrun.record.diagnosis import because
 from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
@@ -58,7 +59,7 @@ class Allocation:
         self._signal, _, self._lead = settings.signal.partition("@")
         self._first_event = len(read_history(run).events)
         self._signal_at = self._stop_at = math.inf
-        self._signalled = False
+        self._signal_is_past = self._signalled = False
         self._read_limit()
 
     def _describe(self) -> dict[str, str]:
@@ -79,15 +80,25 @@ class Allocation:
         self._stop_at = end - to_stop
 
     def must_stop(self, stages: list[Running]) -> bool:
-        if not self._signalled and time.monotonic() >= min(self._signal_at, self._stop_at):
+        if not self._signal_is_past and time.monotonic() >= min(self._signal_at, self._stop_at):
             self._read_limit()  # it may have been extended
             if time.monotonic() >= self._signal_at - 2:
-                self._signalled = True
-                events.append(self._run, "note", message=f"near the time limit: sending SIG{self._signal} to the ranks")
-                for one in stages:
-                    if not one.stage.background:
-                        write_whole(one.jobs[0].folder.signal, self._signal + "\n")
+                self._signal_is_past = True
+                for one in filter(self._trains, stages):
+                    self._send_signal(one)
         return time.monotonic() >= self._stop_at
+
+    def _trains(self, one: Running) -> bool:
+        """A chore has nothing to save, and would die of the signal though it might have finished in time."""
+        stage = one.stage
+        return not stage.background and (
+            stage == self._run.plan.main_stage or launcher_of(stage).starts_ranks or can_resume(stage)
+        )
+
+    def _send_signal(self, one: Running) -> None:
+        self._signalled = True
+        events.append(self._run, "note", message=f"near the time limit: sending SIG{self._signal} to the ranks")
+        write_whole(one.jobs[0].folder.signal, self._signal + "\n")
 
     def was_cut_short(self, one: Running) -> bool:
         """Ranks that exit 0 after our signal have saved and left, unless they had reached their last step."""
@@ -96,7 +107,11 @@ class Allocation:
         return any(journal.signalled for journal in one.journals.values()) and not finished
 
     def time_is_up(self, stage: str | None) -> Failure:
-        return because(Failure("timeout", f"Slurm job {self._job} neared its time limit", stage), hints.TIME_LIMIT)
+        message = f"Slurm job {self._job} neared its time limit"
+        message += f", and the ranks ended after SIG{self._signal} with no last step in their log" * self._signalled
+        failure = because(Failure("timeout", message, stage), hints.TIME_LIMIT)
+        stuck = "A job requeues itself only after a new checkpoint or stage. Raise slurm.time, or save more often."
+        return failure._replace(hint=stuck) if self._requeue_at_limit else failure
 
     def explain(self, outcome: Outcome, control: Control, stage: str | None) -> Outcome:
         """The outcome, unless it is only what Slurm's ending of the job looks like from inside."""

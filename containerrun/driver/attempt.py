@@ -96,11 +96,11 @@ class Attempt:
         for stage in plan.stages:
             if stage.name not in finished:
                 self._stage = stage.name
-                self._wait_for(stage.wait_for)
+                self._wait_for_background(stage.wait_for)
                 self._get_data(stage)
                 self._start(stage)
                 self._wait_for([] if stage.background else [stage.name])
-        self._wait_for([stage.name for stage in plan.stages])
+        self._wait_for_background([stage.name for stage in plan.stages])
 
     def _patiently(self, nodes: list[int], action: Callable[[], T]) -> T:
         return patiently(self._transport, self._supervision, nodes, action)
@@ -115,6 +115,11 @@ class Attempt:
             return not any(one.name in names for one in self._supervision.running)
 
         self._supervision.until(have_ended)
+
+    def _wait_for_background(self, names: list[str]) -> None:
+        if awaited := [one.name for one in self._supervision.running if one.name in names]:
+            events.append(self._run, "note", message=f"waiting for stage {', '.join(awaited)}")
+        self._wait_for(names)
 
     def _count_workers(self) -> None:
         """A launcher that is set up wrongly starts one worker, which trains alone and exits 0."""
@@ -202,7 +207,7 @@ class Attempt:
         if not (data and data.after and self._plan.train_tokens is None):
             return
         if self._uses_data(stage):
-            self._wait_for([data.after])
+            self._wait_for_background([data.after])
         if data.after in read_history(self._run).finished:
             self._read_data(data)
 

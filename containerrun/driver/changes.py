@@ -60,8 +60,8 @@ def check_resumable(
     plan, config = run.plan, run.plan.config
     if changed := fingerprint.changed_settings(plan.settings, fingerprint.settings(now)):
         findings.add(
-            f"--resume: the settings are not those of {run.label}. Restore them, or start a new run with "
-            "--from-checkpoint:" + "".join(f"\n  {change}" for change in changed)
+            f"--resume: the settings are not those of {run.label}. Restore them, or start a new run, "
+            "which can take --from-checkpoint:" + "".join(f"\n  {change}" for change in changed)
         )
     stored = parse_shard_table(text_of(run.shards))
     if config.data and stored:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from containerrun.backends import slurm
 from containerrun.backends.apptainer import missing_file
-from containerrun.backends.batch_script import batch_script
+from containerrun.backends.batch_script import batch_script, check_request
 from containerrun.backends.direct import Direct, machine_for
 from containerrun.backends.local import LocalMachine
 from containerrun.backends.node import gpu_candidates
@@ -19,10 +19,12 @@ from containerrun.driver.promotion import previous_checkpoint
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
+from containerrun.plan.bind import view_of
 from containerrun.plan.draft import Draft
 from containerrun.plan.make import Planned, check_text, make_plan
 from containerrun.plan.model import Plan, Request, launcher_of
 from containerrun.plan.shards import Progress, Scan
+from containerrun.record import links
 from containerrun.record.create import example_run_dir
 
 
@@ -86,6 +88,7 @@ def _check_slurm(plan: Plan, findings: Findings, *, lenient: bool) -> None:
             if in_allocation():
                 _check_allocation(plan)
             else:
+                check_request(plan, findings)
                 _check_submission(script, findings)
         except Unreachable as error:
             if not lenient:
@@ -106,11 +109,28 @@ def check_site(plan: Plan, gpus: Wanted, scans: dict[str, Scan], findings: Findi
     return transport
 
 
+def _check_latest_is_not_read(plan: Plan, findings: Findings) -> None:
+    """By the time that a rank opens such a path, the link leads to its own, empty directory."""
+    link = str(links.usual(plan.config.run_root, links.LATEST, plan.identity))
+    view = view_of(plan.config, plan.main_stage.runtime)
+    for key, value in plan.settings.items():
+        for word in (word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str)):
+            path = view.meant(word.partition("=")[2] if word.startswith("--") else word)
+            if key != "requires" and path.startswith(link + "/") and os.path.exists(path):
+                findings.add(
+                    f"{key}: {word} goes through `latest`, which will point at the new run. "
+                    f"Write {os.path.relpath(os.path.realpath(path), os.path.realpath(plan.config.workspace))}, "
+                    "or use ${previous_checkpoint}."
+                )
+                return
+
+
 def check(draft: Draft, plan: Plan, progress: Progress, *, lenient: bool = False) -> Checked:
     """Problems go to the draft's findings."""
     findings, example = draft.findings, example_run_dir(plan)
     plan = replace(plan, previous_checkpoint=previous_checkpoint(plan))
     planned = make_plan(draft, plan, example.facts(10, plan.main_stage.name), progress)
+    _check_latest_is_not_read(planned.plan, findings)
     if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint):
         with findings.collect("--from-checkpoint: "):
             world_size = plan.config.nodes * stage.ranks_per_node

@@ -16,6 +16,9 @@ HEARTBEAT_SECONDS = 5
 class Control:
     def __init__(self, run: RunDir) -> None:
         self._stop_request, self._heartbeat = run.stop_request, run.heartbeat
+        self._plan_file = run.plan_file
+        self.directory_is_gone = False
+        """The run was deleted or renamed, so nobody could find it to stop it."""
         self.terminated = False
         """Whether SIGTERM has come: from a user, from systemd, or from Slurm."""
         self._wake, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -30,16 +33,27 @@ class Control:
     def _on_terminate(self, *_: object) -> None:
         self.terminated = True
 
+    def _is_missing(self) -> bool:
+        try:
+            self._plan_file.stat()
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
+
     def _beat(self) -> None:
         """For readers on other hosts, which cannot see this process."""
+        was_missing = False
         while True:
             with suppress(OSError):
                 self._heartbeat.touch()
+            # Twice running, and by no other error, so that a file server's hiccup ends no run.
+            self.directory_is_gone = (is_missing := self._is_missing()) and was_missing
+            was_missing = is_missing
             time.sleep(HEARTBEAT_SECONDS)
 
     @property
     def stop_requested(self) -> bool:
-        return os.path.exists(self._stop_request)
+        return self.directory_is_gone or os.path.exists(self._stop_request)
 
     @property
     def should_stop(self) -> bool:

@@ -79,6 +79,8 @@ def drive(
         started()
         outcome = _attempts(run, transport, control, allocation, secrets)
     except Exception as error:
+        if control.directory_is_gone:
+            return
         with suppress(OSError):
             traceback.print_exc()
         message = (
@@ -89,5 +91,5 @@ def drive(
         outcome = Outcome("failed", with_hint(Failure("start", message)))
     finally:
         transport.close(run)
-    if outcome:
+    if outcome and run.plan_file.exists():
         closing.close(run, outcome, secrets)

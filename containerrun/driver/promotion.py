@@ -20,14 +20,20 @@ def _promoted(plan: Plan) -> RunDir | None:
 
 def previous_checkpoint(plan: Plan) -> str:
     promoted = _promoted(plan)
+    broken = None if promoted else links.broken(plan.config.run_root, links.PROMOTED, plan.identity)
+    if broken and plan.uses_previous_checkpoint:
+        raise Error(
+            f"previous_checkpoint: {broken} points at {os.readlink(broken)}, which is gone or cannot be read. "
+            "Point it at the run's new name with `ln -sfn`, or remove it to start afresh."
+        )
     checkpoint = promoted and read_history(promoted).checkpoint
     if not (promoted and checkpoint):
         return ""
     path: str = checkpoint["path"]
-    # The run directory may have been moved since.
-    _, found, rest = path.rpartition(f"/{promoted.id}/")
-    if found and (promoted.path / rest).exists():
-        return str(promoted.path / rest)
+    # The run directory may have been moved or renamed since.
+    inside = re.fullmatch(rf".*/{re.escape(promoted.id[:15])}[^/]*/(.+)", path, re.DOTALL)
+    if inside and (promoted.path / inside[1]).exists():
+        return str(promoted.path / inside[1])
     if plan.uses_previous_checkpoint and not plan.config.hosts:  # other hosts are asked for it later
         _check_intact(promoted, path, checkpoint["modified"])
     return path

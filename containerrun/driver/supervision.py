@@ -105,7 +105,7 @@ class Supervision:
         limits += [(one.stage.timeout, one.started_at, f"stage {one.name}", one.name) for one in stages]
         for limit, since, what, stage in limits:
             if limit and now - since > limit:
-                hint = "Start a new run from its checkpoint with a longer `timeout`, or resume for as long again."
+                hint = "Raise `timeout`, or resume for as long again."
                 raise failed(Failure("timeout", f"{what} took over its timeout of {duration(limit)}", stage, hint=hint))
         if self._allocation and self._allocation.must_stop(stages):
             raise failed(self._allocation.time_is_up(self._stage_name))

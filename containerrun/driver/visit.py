@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 Say = Callable[[str], None]
 _ANY_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+_THROUGH_SLURM = "CONTAINERRUN_THROUGH_SLURM"
 # What stops `up`, but not a look around.
 _HARMLESS = ("data", "nodes:")
 
@@ -160,11 +161,12 @@ def _live_stage(status: Status, node: int) -> str:
 
 
 def _through_slurm(status: Status, node: int, host: str, command: tuple[str, ...]) -> int:
-    argv = ["srun", f"--jobid={status.history.slurm_job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
+    job = status.history.of_kind("allocation")[-1]["job"]
+    argv = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
     argv += ["--job-name=exec", "--export=ALL", "--quiet", "--cpu-bind=none", "--mpi=none", "--chdir=/"]
     argv += ["--pty"] * has_terminal()
     words = ["exec", str(status.run.path), "--node", str(node), "--", *command]
-    return run_here([*argv, sys.executable, "-m", "containerrun", *words], {})
+    return run_here([*argv, sys.executable, "-m", "containerrun", *words], {_THROUGH_SLURM: "1"})
 
 
 def enter(status: Status, node_rank: int | None, command: tuple[str, ...], warn: Say) -> int:
@@ -176,8 +178,9 @@ def enter(status: Status, node_rank: int | None, command: tuple[str, ...], warn:
     stage = plan.main_stage if name == BUILD else plan.stage(name)
     site = [event for event in history.of_kind("gpus") if event["node"] == number][-1]
     node = Node(plan, number, machine_for(plan.config, number, plan.node_rank is not None, plan.uid))
+    came_through_slurm = os.environ.pop(_THROUGH_SLURM, "")
     if not node.machine.host and site["host"] != this_host():
-        if history.slurm_job and os.environ.get("SLURM_JOB_ID") != history.slurm_job:
+        if plan.config.slurm and not came_through_slurm:
             return _through_slurm(status, number, site["host"], command)
         raise Error(f"{run.label} runs on {site['host']}. Run this command there.")
     held = [Gpu(index, uuid, "", "") for index, uuid in zip(site["indexes"], site["uuids"], strict=True)]

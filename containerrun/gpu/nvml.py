@@ -13,11 +13,14 @@ _MIB = 1 << 20
 
 
 class NoDriver(Error):
-    def __init__(self, detail: object) -> None:
-        super().__init__(
-            f"gpus: cannot reach the NVIDIA driver ({detail}). Install or reload it until nvidia-smi works, "
-            "or run without GPUs: --set gpus=0."
-        )
+    pass
+
+
+def no_driver(detail: object) -> NoDriver:
+    return NoDriver(
+        f"gpus: cannot reach the NVIDIA driver ({detail}). Install or reload it until nvidia-smi works, "
+        "or run without GPUs: --set gpus=0."
+    )
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def _library() -> Iterator[Any]:
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        raise NoDriver(error) from None
+        raise no_driver(error) from None
 
 
 def _first(nvml: Any, *readers: Callable[[], Any]) -> Any:

@@ -75,6 +75,9 @@ class Launcher:
         """A program that starts the node's ranks for us, less the worker's own words; or nothing."""
         return []
 
+    def args_problem(self, launcher_args: list[str], nodes: int) -> str | None:
+        return None
+
     def check(self, argv: list[str], inputs: Inputs) -> None:
         """Add what would go wrong with rank 0's final argv to the findings."""
 

@@ -43,6 +43,11 @@ class Torchrun(Launcher):
             ours["rdzv_endpoint"] = f"{topology.master_addr}:{topology.master_port}"
         return ["torchrun", *_combined(ours, launcher_args), "--no_python"]
 
+    def args_problem(self, launcher_args: list[str], nodes: int) -> str | None:
+        if nodes > 1 and "standalone" in _named(launcher_args):
+            return "--standalone is for one node, and several would wait for each other for ever. Remove it."
+        return None
+
     def check(self, argv: list[str], inputs: Inputs) -> None:
         if argv[:2] != ["python", "-u"]:
             return

@@ -9,7 +9,7 @@ from containerrun.config.placeholders import Scope
 from containerrun.config.schema import Stage
 from containerrun.errors import Findings
 from containerrun.plan.bind import variable_name
-from containerrun.plan.model import Plan, can_resume
+from containerrun.plan.model import Plan, can_resume, launcher_of
 from containerrun.plan.paths import parse_mount
 from containerrun.text import suggestion
 
@@ -54,6 +54,8 @@ def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[s
         yield f"command: it starts by setting {stage.command[0].partition('=')[0]}. Move that to `env`, or use `shell`."
     if stage.shell and stage.launcher == "llmc":
         yield "shell: the llmc launcher reads the flags, so it needs `command`. Other lines go in `prelude`."
+    if problem := launcher_of(stage).args_problem(stage.launcher_args, plan.config.nodes):
+        yield f"launcher_args: {problem}"
     if stage.launcher_args and stage.launcher not in ("torchrun", "accelerate"):
         yield f"launcher_args: the {stage.launcher} launcher takes none. Move the words to `command`."
     if "CUDA_VISIBLE_DEVICES" in stage.env:

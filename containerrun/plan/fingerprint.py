@@ -64,9 +64,8 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> list[str]
     changed = [key for key in {**before, **after} if before.get(key) != after.get(key)]
     # A variable's effect is the clearer thing to name, where it has one.
     changed = [key for key in changed if not key.startswith("$")] or changed
-    return [
-        f"{key}: {shown(before.get(key))} -> {shown(after.get(key))}".removesuffix(": ... -> ...") for key in changed
-    ]
+    lines = (f"{key}: {shown(before.get(key))} -> {shown(after.get(key))}" for key in changed)
+    return [line.replace(": ... -> ...", ": changed") for line in lines]
 
 
 def hash_files(root: str, paths: Iterable[str]) -> str:

@@ -121,7 +121,7 @@ SIGNATURES = [
     Signature(
         "not-found",
         r"failed to (run command|execute) .{0,300}No such file|: (command )?not found$|can't execute",
-        "A program was not found. Check its name, and that the image or the prelude puts it on the PATH.",
+        "A program was not found. Check its name, that it is on the PATH, and that a script has no Windows line ends.",
     ),
 ]
 

@@ -18,10 +18,14 @@ def identity_of(run: RunDir) -> Identity | None:
         return None
 
 
+def usual(root: str | Path, kind: str, identity: Identity) -> Path:
+    return Path(root, f"{kind}.{identity.tag}" if identity.tag else kind)
+
+
 def _names(root: Path, kind: str, identity: Identity) -> tuple[Path, Path]:
     """The usual link, and the one for an identity that shares its run_root with the usual link's owner."""
-    usual = f"{kind}.{identity.tag}" if identity.tag else kind
-    return root / usual, root / f"{usual}@{identity.name}-{identity.key[:6]}"
+    link = usual(root, kind, identity)
+    return link, root / f"{link.name}@{identity.name}-{identity.key[:6]}"
 
 
 def _target(link: Path) -> RunDir | None:
@@ -31,6 +35,12 @@ def _target(link: Path) -> RunDir | None:
 def linked(root: str | Path, kind: str, identity: Identity) -> RunDir | None:
     targets = map(_target, _names(Path(root), kind, identity))
     return next((run for run in targets if run and identity_of(run) == identity), None)
+
+
+def broken(root: str | Path, kind: str, identity: Identity) -> Path | None:
+    """A link that may be the identity's, and that leads to no run that we can read."""
+    links = _names(Path(root), kind, identity)
+    return next((link for link in links if (run := _target(link)) and not identity_of(run)), None)
 
 
 def is_promoted(run: RunDir) -> bool:

@@ -46,6 +46,14 @@ class Status:
         return self.outcome.failure
 
     @property
+    def stage(self) -> str | None:
+        """The one that failed, or else the last to start, unless that is over and a background one is awaited."""
+        history = self.history
+        awaited = [name for name in history.stages if name in history.active - {BUILD}] if self.is_live else []
+        current = awaited[-1] if awaited and history.stage not in awaited else history.stage
+        return (self.failure and self.failure.stage) or current
+
+    @property
     def is_live(self) -> bool:
         return self.state in LIVE_STATES
 
@@ -101,7 +109,7 @@ class Status:
             "tag": run.plan.tag,
             "id": run.id,
             "run_dir": str(run.path),
-            "stage": (self.failure and self.failure.stage) or history.stage,
+            "stage": self.stage,
             "attempt": max(1, history.attempt),
             "state": self.state,
             "reason": self.reason,

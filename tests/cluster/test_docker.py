@@ -164,7 +164,10 @@ def test_docker_is_forbidden(project):
 @pytest.mark.on("login")
 def test_no_driver(project):
     project.add_run("job", runtime="host", gpus=1, command="true")
-    assert_refused(project, project.run("up", "job").expect(2), "cannot reach the NVIDIA driver", "nvidia-smi")
+    refused = project.run("up", "job").expect(2)
+    assert_refused(project, refused, "cannot reach the NVIDIA driver", "nvidia-smi")
+    for said in (refused.stderr, project.ok("plan", "job").stdout):
+        assert said.count("cannot reach the NVIDIA driver") == 1
 
 
 def test_no_such_gpu(project):

@@ -131,3 +131,37 @@ def test_a_dockerfile_is_built_once_and_other_images_must_agree(project, bed):
     bed.docker("node2").images.get("testbed/busybox").tag("differs")
     project.add_run("other", hosts=HOSTS, runtime="docker", image="differs", command="true")
     assert "differs between node1 and node2" in project.run("up", "other").expect(2).stderr
+
+
+def test_another_commit_on_a_host_is_a_warning(project, bed):
+    git = "git -c user.name=test -c user.email=test@localhost commit -q --allow-empty -m"
+    project.add_run("job", hosts=HOSTS, command="true")
+    project.spawn("sh", "-c", f"git init -q && {git} old").wait().expect(0)
+    bed.make_private("node2", project.dir)
+    project.spawn("sh", "-c", f"{git} new").wait().expect(0)
+    said = project.ok("up", "job").stderr
+    assert "warning: on node2: the workspace is at commit" in said and "on node1" not in said
+
+
+def test_containers_get_the_hosts_network_and_infiniband_where_there_is_one(project, bed):
+    """node2 gets a /dev of its own, in which a null device stands in for the adapter."""
+    node, own = bed.host("node2"), project.root / "dev"
+    own.mkdir()
+    script = f"""
+        mount -t tmpfs dev {own}; cp -ax /dev/. {own}; mount --rbind /dev/pts {own}/pts
+        mkdir {own}/infiniband; mknod {own}/infiniband/uverbs0 c 1 3; mount --move {own} /dev
+    """
+    node.output("sh", "-ec", script)
+    try:
+        show = (
+            "ls /dev/infiniband 2>/dev/null || echo none; ip -o -4 address show eth0 | grep -o '10[.0-9]*' | head -n1"
+        )
+        project.add_run("job", hosts=HOSTS, runtime="docker", image="testbed/busybox", shell=f"{show}; {HOLD}")
+        project.ok("up", "job", "-d")
+        for rank, wanted in enumerate(["none\n10.77.0.11\nready", "uverbs0\n10.77.0.12\nready"]):
+            project.wait_for_log(wanted, rank)
+        (container,) = bed.docker("node2").containers.list()
+        assert container.attrs["HostConfig"]["CapAdd"] == ["IPC_LOCK"]
+        project.ok("down")
+    finally:
+        node.output("umount", "--lazy", "/dev")

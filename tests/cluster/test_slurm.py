@@ -288,6 +288,7 @@ def test_runs_share_an_existing_allocation(project, bed):
     a, b = (project.log(3, run_dir).split() for run_dir in project.run_dirs())
     assert a[0] == b[0] == env["SLURM_JOB_ID"] == slurm(project, "squeue", "-h", "-o", "%i")
     assert sorted(f"{a[1]},{b[1]}".split(",")) == uuids(bed, "node2")[:4]
+    assert project.ok("exec", "job:a", "--node", 1, "--", "uname", "-n", env=env).stdout == "node2\n"
     assert "leaves 0" in project.run("up", "job", env=env).expect(1).stderr
 
     project.ok("down", "job:a")
@@ -296,3 +297,10 @@ def test_runs_share_an_existing_allocation(project, bed):
     project.run("wait", "job:b").expect(130)
     wait_for_job(project, a[0], "CANCELLED")
     assert "not running" in project.run("up", "job", env=env).expect(2).stderr
+
+
+def test_stages_that_run_at_once_have_a_port_each(project):
+    stages = [{"name": "aside", "background": True}, {"name": "train"}]
+    project.add_run("job", shell='echo "$MASTER_PORT"', stages=stages, slurm={})
+    project.ok("up", "job")
+    assert int(project.log(stage="aside")) != int(project.log(stage="train"))

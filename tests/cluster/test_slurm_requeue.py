@@ -126,8 +126,16 @@ def test_time_limits(project, bed):
     for name in ("stuck", "plain"):
         project.run("wait", name).expect(1)
         assert (project.status(name)["failure"]["kind"], project.status(name)["attempt"]) == ("timeout", 1)
+    assert "only after a new checkpoint" in project.status("stuck")["failure"]["hint"]
     wait_for_job(project, jobs["plain"], "TIMEOUT")
     project.assert_nothing_left()
+
+
+def test_the_signal_spares_a_chore(project):
+    chore = {"name": "tokenize", "shell": "sleep 12"}  # past the signal, which comes 6 s into the job
+    stages = [chore, {"name": "train", "launcher": "per-rank", "shell": "echo trained"}]
+    project.add_run("job", stages=stages, slurm={"time": 1, "signal": "USR2@54s"})
+    assert project.ok("up", "job").stdout == "trained\n"
 
 
 def test_a_container_never_runs_beside_its_next_attempt(project, bed):
