@@ -73,3 +73,15 @@ def test_a_missing_program_is_named(project):
     failed = project.run("up", "job").expect(1)
     assert "no-such-program" in failed.stderr
     assert project.status()["failure"]["exit_code"] == 127
+
+
+def test_a_wrapper_that_dies_before_it_starts_its_rank_ends_the_run(project):
+    """No signal can be aimed so well, so a copy of the run's own supervisor has rank 1's wrapper leave early."""
+    site = """
+        from containerrun.backends.job import SCRIPTS
+        SCRIPTS["supervise.sh"] = SCRIPTS["supervise.sh"].replace("cr_rank() {", 'cr_rank() { [ "$1" = 0 ] || exit')
+    """
+    env = {"PYTHONPATH": str(project.write("site/sitecustomize.py", site).parent)}
+    project.add_run("job", ranks_per_node=2, command="sleep 1000")
+    assert "rank 1 ended unseen" in project.run("up", "job", env=env).expect(1).stderr
+    project.assert_nothing_left()

@@ -147,6 +147,13 @@ cr_stop() {
     cr_helper cr_time_grace
 }
 
+# Until a rank has started, its wrapper is the process to watch.
+cr_has_started() {
+    case $cr_starting in *" $1:"*) ;; *) return ;; esac
+    cr_rest=${cr_starting#*" $1:"}
+    cr_starting=${cr_starting%%" $1:"*}${cr_rest#"${cr_rest%% *}"}
+}
+
 cr_on_exit() {
     cr_others=
     for cr_entry in $cr_running; do
@@ -190,21 +197,21 @@ cr_on_tick() {
         [ "$cr_unrenewed" -lt "$cr_lease" ] || cr_stop lease
         [ "$cr_unrenewed" -lt "$((2 * cr_lease))" ] || cr_tell kill
     fi
-    # A wrapper that was killed reports nothing. Two ticks apart, so that a report on its way is not overtaken.
+    # A wrapper that was killed reports nothing. Two ticks and the FIFO let a report on its way come first.
     cr_missing_before=$cr_missing cr_missing=
-    for cr_entry in $cr_running; do
+    for cr_entry in $cr_running $cr_starting; do
         if ! cr_lives "${cr_entry#*:}"; then
             cr_missing="$cr_missing $cr_entry "
-            case $cr_missing_before in *" $cr_entry "*) cr_on_exit "${cr_entry%:*}" unknown ;; esac
+            case $cr_missing_before in *" $cr_entry "*) cr_tell gone "$cr_entry" ;; esac
         fi
     done
-    if [ -z "$cr_running" ] && [ "$((cr_idle += 1))" -ge 5 ]; then cr_meta='' cr_starting=0; fi
+    if [ -z "$cr_running" ] && [ "$((cr_idle += 1))" -ge 5 ]; then cr_meta=; fi
 }
 
 cr_loop() {
     read -r cr_loop_pid _ </proc/self/stat
-    cr_running='' cr_ended='' cr_helpers='' cr_stopping='' cr_signalled='' cr_missing=''
-    cr_starting=0 cr_idle=0 cr_unrenewed=0
+    cr_starting='' cr_running='' cr_ended='' cr_helpers='' cr_stopping='' cr_signalled='' cr_missing=''
+    cr_idle=0 cr_unrenewed=0
     cr_find_oom_files
     cr_count_oom_kills
     cr_oom_kills_before=$cr_oom_kills
@@ -214,22 +221,32 @@ cr_loop() {
     fi
     for cr_one in ${cr_launcher:+launcher} $cr_ranks; do
         cr_rank "$cr_one" "${cr_log:-$cr_logs/rank$cr_one.log}" &
-        cr_starting=$((cr_starting + 1))
+        cr_starting="$cr_starting $cr_one:$!"
     done
     [ -z "$cr_meta" ] || cr_helper cr_write_meta
     [ -z "$cr_lease" ] || true >"$cr_job/lease.seen"
     cr_helper cr_tick
 
-    while [ "$cr_starting" != 0 ] || [ -n "$cr_running$cr_meta" ]; do
+    while [ -n "$cr_starting$cr_running$cr_meta" ]; do
         read -r cr_what cr_who cr_how <&3 || continue
         case $cr_what in
             start)
                 cr_running="$cr_running $cr_who:$cr_how"
                 cr_note start "$cr_who" "$cr_how"
                 [ -z "$cr_stopping" ] || cr_signal TERM "$cr_who:$cr_how"
-                [ "$cr_starting" = 0 ] || [ "$((cr_starting -= 1))" != 0 ] || cr_note ready
+                if [ -n "$cr_starting" ]; then
+                    cr_has_started "$cr_who"
+                    [ -n "$cr_starting" ] || cr_note ready
+                fi
                 ;;
             exit) cr_on_exit "$cr_who" "$cr_how" ;;
+            gone)
+                case "$cr_running$cr_starting " in *" $cr_who "*)
+                    cr_has_started "${cr_who%:*}"
+                    cr_on_exit "${cr_who%:*}" unknown
+                    ;;
+                esac
+                ;;
             stop) cr_stop "$cr_who" ;;
             tick) cr_on_tick ;;
             meta) cr_meta= ;;

@@ -1,5 +1,6 @@
 """Completing a finished run's record, links and hooks: by its driver or, failing that, by the next command."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -13,12 +14,13 @@ from containerrun.driver.promotion import promote_if_better
 from containerrun.errors import Error, Findings
 from containerrun.plan.make import load_secrets
 from containerrun.record import events, index
-from containerrun.record.history import Outcome, read_history
+from containerrun.record.history import History, Outcome, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.status import Status
 
 _HOOKS = {"succeeded": "on_success", "failed": "on_failure", "lost": "on_failure"}
+_CREATE_SECONDS = 3
 
 
 @contextmanager
@@ -72,6 +74,12 @@ def close(run: RunDir, outcome: Outcome, secrets: dict[str, str]) -> None:
         _close(run, outcome, secrets)
 
 
+def _outlast_starting(history: History) -> None:
+    """Docker goes on to create a container whose client has been killed, and lists it only when that is done."""
+    for start in history.of_kind("stage_started")[-1:] if history.images else ():
+        time.sleep(min(_CREATE_SECONDS, max(0, events.seconds_of(start["time"]) + _CREATE_SECONDS - time.time())))
+
+
 def _catch_up(status: Status) -> None:
     """Record what the driver would have, and remove what it would have."""
     run, history, plan = status.run, status.history, plan_with_data(status.run, status.history)
@@ -80,6 +88,7 @@ def _catch_up(status: Status) -> None:
         for job in history.jobs:
             if job.get("endpoint"):
                 transport.nodes[job["node"]].runtime("docker").endpoint = job["endpoint"]
+        _outlast_starting(history)
         transport.close(run)
     aftermath = read_aftermath(run, history)
     for stage in (stage for stage in plan.stages if stage.name in history.active):
