@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from operator import sub
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -114,8 +115,9 @@ def shards(space: Workspace, rounds: int) -> Iterator[Figure]:
     for count in counts:
         _write_shards(space.dir / f"shards/{count}", count)
         space.add_run(f"shards{count}", runtime="host", data=space.data(f"shards/{count}/train_*.bin"), keep=2)
-    took = medians(rounds, {(who, count): partial(who, count) for count in counts for who in (ours, unchecked)})
-    extra = {(who, count): seconds - took[who, few] for (who, count), seconds in took.items()}
+    # A small difference of large times, so more rounds, and each against its own round's baseline.
+    took = interleave(3 * rounds, {(who, count): partial(who, count) for who in (ours, unchecked) for count in counts})
+    extra = {(who, count): median(map(sub, laps, took[who, few])) for (who, count), laps in took.items()}
     for count in _SHARD_COUNTS:
         yield at_most(1, f"checking {count:,} shards", extra[ours, count], "an unchecked scan", extra[unchecked, count])
     small, large = _SHARD_COUNTS

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from support import wait_until
@@ -78,7 +79,7 @@ def throughput(space: Workspace, rounds: int) -> Iterator[Figure]:
             return _LOG_LINES / (job.times("printed")[0] - job.times("printing")[0])
 
     contenders = {"ours": space.up("throughput"), "file": peers.shell(space, 1)}
-    rate = medians(rounds, {name: lambda argv=argv: lines_a_second(argv) for name, argv in contenders.items()})
+    rate = medians(3 * rounds, {name: partial(lines_a_second, argv) for name, argv in contenders.items()})
     ratio = rate["ours"] / rate["file"]
     ours, beside = f"{rate['ours']:,.0f} lines/s ({ratio:.2f}x)", f"line-buffered to a file {rate['file']:,.0f} lines/s"
     yield Figure("a rank's log throughput", ours, beside, "at least 0.9x", ratio >= 0.9)
