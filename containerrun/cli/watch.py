@@ -49,8 +49,9 @@ def _follow(observer: Observer, run: RunDir, view: View, enough: Callable[[Statu
         view.show(status)
         if not status.is_live or enough(status):
             return status
-        # Quick at first, when the run is starting and someone is waiting for that.
-        time.sleep(min(0.25, 0.005 + (time.monotonic() - began) / 50))
+        # Quick at first, when someone is waiting for the start. After it, the ranks need the cores more.
+        least = 0.05 if status.history.ranks_started else 0.005
+        time.sleep(min(0.25, least + (time.monotonic() - began) / 50))
 
 
 def watch(
