@@ -14,7 +14,7 @@ from containerrun.record.history import STOPPED, SUCCEEDED, Failure, Outcome
 from containerrun.record.layout import BUILD, RunDir
 from containerrun.text import duration
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.35
 _TEARDOWN_MARGIN = 8
 _SUSPENDED_SECONDS = 30
 
