@@ -1,5 +1,6 @@
 """Errors that users can act on, and the exit codes that go with them."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ BAD_INPUT = 2
 UNREACHABLE = 69
 BUSY = 75
 STOPPED = 130
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _MOST_LISTED = 40
 
 

@@ -1,6 +1,5 @@
 """`up`, as far as the driver: one run of an identity at a time, pre-flight, images, GPUs, and then the launch."""
 
-import errno
 import fcntl
 import os
 import time
@@ -18,7 +17,7 @@ from containerrun.driver.attempt import plan_with_data
 from containerrun.driver.checkpoints import Checkpoints
 from containerrun.driver.observe import Observer
 from containerrun.driver.stopping import settle
-from containerrun.errors import Busy, Error, Findings, Unreachable
+from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
 from containerrun.plan import preflight
 from containerrun.plan.draft import Draft
@@ -130,7 +129,7 @@ class Admission:
             interrupts.hold()
             yield
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in NO_ROOM:
                 raise
             raise Error(
                 f"run_root: cannot record the run in {error.filename2 or error.filename or plan.config.run_root}: "

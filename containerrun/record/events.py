@@ -6,6 +6,7 @@ import os
 from datetime import datetime
 from typing import Any
 
+from containerrun.errors import NO_ROOM
 from containerrun.record.layout import RunDir
 
 Event = dict[str, Any]
@@ -34,7 +35,7 @@ def append(run: RunDir, event: str, **fields: Any) -> None:
     try:
         _write(run, line)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not run.reserve.exists():
+        if error.errno not in NO_ROOM or not run.reserve.exists():
             raise
         # The reserve is there so that a run that filled its disk can still say so.
         run.reserve.unlink()
