@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import CHECKOUT
 
-from containerrun.record import hints
+from containerrun.analysis import hints
 
 # As the programs print them.
 MESSAGES = {

@@ -13,9 +13,9 @@ from support import files
 from containerrun.config.placeholders import Scope, as_text
 from containerrun.config.words import split_words
 from containerrun.errors import Error
-from containerrun.launchers.token_files import NotAShard, count_tokens
 from containerrun.record import events
 from containerrun.record.history import fold
+from containerrun.trainers.token_files import NotAShard, count_tokens
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)

@@ -7,12 +7,12 @@ from shlex import quote
 
 from docker.types import DeviceRequest
 
+from containerrun.analysis import hints
 from containerrun.backends import slurm
 from containerrun.backends.docker_engine import Engine
 from containerrun.backends.machine import Machine
 from containerrun.errors import Error
 from containerrun.gpu import nvml
-from containerrun.record import hints
 from containerrun.text import counted, size, some
 
 _LITTLE_DISK = 1 << 30

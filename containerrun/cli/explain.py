@@ -3,14 +3,15 @@
 import os
 from shlex import join
 
+from containerrun.analysis import hints
+from containerrun.analysis.blame import node_name
 from containerrun.config.file import find_config
 from containerrun.plan.model import can_resume
-from containerrun.record import hints, links
-from containerrun.record.diagnosis import node_name
+from containerrun.record import links
 from containerrun.record.events import Event
 from containerrun.record.layout import BUILD, RunDir
 from containerrun.record.logs import read_end, screen_lines
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 from containerrun.text import duration
 
 

@@ -11,7 +11,7 @@ from containerrun.cli.explain import step_text
 from containerrun.cli.live_readings import Card, last_cards, loss_curve, rank_states
 from containerrun.record.layout import BUILD
 from containerrun.record.logs import read_end, screen_lines
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 from containerrun.text import duration, printable, some
 
 _LABEL = 7

@@ -4,11 +4,11 @@ import math
 import re
 from typing import NamedTuple
 
-from containerrun.launchers.progress import ProgressParser
 from containerrun.record.journal import Exit, read_journal
 from containerrun.record.layout import RunDir, size_of
 from containerrun.record.logs import read_end, read_range, screen_lines
-from containerrun.record.status import Status
+from containerrun.status.model import Status
+from containerrun.trainers.lines import ProgressParser
 
 _PROBE_BYTES = 1 << 13
 

@@ -14,7 +14,7 @@ from containerrun.cli import keyboard
 from containerrun.cli.live_frame import TO_ASCII, Frame
 from containerrun.cli.messages import Messages
 from containerrun.cli.plain_view import View
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 _FRAME_SECONDS = 0.24
 

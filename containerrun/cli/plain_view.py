@@ -7,7 +7,7 @@ from containerrun.cli.explain import event_text
 from containerrun.cli.log_stream import LogStream, current_stage
 from containerrun.cli.messages import Messages
 from containerrun.record.history import fold
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 _LINES_OF_CONTEXT = 20
 

@@ -14,7 +14,7 @@ from containerrun.driver.observe import Observer
 from containerrun.driver.stopping import request_stop, settle, stop
 from containerrun.errors import STOPPED
 from containerrun.record.layout import RunDir
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 
 class _Terminated(BaseException):

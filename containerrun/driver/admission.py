@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.direct import Direct
 from containerrun.backends.node_checks import get_images
 from containerrun.driver import changes, checks, interrupts, launch
 from containerrun.driver.attempt import plan_with_data
-from containerrun.driver.checkpoints import Checkpoints
 from containerrun.driver.observe import Observer
 from containerrun.driver.stopping import settle
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
@@ -27,7 +27,7 @@ from containerrun.plan.shards import Progress
 from containerrun.record import index
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 from containerrun.text import duration
 
 

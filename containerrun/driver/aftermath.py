@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from containerrun.record import diagnosis, hints
+from containerrun.analysis import blame, hints
+from containerrun.analysis.progress import Snapshot, Tracker, saved_progress, stage_offsets
 from containerrun.record.history import STOPPED, SUCCEEDED, History, Outcome
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import BUILD, RunDir, size_of
-from containerrun.record.progress import Snapshot, Tracker, saved_progress, stage_offsets
 
 _OTHER_RANKS_BYTES = 1 << 20
 
@@ -47,12 +47,12 @@ def read_aftermath(run: RunDir, history: History) -> Aftermath:
         folders = {node: run.job(history.attempt, name, node) for node in nodes}
         journals = {node: read_journal(folder) for node, folder in folders.items()}
         written += [folder.journal for folder in folders.values()]
-        blamed = diagnosis.blame(run, name, history.attempt, journals, stage_offsets(history, name), set())
+        blamed = blame.blame(run, name, history.attempt, journals, stage_offsets(history, name), set())
         if name != BUILD:
             tracker = _tracker(run, history, name)
             progress[name] = None if plan.stage(name).background else tracker.snapshot()
             if tracker.diverged and plan.stage(name).fail_on_nan:
-                blamed = Outcome("failed", diagnosis.diverged(run, name, *tracker.diverged))
+                blamed = Outcome("failed", blame.diverged(run, name, *tracker.diverged))
             if not blamed and all(one.succeeded and not one.signalled for one in journals.values()):
                 finished.add(name)
         outcome = outcome or blamed

@@ -6,13 +6,14 @@ import re
 import time
 from contextlib import suppress
 
+from containerrun.analysis import hints
+from containerrun.analysis.blame import because
 from containerrun.backends import slurm
 from containerrun.driver.control import Control
 from containerrun.driver.running import Running
 from containerrun.errors import Error, Unreachable
 from containerrun.plan.model import can_resume, launcher_of
-from containerrun.record import events, hints
-from containerrun.record.diagnosis import because
+from containerrun.record import events
 from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
 from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
 from containerrun.record.logs import read_range

@@ -7,6 +7,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from containerrun.analysis.blame import with_hint
+from containerrun.analysis.checkpoints import Checkpoints
+from containerrun.analysis.progress import saved_progress
 from containerrun.backends.direct import Direct
 from containerrun.backends.job import make_job
 from containerrun.backends.node_checks import check_shards
@@ -16,7 +19,6 @@ from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
 from containerrun.driver.allocation import Allocation
 from containerrun.driver.building import Build
-from containerrun.driver.checkpoints import Checkpoints
 from containerrun.driver.control import Control
 from containerrun.driver.patience import patiently
 from containerrun.driver.running import Running
@@ -28,12 +30,10 @@ from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.model import Plan, launcher_of
 from containerrun.plan.shards import read_data, shard_table
 from containerrun.record import create, events
-from containerrun.record.diagnosis import with_hint
 from containerrun.record.history import SUCCEEDED, Failure, History, Outcome, read_history
 from containerrun.record.journal import LAUNCHER
 from containerrun.record.layout import BUILD, PRIVATE, RunDir
 from containerrun.record.processes import this_host
-from containerrun.record.progress import saved_progress
 
 T = TypeVar("T")
 _WORKERS_START_SECONDS = 30

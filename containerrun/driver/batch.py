@@ -11,7 +11,7 @@ from containerrun.errors import Findings
 from containerrun.plan.make import load_secrets
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 
 def main(run_dir: str) -> int:

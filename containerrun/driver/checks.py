@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from containerrun.analysis.checkpoints import first_to_resume
 from containerrun.backends import slurm
 from containerrun.backends.apptainer import missing_file
 from containerrun.backends.batch_script import batch_script, check_request
@@ -14,7 +15,6 @@ from containerrun.backends.local import LocalMachine
 from containerrun.backends.node import gpu_candidates
 from containerrun.backends.node_checks import check_nodes
 from containerrun.config.schema import Run
-from containerrun.driver.checkpoints import first_to_resume
 from containerrun.driver.promotion import previous_checkpoint
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.direct import Direct
 from containerrun.driver import retention
 from containerrun.driver.aftermath import read_aftermath
 from containerrun.driver.attempt import plan_with_data
-from containerrun.driver.checkpoints import Checkpoints
 from containerrun.driver.hooks import run_hook
 from containerrun.driver.promotion import promote_if_better
 from containerrun.errors import Error, Findings
@@ -17,7 +17,7 @@ from containerrun.record import events, index
 from containerrun.record.history import History, Outcome, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 _HOOKS = {"succeeded": "on_success", "failed": "on_failure", "lost": "on_failure"}
 _CREATE_SECONDS = 3

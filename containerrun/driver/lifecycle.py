@@ -7,14 +7,15 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from containerrun.analysis import hints
+from containerrun.analysis.blame import with_hint
 from containerrun.backends.transport import Transport
 from containerrun.driver import closing
 from containerrun.driver.allocation import Allocation
 from containerrun.driver.attempt import Attempt
 from containerrun.driver.control import Control
 from containerrun.driver.supervision import record_verdict
-from containerrun.record import events, hints
-from containerrun.record.diagnosis import with_hint
+from containerrun.record import events
 from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import ProcessId

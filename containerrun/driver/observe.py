@@ -10,7 +10,7 @@ from containerrun.errors import Unreachable
 from containerrun.record import events
 from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
 from containerrun.record.layout import RunDir
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 if TYPE_CHECKING:
     from containerrun.backends.slurm import Queue

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from containerrun.analysis.checkpoints import Checkpoints, first_to_resume
 from containerrun.backends import apptainer
 from containerrun.backends.batch_script import batch_script
 from containerrun.backends.direct import Direct
@@ -16,7 +17,6 @@ from containerrun.config.schema import Stage
 from containerrun.driver import changes, checks
 from containerrun.driver.admission import latest_run
 from containerrun.driver.attempt import plan_with_data, stage_gpus
-from containerrun.driver.checkpoints import Checkpoints, first_to_resume
 from containerrun.driver.observe import Observer
 from containerrun.errors import Busy, Error, Findings
 from containerrun.gpu.cards import Gpu
@@ -27,7 +27,7 @@ from containerrun.plan.make import load_secrets
 from containerrun.plan.model import FORMAT, Plan, Request, launcher_of
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record.layout import PRIVATE
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 Json = dict[str, Any]
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import NamedTuple
 
+from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.docker_request import ORIGIN_LABEL, RUN_DIR_LABEL, UID_LABEL, origin
 from containerrun.config.merge import read_runs
 from containerrun.driver import retention
 from containerrun.driver.attempt import plan_with_data
-from containerrun.driver.checkpoints import Checkpoints
 from containerrun.driver.observe import Observer
 from containerrun.errors import Error, Findings
 from containerrun.plan.draft import Draft
@@ -20,7 +20,7 @@ from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
 from containerrun.record import index, links
 from containerrun.record.layout import RunDir
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 # The record's own files, which a loose checkpoint_glob may match.
 _RECORD_SUFFIXES = (".log", ".txt", ".csv", ".tsv", ".jsonl", ".diff")

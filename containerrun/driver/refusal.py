@@ -17,7 +17,7 @@ from containerrun.plan.model import FORMAT, Identity, Plan
 from containerrun.record import events, index, links
 from containerrun.record.history import Failure
 from containerrun.record.layout import text_of, write_whole
-from containerrun.record.status import JSON_KEYS
+from containerrun.status.model import JSON_KEYS
 
 
 class NoStart(NamedTuple):

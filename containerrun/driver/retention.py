@@ -10,7 +10,7 @@ from containerrun.plan.model import Identity
 from containerrun.plan.paths import is_within
 from containerrun.record import index, links
 from containerrun.record.layout import RunDir
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 
 def _sources(run: RunDir) -> list[str]:

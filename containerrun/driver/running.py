@@ -4,17 +4,18 @@ import json
 import time
 from contextlib import suppress
 
+from containerrun.analysis import blame, hints
+from containerrun.analysis.checkpoints import Checkpoints
+from containerrun.analysis.progress import Snapshot, Tracker
 from containerrun.backends.job import Job, write_job
 from containerrun.backends.transport import Transport
 from containerrun.config.schema import Stage
-from containerrun.driver.checkpoints import Checkpoints
 from containerrun.errors import Error
 from containerrun.launchers.base import Checkpoint
-from containerrun.record import diagnosis, events, hints
+from containerrun.record import events
 from containerrun.record.history import Failure, Outcome
 from containerrun.record.journal import LAUNCHER, Journal, read_journal
 from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
-from containerrun.record.progress import Snapshot, Tracker
 
 _SURELY_LOADED_SECONDS = 600
 
@@ -98,7 +99,7 @@ class Running:
     @property
     def divergence(self) -> Failure | None:
         if self.tracker and self.tracker.diverged and self.stage.fail_on_nan:
-            return diagnosis.diverged(self.run, self.name, *self.tracker.diverged)
+            return blame.diverged(self.run, self.name, *self.tracker.diverged)
         return None
 
     def stop(self) -> None:
@@ -119,7 +120,7 @@ class Running:
         for job in self.jobs:
             if problem := transport.start_error(job):
                 kind = "signal" if self.journals[job.node].started else "start"
-                return Outcome("failed", diagnosis.with_hint(Failure(kind, problem, stage, job.node)))
+                return Outcome("failed", blame.with_hint(Failure(kind, problem, stage, job.node)))
         lost = [
             job.node
             for job in self.jobs
@@ -127,7 +128,7 @@ class Running:
         ]
         # A supervisor that had yet to start its ranks may have been ended by our own SIGTERM.
         gone = {job.node for job in self.jobs if job not in self.stopped or self.journals[job.node].started} - {*lost}
-        outcome = diagnosis.blame(run, self.name, self.jobs[0].attempt, self.journals, self.offsets, gone)
+        outcome = blame.blame(run, self.name, self.jobs[0].attempt, self.journals, self.offsets, gone)
         failure = outcome and outcome.failure
         if lost and (not outcome or (failure and (failure.cause == hints.PEER_LOST or failure.rank is None))):
             return Outcome("failed", node_lost(run, lost[0], stage))
@@ -156,4 +157,4 @@ class Running:
 
 def node_lost(run: RunDir, node: int, stage: str | None) -> Failure:
     hint = "Check the machine and its network, then resume: whatever is left on it is removed first."
-    return Failure("node_lost", f"{diagnosis.node_name(run, node)} was lost", stage, node, hint=hint)
+    return Failure("node_lost", f"{blame.node_name(run, node)} was lost", stage, node, hint=hint)

@@ -10,7 +10,7 @@ from containerrun.driver.orphan import active_jobs
 from containerrun.errors import Error, Unreachable
 from containerrun.record.history import STOPPED
 from containerrun.record.layout import RunDir
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 _MARGIN_SECONDS = 20
 

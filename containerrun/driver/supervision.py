@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from containerrun.analysis import hints
 from containerrun.backends.transport import Transport
 from containerrun.driver.allocation import Allocation
 from containerrun.driver.control import Control
 from containerrun.driver.running import Running, node_lost
 from containerrun.driver.watchdog import WARNING_SECONDS, Silence
-from containerrun.record import events, hints
+from containerrun.record import events
 from containerrun.record.history import STOPPED, SUCCEEDED, Failure, Outcome
 from containerrun.record.layout import BUILD, RunDir
 from containerrun.text import duration

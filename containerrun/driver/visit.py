@@ -28,7 +28,7 @@ from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
 from containerrun.record.layout import BUILD
 from containerrun.record.processes import this_host
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 if TYPE_CHECKING:
     from containerrun.backends.docker_runtime import Docker

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from containerrun.errors import Findings
-from containerrun.launchers.token_files import Shard
+from containerrun.trainers.token_files import Shard
 
 
 class Topology(NamedTuple):

@@ -6,9 +6,9 @@ from glob import escape
 from shlex import quote
 
 from containerrun.errors import Error
-from containerrun.launchers import llmc_checks
 from containerrun.launchers.base import Checkpoint, Glob, Inputs, Launcher, Topology
-from containerrun.launchers.llmc_checks import flags_of
+from containerrun.trainers import llmc_checks
+from containerrun.trainers.llmc_checks import flags_of
 
 _CHECKPOINT_FILE = re.compile(r"(?:skipped\.)?(?:DONE|model|state)_(\d{8})(?:_\d{5})?(?:\.bin)?")
 

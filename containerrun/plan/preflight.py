@@ -7,12 +7,12 @@ import shutil
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
 from containerrun.errors import Findings
-from containerrun.launchers.token_files import Shard
 from containerrun.plan.bind import PER_PROCESS, Binding, Facts, known_values
 from containerrun.plan.model import Plan, launcher_of
 from containerrun.plan.paths import is_within, parse_mount
 from containerrun.plan.shards import PINNED, SPLITS, Progress, Scan, scan
 from containerrun.text import size
+from containerrun.trainers.token_files import Shard
 
 
 class StageInputs:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from containerrun import limits
 from containerrun.config.schema import Data
 from containerrun.errors import Error, Findings
-from containerrun.launchers.token_files import NotAShard, Shard, count_tokens
 from containerrun.text import counted, duration, some
+from containerrun.trainers.token_files import NotAShard, Shard, count_tokens
 
 Progress = Callable[[str], None]
 PINNED = ".containerrun/pinned"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from containerrun.record.events import seconds_of
 from containerrun.record.history import Failure
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 # What the next driver, or a later command, writes: it does not show that the attempt was still running.
 _AFTERWARDS = ("resumed", "submitted", "driver")

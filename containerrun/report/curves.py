@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from containerrun.launchers.progress import ProgressParser, Reading
+from containerrun.analysis.progress import progress_lines
 from containerrun.record.layout import size_of
 from containerrun.record.logs import Follower
-from containerrun.record.progress import progress_lines
-from containerrun.record.status import Status
 from containerrun.report.series import Series
+from containerrun.status.model import Status
+from containerrun.trainers.lines import ProgressParser, Reading
 
 
 class Loss(NamedTuple):

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from containerrun.record.events import seconds_of
 from containerrun.record.logs import Follower
-from containerrun.record.status import Status
 from containerrun.report.attempts import Attempt
 from containerrun.report.series import Series
+from containerrun.status.model import Status
 
 FIELDS = ("use", "memory", "power", "temperature")
 IDLE_PERCENT = 5

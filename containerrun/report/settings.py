@@ -5,7 +5,7 @@ import shlex
 from typing import Any, NamedTuple
 
 from containerrun.config.placeholders import as_text
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 _DERIVED = ("world_size", "train_tokens", "steps_per_epoch", "max_steps")
 UNSET = "\N{EM DASH}"

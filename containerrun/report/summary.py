@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from containerrun.record.status import Status
 from containerrun.report.attempts import Attempt, read_attempts
 from containerrun.report.curves import Curves, Loss, Losses, read_curves
 from containerrun.report.gpus import Card, Usage, read_usage
+from containerrun.status.model import Status
 from containerrun.text import counted, duration, size
 
 UNKNOWN = "n/a"

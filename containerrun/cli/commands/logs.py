@@ -10,7 +10,7 @@ from containerrun.cli.selection import select_run
 from containerrun.driver.observe import Observer
 from containerrun.errors import Error
 from containerrun.record.layout import BUILD
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 from containerrun.text import suggestion
 
 

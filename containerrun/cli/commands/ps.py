@@ -5,7 +5,7 @@ from containerrun.cli.explain import step_text
 from containerrun.cli.messages import Messages, result, result_json, table
 from containerrun.driver.observe import Observer
 from containerrun.record import index, links
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 from containerrun.text import duration
 
 _HEADER = ["NAME", "ID", "STATE", "STAGE", "STEP", "LOSS", "ETA", "SILENT", "TIME", "DETAIL"]

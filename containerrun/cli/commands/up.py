@@ -11,7 +11,7 @@ from containerrun.driver import refusal
 from containerrun.driver.admission import Admission, AlreadyLive, Options, Skipped
 from containerrun.driver.observe import Observer
 from containerrun.errors import Error
-from containerrun.record.status import Status
+from containerrun.status.model import Status
 
 _CRON_WAIT_SECONDS = 3600.0
 

@@ -5,10 +5,10 @@ import math
 import time
 from typing import Any
 
-from containerrun.launchers.progress import ProgressParser, Reading
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, size_of, text_of
 from containerrun.record.logs import Follower
+from containerrun.trainers.lines import ProgressParser, Reading
 
 Snapshot = dict[str, Any]
 _READER_BYTES = 1 << 15

@@ -5,8 +5,8 @@ import re
 
 from containerrun.config.placeholders import Late
 from containerrun.launchers.base import Inputs
-from containerrun.launchers.token_files import GPT2, HEADER_BYTES, MODEL_MAGIC, Shard, first_three
 from containerrun.text import counted, some
+from containerrun.trainers.token_files import GPT2, HEADER_BYTES, MODEL_MAGIC, Shard, first_three
 
 _INTEGERS = ("-b", "-t", "-d", "-x", "-v", "-m", "-s", "-n", "-nk", "-nm", "-u", "-y", "-g", "-pn", "-pr", "-pg")
 _DEFAULTS = {"-b": 4, "-t": 1024, "-d": -1, "-x": -1, "-v": 20, "-u": 0, "-n": 0}

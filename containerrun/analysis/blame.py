@@ -6,12 +6,12 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from containerrun.launchers.progress import Reading
-from containerrun.record import hints
+from containerrun.analysis import hints
 from containerrun.record.history import STOPPED, Failure, Outcome
 from containerrun.record.journal import LAUNCHER, Exit, Journal
 from containerrun.record.layout import BUILD, RunDir, text_of
 from containerrun.record.logs import read_end, screen_lines
+from containerrun.trainers.lines import Reading
 
 _TRACEBACK = "Traceback (most recent call last)"
 _CHAINED = re.compile("During handling of the above exception|The above exception was the direct cause")

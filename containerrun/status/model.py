@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from containerrun import errors
+from containerrun.analysis.blame import relevant_lines
+from containerrun.analysis.progress import Snapshot, current_progress, stage_offsets
 from containerrun.record import events
-from containerrun.record.diagnosis import relevant_lines
 from containerrun.record.history import Failure, History, Outcome
 from containerrun.record.layout import BUILD, RunDir
 from containerrun.record.links import is_promoted
-from containerrun.record.progress import Snapshot, current_progress, stage_offsets
 
 LIVE_STATES = ("queued", "building", "running", "unreachable")
 JSON_KEYS = (
