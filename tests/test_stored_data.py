@@ -21,6 +21,7 @@ else:
     import tomli as tomllib
 
 FIXTURE = CHECKOUT / "tests/fixtures/format1"
+EVERY_KEY = CHECKOUT / "tests/every_key.toml"
 WRITTEN_IN = "/tmp/project"
 RUN = "runs/20261225_082309"
 
@@ -107,12 +108,16 @@ def missing_keys(table, found):
             yield from (f"{name}.{inner}" for inner in missing_keys(key.kind, values))
 
 
-def test_the_run_file_has_every_key_and_loads(tmp_path):
-    file, findings = shutil.copy(FIXTURE / "runs.toml", tmp_path), Findings()
-    written = tomllib.loads((FIXTURE / "runs.toml").read_text())
+def test_one_file_has_every_key():
+    written = tomllib.loads(EVERY_KEY.read_text())
     runs = [written["defaults"], *written["runs"].values()]
     tables = runs + [stage for run in runs for stage in run.get("stages", [])]
     assert [*missing_keys(schema.Run, tables), *missing_keys(schema.Stage, tables)] == []
+
+
+@pytest.mark.parametrize("source", [FIXTURE / "runs.toml", EVERY_KEY], ids=["format 1", "every key"])
+def test_a_run_file_loads(source, tmp_path):
+    file, findings = str(shutil.copy(source, tmp_path / "runs.toml")), Findings()
     for name in read_runs(tmp_path / "runs.toml", findings)[1]:
         assert Draft(Request(Identity(file, name, None)), findings, lambda _: 8, print).plan().stages
     assert [str(problem) for problem in findings.problems] == []

@@ -11,7 +11,6 @@ from containerrun.record.history import STOPPED, Failure, Outcome
 from containerrun.record.journal import LAUNCHER, Exit, Journal
 from containerrun.record.layout import BUILD, RunDir, text_of
 from containerrun.record.logs import read_end, screen_lines
-from containerrun.trainers.lines import Reading
 
 _TRACEBACK = "Traceback (most recent call last)"
 _CHAINED = re.compile("During handling of the above exception|The above exception was the direct cause")
@@ -53,22 +52,6 @@ def subject(run: RunDir, stage: str, node: int, rank: int | None) -> str:
     who = run.plan.stage(stage).launcher if rank is None else f"rank {rank}"
     where = f" on {node_name(run, node)}" if run.plan.config.nodes > 1 or run.plan.config.hosts else ""
     return who + where + (f" of stage {stage}" if run.plan.pipeline else "")
-
-
-def diverged(run: RunDir, stage: str, rank: int, reading: Reading) -> Failure:
-    plan = run.plan
-    node = next((node for node in plan.nodes if rank in plan.ranks_of(plan.stage(stage), node)), 0)
-    loss = reading.val_loss if reading.loss is None else reading.loss
-    step = "" if reading.step is None else f" at step {reading.step}"
-    return Failure(
-        "nan",
-        f"the loss of {subject(run, stage, node, rank)} became {loss}{step}",
-        stage,
-        node,
-        rank,
-        hint="The run diverged. Lower the learning rate or check the data; fail_on_nan = false lets it go on.",
-        log=str(run.rank_log(stage, rank).relative_to(run.path)),
-    )
 
 
 def _signal_name(code: int | None) -> str | None:

@@ -1,135 +1,233 @@
-"""A stage's checkpoints: which there are, and which one an attempt should continue from."""
+"""A stage's checkpoints in one run: which are its own, and which one an attempt should continue from."""
 
 import glob
 import os
-import re
-from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from containerrun.backends.local import LocalMachine
-from containerrun.backends.machine import Machine
+from containerrun.analysis import checkpoint_rules as rules
+from containerrun.analysis.checkpoint_listing import Listing
+from containerrun.analysis.checkpoint_rules import Doubts, Version, version
+from containerrun.analysis.step_names import likeliest_step
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
-from containerrun.launchers.base import Checkpoint, File, step_in_name
-from containerrun.plan.bind import Binding
-from containerrun.plan.model import Plan, can_resume, launcher_of
 from containerrun.plan.paths import is_within
-from containerrun.record import events
-from containerrun.record.history import History
+from containerrun.plan.resuming import first_to_resume
+from containerrun.record import events, index
+from containerrun.record.history import History, effective_plan, read_history
 from containerrun.record.layout import RunDir
+from containerrun.trainers.base import Checkpoint
+from containerrun.trainers.files import Files
 
-_UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".incomplete")
+_NEW_RUN = "start a new run with --from-checkpoint PATH"
+
+
+class Choice(NamedTuple):
+    checkpoint: Checkpoint | None
+    warning: str = ""
+    """Why it is not the newest."""
+    doubts_cleared: bool = False
+
+
+def shown_step(checkpoint: Checkpoint) -> int | None:
+    return likeliest_step(checkpoint.path) if checkpoint.step is None else checkpoint.step
 
 
 class Checkpoints:
-    """`machines` has, for each node, a machine on which its files can be read."""
+    """`by_host` has the files of each node that does not share ours."""
 
-    def __init__(self, run: RunDir, plan: Plan, stage: Stage, history: History, machines: list[Machine] | None) -> None:
-        self._run, self._plan, self._stage, self._history = run, plan, stage, history
-        self._machines = list({machine.host: machine for machine in machines or [LocalMachine()]}.values())
-        self._launcher, self._world_size = launcher_of(stage), plan.config.nodes * stage.ranks_per_node
-        facts = run.facts(max(1, history.attempt), stage.name)
-        binding = Binding(plan, stage, facts)
-        folder = self._launcher.checkpoint_folder(binding.trainer_argv(binding.scope(rank=0), 0, 0))
-        self._folder = folder and binding.view.outside(folder)
-        escaped = {
-            name: glob.escape(path) for name, path in (("run_dir", facts.run_dir), ("workspace", plan.config.workspace))
-        }
-        pattern = Binding(plan, None, facts).scope(**escaped).text(stage.checkpoint_glob, "checkpoint_glob")
-        self._pattern = pattern and os.path.join(escaped["workspace"], os.path.expanduser(pattern)).rstrip("/")
+    def __init__(self, run: RunDir, history: History, stage: Stage, by_host: Mapping[str, Files] | None = None) -> None:
+        self._run, self._history, self._stage = run, history, stage
+        self._plan = effective_plan(run, history)
+        self.listing = Listing(self._plan, stage, run.facts(max(1, history.attempt), stage.name), by_host)
+        self._doubts = Doubts.of(history.events, stage.name)
         mine = [event for event in history.events if event.get("stage") == stage.name]
-        starts = [event for event in mine if event["event"] == "stage_started"]
-        # What was there before the stage first started is some other run's.
-        self.foreign = {tuple(found) for found in starts[0]["foreign_checkpoints"]} if starts else None
+        self._starts = [event for event in mine if event["event"] == "stage_started"]
+        self._ends = [event for event in mine if event["event"] == "stage_ended"]
         self._recorded = [event for event in mine if event["event"] == "checkpoint"]
-        rejected = (event for event in mine if event["event"] == "checkpoint_rejected")
-        self._rejections = Counter((event["path"], event["modified"]) for event in rejected)
+        self._seen: dict[str, float] = {}
+        """The time of each path's last writing that is known to be this stage's."""
+        for event in mine:
+            self._seen |= {event["path"]: event["modified"]} if event["event"] == "checkpoint" else {}
+            self._seen |= dict(event.get("checkpoints") or ())
+        self.foreign: set[Version] | None = None
+        """While the stage runs: what was there when it started, and is not its own."""
+        if stage.name in history.active:
+            self.foreign = {(path, modified) for path, modified in self._starts[-1]["foreign_checkpoints"]}
+        self._written: dict[Version, float] = {}
 
     @property
-    def folders(self) -> list[str]:
+    def watched_folders(self) -> list[str]:
         """Where they are written, if not loose in the workspace: a trainer that is saving there is not stalled."""
-        folder = self._folder or os.path.dirname(re.split(r"[*?]|\[(?!.\])", self._pattern)[0])
-        folder = re.sub(r"\[(.)\]", r"\1", folder) if not self._folder else folder
+        folder = self.listing.folder
         return [folder] if folder and not is_within(self._plan.config.workspace, folder) else []
 
     @property
     def are_local(self) -> bool:
-        return not any(machine.host for machine in self._machines)
+        return not any(self.listing.files.by_host)
 
-    def _glob(self, pattern: str) -> list[File]:
-        return list({file.path: file for machine in self._machines[::-1] for file in machine.glob(pattern)}.values())
+    def _in_run_dir(self, path: str) -> bool:
+        return is_within(os.path.realpath(os.path.dirname(path)), os.path.realpath(self._run.path))
 
-    def _all(self) -> list[Checkpoint]:
-        if not self._pattern:
-            return self._launcher.checkpoints(self._folder, self._world_size, self._glob) if self._folder else []
-        files = [file for file in self._glob(self._pattern) if file.size and not file.path.endswith(_UNFINISHED)]
-        found = [Checkpoint(file.path, step_in_name(file.path), file.modified, (file.path,)) for file in files]
-        return sorted(found, key=lambda one: (one.modified, one.step or 0))
+    def _in_unlisted_attempt(self, modified: float) -> bool:
+        """Format 1's first writer did not list an attempt's checkpoints, so there only their times can tell."""
+        spans = zip(self._starts, self._ends, strict=False)
+        return any(
+            events.seconds_of(start["time"]) - 1 <= modified <= events.seconds_of(end["time"])
+            for start, end in spans
+            if "checkpoints" not in end
+        )
+
+    def _is_own(self, checkpoint: Checkpoint) -> bool:
+        path, modified = version(checkpoint)
+        if self.foreign is not None:
+            return (path, modified) not in self.foreign
+        if not self._starts or self._seen.get(path) == modified:
+            return bool(self._starts)
+        before = dict(self._starts[0]["foreign_checkpoints"])
+        if self._in_run_dir(path):
+            return path in self._seen or path not in before  # otherwise it is an earlier stage's
+        return before.get(path) != modified and self._in_unlisted_attempt(modified)
 
     def own(self) -> list[Checkpoint]:
-        """This run's complete checkpoints, oldest first."""
-        found = self._all()
+        """Oldest first: those in the run's directory, and those that appeared while one of its attempts ran."""
+        found = list(filter(self._is_own, self.listing.whole(self._seen)))
         if self.foreign is None:
-            self.foreign = {(one.path, one.modified) for one in found}
-        return [one for one in found if (one.path, one.modified) not in self.foreign]
+            self._written = {version(one): self._seen[one.path] for one in found if one.path in self._seen}
+        return rules.in_order(found, self._written)
 
-    def _best(self, found: list[Checkpoint]) -> Checkpoint:
-        return min(reversed(found), key=lambda one: self._rejections[one.path, one.modified])
+    def _others_in_folder(self) -> Iterator["Checkpoints"]:
+        """The same for each other run that saves to this folder, and has been alive since this stage first started."""
+        if self._plan.node_rank is not None or not self._starts:  # the nodes of one run do share a folder
+            return
+        since = events.seconds_of(self._starts[0]["time"])
+        for run, stage in index.writers_to(self.listing.folder):
+            if run.plan.uid != self._plan.uid and run.last_written() >= since:
+                yield Checkpoints(run, read_history(run), run.plan.stage(stage), self.listing.files.by_host)
 
-    def superseded(self) -> list[Checkpoint]:
-        """Those that a finished run can do without. One with no step in its name, such as best.pt, is not."""
-        if not (found := self.own()):
-            return []
-        kept = {None, found[-1].step, self._best(found).step, *(event["step"] for event in self._recorded[-1:])}
-        needed = [os.path.realpath(file) for one in found if one.step in kept for file in one.files]
-
-        def is_needed(one: Checkpoint) -> bool:
-            # A kept one may be a link to it, or inside it.
-            paths = [os.path.realpath(file) for file in one.files]
-            return any(is_within(a, b) or is_within(b, a) for a in paths for b in needed)
-
-        return [one for one in found if not is_needed(one)]
-
-    def choose(self) -> Checkpoint | None:
-        """The newest that has not failed to load. When all have, they are tried again in turn: none is given up."""
-        plan, found = self._plan, self.own()
-        if plan.from_checkpoint and self._stage == first_to_resume(plan):
-            # With a glob, the run has no copy of the checkpoint that it started from.
-            is_fall_back = self._pattern and self._glob(glob.escape(plan.from_checkpoint))
-            if not found or is_fall_back:
-                found.insert(0, self._launcher.foreign_checkpoint(plan.from_checkpoint, self._world_size, self._glob))
-        if not found or not can_resume(self._stage):
-            return None
-        chosen = self._best(found)
-        for machine in self._machines:
-            if not all(machine.glob(glob.escape(path)) for path in {chosen.path, chosen.files[-1]}):
+    def _check_is_only_writer(self, checkpoint: Checkpoint) -> None:
+        for other in () if self._in_run_dir(checkpoint.path) else self._others_in_folder():
+            if version(checkpoint) in map(version, other.own()):
                 raise Error(
-                    f"cannot resume: {machine.host or 'a node'} cannot see the checkpoint {chosen.path}. "
+                    f"cannot resume: {other._run.label} was writing to {self.listing.folder} at the same time, so "
+                    f"containerrun cannot tell whose {checkpoint.path} is. If you know, {_NEW_RUN}. "
+                    "Have each run save under ${run_dir}."
+                )
+
+    def _check_every_node_sees(self, checkpoint: Checkpoint) -> None:
+        for host, files in self.listing.files.by_host.items():
+            if not all(files.glob(glob.escape(path)) for path in {checkpoint.path, checkpoint.files[-1]}):
+                raise Error(
+                    f"cannot resume: {host or 'a node'} cannot see the checkpoint {checkpoint.path}. "
                     "Copy it to the same path there, or keep run_root on a shared file system."
                 )
-        return chosen
 
-    def select(self, checkpoint: Checkpoint) -> None:
-        if self._folder and (script := self._launcher.selection_script(self._folder, checkpoint)):
-            for machine in self._machines:
-                machine.sh(script, timeout=3600)
-        # What is there before the attempt starts must not pass for its headway, or it would never fall back.
-        self.record_newest()
+    def _why_none(self) -> str:
+        """A stage that has saved before starts from nothing only if its checkpoint is known to be lost."""
+        if not self._recorded:
+            return ""
+        path = self._recorded[-1]["path"]
+        is_there = bool(self.listing.files.glob(glob.escape(path)))
+        if is_there and path not in (one.path for one in self.listing.whole()):
+            return f"{path} is torn and there is no other checkpoint, so training starts again from step 0"
+        if self._in_run_dir(path):
+            return f"{path} is gone and there is no other checkpoint, so training starts again from step 0"
+        what = "has been written again since this run saved it" if is_there else "cannot be found"
+        raise Error(f"cannot resume: {path} {what}. Restore it, {_NEW_RUN}, or start afresh without --resume.")
 
-    def record_newest(self) -> bool:
-        """Add the newest checkpoint to the record, if it is not there. Returns whether it was new."""
-        if not (found := self.own()):
+    def _choices(self) -> list[Checkpoint]:
+        plan, choices = self._plan, rules.in_resuming_order(self.own())
+        if plan.from_checkpoint and self._stage == first_to_resume(plan):
+            if not choices:
+                return [self.listing.given(plan.from_checkpoint)]
+            if self.listing.files.glob(glob.escape(plan.from_checkpoint)):
+                try:
+                    given = self.listing.given(plan.from_checkpoint)
+                except Error:
+                    return choices  # it is only a last resort, and the run has its own
+                # Some trainers are given a copy of it.
+                choices += [] if given.step is not None and given.step in (one.step for one in choices) else [given]
+        return choices
+
+    def choose(self) -> Choice:
+        """What the next attempt continues from. Raises Error where it could only guess."""
+        if not (choices := self._choices()):
+            return Choice(None, self._why_none())
+        listing, accepted, refusals = self.listing, list[Checkpoint](), []
+        for checkpoint in choices:
+            if len(accepted) > rules.MOST_FALLBACKS:
+                break
+            if reason := listing.trainer.refusal(checkpoint, listing.setup):
+                refusals.append(f"{checkpoint.path}: {reason}")
+            else:
+                accepted.append(checkpoint)
+        if not accepted:
+            raise Error(f"cannot resume: the trainer would accept none of the checkpoints. {refusals[0]}")
+        # Nodes that are started by hand cannot agree to fall back.
+        chosen = self._doubts.choose(accepted) if self._plan.node_rank is None else accepted[0]
+        if chosen.path != self._plan.from_checkpoint:
+            self._check_is_only_writer(chosen)
+        self._check_every_node_sees(chosen)
+        if version(chosen) in self._doubts.rejected and len(accepted) > 1 and self._plan.node_rank is None:
+            why = f"older checkpoints failed too, so the checkpoint was not the cause: taking {chosen.path} again"
+            return Choice(chosen, why, doubts_cleared=True)
+        if chosen != accepted[0]:
+            return Choice(chosen, f"falling back to {chosen.path}: the attempt from {accepted[0].path} did not train")
+        return Choice(chosen, f"going back to {chosen.path}, past {refusals[0]}" if chosen != choices[0] else "")
+
+    def begin(self) -> None:
+        """The stage is about to start: what appears from now on is its own."""
+        own = set(map(version, self.own()))
+        self.foreign = set(map(version, self.listing.whole())) - own
+        if (folder := self.listing.folder) and not self._in_run_dir(folder + "/"):
+            index.add_writer(folder, self._run, self._stage.name)
+
+    def disown_others(self) -> None:
+        """After a time with no driver: what another run has seen itself write is not this one's."""
+        for other in self._others_in_folder() if self.foreign is not None else ():
+            self.foreign = (self.foreign or set()) | (other._seen.items() - self._seen.items())
+
+    def record_newest(self, log_step: int | None = None, *, is_new: bool = True) -> bool:
+        """Add the newest checkpoint to the record, if it is not there. Returns whether it was added.
+
+        `log_step` is the step that this attempt's log has reached.
+        """
+        found = [one for one in self.own() if version(one) not in self._doubts.rejected]
+        if not found or any((event["path"], event["modified"]) == version(found[-1]) for event in self._recorded):
             return False
-        newest = found[-1]
-        if any((event["path"], event["modified"]) == (newest.path, newest.modified) for event in self._recorded):
-            return False
-        # Writing an old step again is no headway, or a crash just after it would be retried for ever.
-        further = all(newest.step is None or (event["step"] or -1) < newest.step for event in self._recorded)
-        fields = {"stage": self._stage.name, "path": newest.path, "step": newest.step, "modified": newest.modified}
-        events.append(self._run, "checkpoint", **fields, further=further)
+        newest, attempt = found[-1], self._history.attempt
+        further = (is_new or newest.step is not None) and rules.is_headway(
+            newest.step, log_step, attempt, self._recorded
+        )
+        fields: events.Event = {"stage": self._stage.name, "path": newest.path, "step": shown_step(newest)}
+        fields |= {"modified": newest.modified, "further": further, "certain": newest.step is not None}
+        fields |= {"log_step": log_step, "attempt": attempt}
+        events.append(self._run, "checkpoint", **fields)
         self._recorded.append(fields)
+        self._seen[newest.path] = newest.modified
         return True
 
+    def superseded(self, *, succeeded: bool) -> list[Checkpoint]:
+        """Those that a finished run can do without. Of one that did not succeed, the newest may be torn."""
+        if not (found := self.own()):
+            return []
+        needed = {found[-1].path, self._doubts.choose(found[::-1]).path, *(e["path"] for e in self._recorded[-1:])}
+        return rules.superseded(found, self.listing.series, 1 if succeeded else 2, needed)
 
-def first_to_resume(plan: Plan) -> Stage | None:
-    """The stage that `--from-checkpoint` is for."""
-    return next(filter(can_resume, plan.stages), None)
+
+def next_checkpoint(run: RunDir, history: History) -> str | None:
+    """The path that the next attempt would take or, of a stage that has finished, its last."""
+    if not (last := history.checkpoint):
+        return None
+    path: str = last["path"]
+    if last["stage"] in history.finished:
+        return path
+    if not os.path.exists(path) and run.plan.config.hosts:  # it is on hosts that share nothing with us
+        stage = [event for event in history.of_kind("checkpoint") if event["stage"] == last["stage"]]
+        known = {event["path"]: Checkpoint(event["path"], None, event["modified"], ()) for event in stage}
+        return Doubts.of(history.events, last["stage"]).choose(list(known.values())[::-1]).path
+    try:
+        chosen = Checkpoints(run, history, run.plan.stage(last["stage"])).choose().checkpoint
+    except Error:
+        return None
+    return chosen.path if chosen else None

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 GPU_MEMORY, PEER_LOST, HOST_MEMORY, DISK = "gpu-memory", "peer-lost", "host-memory", "disk"
+CHECKPOINT_CAUSES = ("bad-magic", "shard-on-resume")
+"""Those that an older checkpoint may cure. After any other known cause, a run does not fall back."""
 TIME_LIMIT, PREEMPTION = "time-limit", "preemption"
 
 

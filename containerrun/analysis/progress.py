@@ -5,6 +5,8 @@ import math
 import time
 from typing import Any
 
+from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.model import trainer_of
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, size_of, text_of
 from containerrun.record.logs import Follower
@@ -21,11 +23,18 @@ def progress_lines(follower: Follower, data: bytes, *, final: bool) -> bytes:
     return follower.whole_lines(data, final=bar_is_whole or (final and not data), ends=b"\r\n")
 
 
+def parser_for(run: RunDir, stage: str) -> ProgressParser:
+    settings = run.plan.stage(stage)
+    binding = Binding(run.plan, settings, Facts())
+    words = binding.trainer_argv(binding.scope(), 0, 0)
+    return ProgressParser(settings.progress_regex, trainer_of(settings).line_reader(words))
+
+
 class Tracker:
     """Follows a stage's logs from the given offsets. Progress is the lowest rank's that prints any."""
 
     def __init__(self, run: RunDir, stage: str, offsets: dict[int, int], earlier: Snapshot | None = None) -> None:
-        self._parser = ProgressParser(run.plan.stage(stage).progress_regex)
+        self._parser = parser_for(run, stage)
         self._followers = {
             rank: Follower(run.rank_log(stage, rank), offset) for rank, offset in sorted(offsets.items())
         }
@@ -33,6 +42,8 @@ class Tracker:
         self.values: Snapshot = dict(earlier) if earlier and earlier["stage"] == stage else {}
         self.advanced = False
         """Whether a step has been printed since the offsets."""
+        self.lowest_step: int | None = None
+        """The lowest step above 0 that has been trained since the offsets."""
         self.diverged: tuple[int, Reading] | None = None
         self._first_step: tuple[float, int] | None = None
 
@@ -64,6 +75,17 @@ class Tracker:
         if reading.val_loss is not None:
             self.values.setdefault("initial_val_loss", reading.val_loss)
         self.advanced |= reading.is_training
+        if reading.is_training and reading.step:
+            self.lowest_step = min(reading.step, self.lowest_step or reading.step)
+
+    def closing_warnings(self) -> list[str]:
+        """What the user should be told once the stage's ranks have all exited 0."""
+        return []
+
+    @property
+    def log_step(self) -> int | None:
+        """The step that has been reached since the offsets."""
+        return self.values.get("step") if self.advanced else None
 
     def snapshot(self) -> Snapshot | None:
         if not self.values:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from containerrun.gpu.cards import Gpu
 from containerrun.plan.bind import BASH, Binding, Process
-from containerrun.plan.model import Plan, launcher_of
+from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import Mount
 from containerrun.record.layout import BUILD, JobFolder, RunDir
 from containerrun.record.processes import ProcessId
@@ -73,12 +73,14 @@ def _exports(env: dict[str, str]) -> str:
     return "export " + " ".join(f"{name}={quote(value)}" for name, value in env.items()) if env else ":"
 
 
-def _script(values: dict[str, str], env: dict[str, str], defaults: list[str], processes: list[Process]) -> str:
-    """job.sh. Every value is quoted here, and the supervisor never evaluates one."""
+def _script(
+    values: dict[str, str], env: dict[str, str], defaults: list[str], after: list[str], processes: list[Process]
+) -> str:
+    """job.sh. Every value is quoted here, and the supervisor never evaluates one. `after` follows the user's `env`."""
     ranks = [process for process in processes if process.rank >= 0]
     common = dict(set.intersection(*(set(process.env.items()) for process in processes)))
     lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]
-    lines += ["cr_environment() {", *defaults, _exports(env), _exports(dict(sorted(common.items()))), "}"]
+    lines += ["cr_environment() {", *defaults, _exports(env), _exports(dict(sorted(common.items()))), *after, "}"]
     lines += ["cr_launch() {", "case $1 in"]
     for process in processes:
         own = {name: value for name, value in process.env.items() if name not in common}
@@ -147,7 +149,12 @@ def make_job(run: RunDir, binding: Binding, stage: str, node: int, gpus: list[Gp
         if launcher_of(binding.stage).starts_ranks and binding.facts.sync_dir:
             job.folders = [binding.facts.sync_dir]
 
-    job.files[str(folder.script)] = _script(values, *rank_environment(binding, gpus), processes)
+    env, defaults = rank_environment(binding, gpus)
+    after = []
+    if stage != BUILD and (python_files := trainer_of(binding.stage).python_files()):
+        job.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
+        after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    job.files[str(folder.script)] = _script(values, env, defaults, after, processes)
     job.files |= {str(folder.meta): meta} if meta else {}
     job.folders = [*job.folders, str(run.stage_folder(stage))]
     job.argv = [*supervise, "run", inside(folder.path), job.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
@@ -159,6 +166,7 @@ def write_job(job: Job) -> None:
     for folder in (*job.folders, str(job.folder.path)):
         Path(folder).mkdir(parents=True, exist_ok=True)
     for path, text in job.files.items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
     # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
     for awaited in (job.folder.journal, *(Path(log) for log in job.logs if Path(log).match("rank*.log"))):

@@ -1,12 +1,10 @@
 """This machine."""
 
-import glob
 import os
 import pwd
 import signal
 import subprocess
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from containerrun.backends.machine import Machine, supervised_gpus
@@ -14,9 +12,9 @@ from containerrun.errors import Error
 from containerrun.gpu import nvml
 from containerrun.gpu.cards import Gpu
 from containerrun.gpu.claims import Claims
-from containerrun.launchers.base import File
 from containerrun.record.layout import text_of
 from containerrun.record.processes import ProcessId, all_pids, command_line, read_proc
+from containerrun.trainers.files import LocalFiles
 
 
 def user_name(uid: int) -> str:
@@ -35,7 +33,7 @@ def _describe(pid: int) -> str:
         return f"pid {pid}"
 
 
-class LocalMachine(Machine):
+class LocalMachine(LocalFiles, Machine):
     def __init__(self) -> None:
         self._claims = Claims()
         self._children: list[subprocess.Popen[bytes]] = []
@@ -50,14 +48,6 @@ class LocalMachine(Machine):
         if done.returncode:
             raise Error(os.fsdecode(done.stdout).strip()[-2000:] or f"a command failed: {script[:80]}")
         return os.fsdecode(done.stdout)
-
-    def glob(self, pattern: str) -> list[File]:
-        files = []
-        for path in glob.glob(pattern, recursive=True):
-            with suppress(OSError):
-                stat = os.stat(path)
-                files.append(File(path, stat.st_size, stat.st_mtime))
-        return files
 
     def spawn(self, argv: list[str], env: dict[str, str], log: Path) -> ProcessId:
         with log.open("ab") as output:

@@ -5,10 +5,11 @@ import re
 from abc import ABC, abstractmethod
 from itertools import chain, cycle, islice
 from pathlib import Path
+from typing import BinaryIO
 
 from containerrun.gpu.cards import Gpu
-from containerrun.launchers.base import File
 from containerrun.record.processes import ProcessId
+from containerrun.trainers.files import File
 
 # Below Linux's ephemeral range, where an outgoing connection could take the port before the trainer does.
 _PORTS = range(20000, 29400)
@@ -24,6 +25,9 @@ class Machine(ABC):
 
     @abstractmethod
     def glob(self, pattern: str) -> list[File]: ...
+
+    @abstractmethod
+    def open(self, path: str) -> BinaryIO: ...
 
     @abstractmethod
     def spawn(self, argv: list[str], env: dict[str, str], log: Path) -> ProcessId:

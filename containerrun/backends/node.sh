@@ -26,12 +26,13 @@ cr_sweep() {
     done
 }
 
-# cr_glob PATTERN: print the size, time and name of each match.
+# cr_glob PATTERN [NAME]: print the size, time, mode and name of each match, or of all that match NAME below them.
 cr_glob() {
-    IFS=
+    IFS='' below=${2-}
     # shellcheck disable=SC2086 # a pattern
     set -- $1
-    printf '%s\0' "$@" | xargs -0 stat -L -c '%s %Y %n' -- 2>/dev/null
+    if [ -n "$below" ]; then find -L "$@" -name "$below" -print0; else printf '%s\0' "$@"; fi 2>/dev/null |
+        xargs -0 stat -L -c '%s %Y %f %n' -- 2>/dev/null
     return 0
 }
 

@@ -6,15 +6,17 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
+from typing import BinaryIO
 
+from containerrun.backends import remote_files
 from containerrun.backends.channel import Channel, start_ssh
 from containerrun.backends.machine import Machine, supervised_gpus
 from containerrun.errors import Error, Unreachable
 from containerrun.gpu import claims, nvml, sampler
 from containerrun.gpu.cards import Gpu
-from containerrun.launchers.base import File
 from containerrun.record.layout import size_of
 from containerrun.record.processes import ProcessId
+from containerrun.trainers.files import File
 
 POLL_PATIENCE = 4
 _FETCH_BYTES = 2 << 20
@@ -35,8 +37,10 @@ class SshMachine(Machine):
         return os.fsdecode(self.channel.run(script, timeout))
 
     def glob(self, pattern: str) -> list[File]:
-        rows = re.findall(r"(?m)^(\d+) (\d+) (.+)$", self.sh(f"cr_glob {quote(pattern)}"))
-        return [File(path, int(size), float(modified)) for size, modified, path in rows]
+        return remote_files.glob(self.channel, pattern)
+
+    def open(self, path: str) -> BinaryIO:
+        return remote_files.open_file(self.channel, path)
 
     def spawn(self, argv: list[str], env: dict[str, str], log: Path) -> ProcessId:
         exports = "".join(f"export {name}={quote(value)}\n" for name, value in env.items())

@@ -6,7 +6,7 @@ from shlex import join
 from containerrun.analysis import hints
 from containerrun.analysis.blame import node_name
 from containerrun.config.file import find_config
-from containerrun.plan.model import can_resume
+from containerrun.plan.resuming import can_resume
 from containerrun.record import links
 from containerrun.record.events import Event
 from containerrun.record.layout import BUILD, RunDir
@@ -51,8 +51,8 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
     run, checkpoint, failure = status.run, status.history.checkpoint, status.failure
     if status.is_live or status.state == "succeeded" or (failure and failure.kind == "nan"):
         return []
-    can_load = checkpoint and can_resume(run.plan.stage(checkpoint["stage"]))
-    new_run = resume_command(run, checkpoint["path"]) if checkpoint and can_load else None
+    can_load = checkpoint and can_resume(run.plan, run.plan.stage(checkpoint["stage"]))
+    new_run = resume_command(run, status.checkpoint) if status.checkpoint and can_load else None
     latest = links.linked(run.path.parent, links.LATEST, run.plan.identity)
     if latest and latest.id != run.id:
         return [("to continue", new_run)]  # --resume would continue the later run
@@ -122,7 +122,7 @@ def explain(status: Status) -> str:
         )
     ]
     rows += [("attempt", str(history.attempt) if history.attempt > 1 else None), ("Slurm job", history.slurm_job)]
-    rows += [("progress", _progress_text(status)), ("checkpoint", (history.checkpoint or {}).get("path"))]
+    rows += [("progress", _progress_text(status)), ("checkpoint", status.checkpoint)]
     if (silent := status.silent_seconds) and silent > 10:
         rows.append(("silent for", duration(silent)))
     if status.is_live and history.verdict and history.verdict.failure:

@@ -4,11 +4,11 @@ import math
 import re
 from typing import NamedTuple
 
+from containerrun.analysis.progress import parser_for
 from containerrun.record.journal import Exit, read_journal
 from containerrun.record.layout import RunDir, size_of
 from containerrun.record.logs import read_end, read_range, screen_lines
 from containerrun.status.model import Status
-from containerrun.trainers.lines import ProgressParser
 
 _PROBE_BYTES = 1 << 13
 
@@ -41,7 +41,7 @@ def last_cards(run: RunDir, node: int, wanted: list[int]) -> list[Card]:
 
 def loss_curve(run: RunDir, stage: str, rank: int, points: int) -> list[float]:
     """Up to so many losses, from evenly spaced places in the log, so the curve covers the whole run."""
-    log, parser = run.rank_log(stage, rank), ProgressParser(run.plan.stage(stage).progress_regex)
+    log, parser = run.rank_log(stage, rank), parser_for(run, stage)
     size = size_of(log)
     found: dict[tuple[int | None, float], float] = {}
     for start in sorted({size * point // points for point in range(points)}):

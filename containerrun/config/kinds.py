@@ -195,8 +195,8 @@ def _regex(value: Any) -> str:
         groups = set(re.compile(text(value)).groupindex)
     except (re.error, OverflowError, RecursionError) as error:
         raise Error(f"not a regular expression: {error}.") from None
-    if text(value) and (not groups or groups - {"step", "total", "loss", "val_loss"}):
-        raise Error(r"name its groups step, total, loss or val_loss, as in 'iter (?P<step>\d+) loss (?P<loss>\S+)'.")
+    if text(value) and not groups:
+        raise Error(r"name its groups, such as step and loss, as in 'iter (?P<step>\d+) loss (?P<loss>\S+)'.")
     return text(value)
 
 
@@ -259,6 +259,9 @@ GPUS = Kind('list, count or "all"', _gpus, (*_SCALAR, "array"))
 GPU_LIST = Kind("list of GPUs", _gpu_list, (*_SCALAR, "array"))
 HOSTS = Kind("list of hosts", _separated(_host), _EITHER)
 VARIABLES = Kind("list of names", _separated(_variable), _EITHER)
+CHANGES = Kind(
+    "list of data, code, settings, image", _separated(choice("data", "code", "settings", "image").read), _EITHER
+)
 TABLE = Kind("table", _table, ("object",))
 CRON = Kind("cron expression", _cron, _STRING)
 SLURM_TIME = Kind("Slurm time or duration", _slurm_time, _SCALAR)

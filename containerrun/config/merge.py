@@ -159,7 +159,7 @@ def stage_tables(table: Table) -> list[Table]:
         unwanted += ["launcher_args"] if launcher not in ("torchrun", "accelerate") else []
         # The run's checkpoints are the trainer's, not those of the chores around it.
         if launcher in ("per-node", "once") and not (stage is stages[-1] and _only_chores(stages, inherited)):
-            unwanted += ["checkpoint_glob", "resume_args"]
+            unwanted += ["checkpoint_glob", "checkpoint_requires", "resume_args", "trainer", "skip_checks"]
         for name in unwanted:
             under.pop(name, None)
         merged.append(merge(under, stage))

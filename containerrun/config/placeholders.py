@@ -14,6 +14,7 @@ from containerrun.errors import Error
 from containerrun.text import suggestion
 
 _PLACEHOLDER = re.compile(r"""\$\$\{|\$\{((?:[^}'"]|'[^']*'|"[^"]*")*)\}|\$\{""")
+_STAGE_NAME = re.compile(r"stages\.[\w.-]+\.checkpoint")
 _NUMBER = re.compile(r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
 
 
@@ -135,6 +136,13 @@ _CONSTANTS = {"true": True, "false": False}
 _SYNTAX = (ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Constant, ast.Name, ast.Attribute)
 
 
+def _dotted(node: ast.expr) -> str:
+    """`a.b.c` as text, or nothing for any other expression."""
+    if isinstance(node, ast.Attribute):
+        return f"{owner}.{node.attr}" if (owner := _dotted(node.value)) else ""
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 @lru_cache(maxsize=1024)
 def _parse(source: str) -> tuple[ast.expr, list[str], list[str]]:
     """The expression's tree, and the names and environment variables that it uses."""
@@ -151,15 +159,21 @@ def _parse(source: str) -> tuple[ast.expr, list[str], list[str]]:
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     if not (
         all(isinstance(node, _SYNTAX) for node in nodes)
-        and all(isinstance(node, ast.Name) and node.id == "env" for node in owners)
+        and all(re.fullmatch(r"env|metrics|stages(\.\w+)?", _dotted(node)) for node in owners)
         and all(isinstance(node, ast.Name) and node.id in _FUNCTIONS for node in called)
     ):
         raise Error(
             f"${{{source}}} may use only bare names, env.NAME, quoted text, arithmetic, comparisons, or, if, "
             f"and the functions {', '.join(_FUNCTIONS)}."
         )
-    names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in owners + called]
-    return tree, names, [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+    names = [name for node in nodes if node not in owners + called and (name := _dotted(node))]
+    variables = [name.removeprefix("env.") for name in names if name.startswith("env.")]
+    return tree, [name for name in names if not name.startswith("env.")], variables
+
+
+def names_in(source: str) -> list[str]:
+    """The names that an expression uses, such as `lr` and `metrics.mfu`. Raises Error if it cannot be read."""
+    return [source] if _STAGE_NAME.fullmatch(source) else _parse(source)[1]
 
 
 class Scope:
@@ -233,7 +247,7 @@ class Scope:
                 otherwise = f"Add it to [params], or write env.{name} for an environment variable."
                 raise Error(f"unknown name {name} in ${{{source}}}. {suggestion(name, self.names(), otherwise)}")
         evaluator = simpleeval.SimpleEval(_OPERATORS, _FUNCTIONS, self._name)
-        evaluator.nodes[ast.Attribute] = self._variable
+        evaluator.nodes[ast.Attribute] = self._attribute
         try:
             result = evaluator.eval(source, ast.Expr(tree))
         except _NotYet:
@@ -246,12 +260,14 @@ class Scope:
             raise Error(f"${{{source}}} gives neither text nor a number.")
         return int(result) if isinstance(result, float) and result.is_integer() and abs(result) < 1e18 else result
 
-    def _name(self, node: ast.Name) -> Any:
-        value = _CONSTANTS[node.id] if node.id in _CONSTANTS else self[node.id]
+    def _name(self, node: ast.expr) -> Any:
+        value = _CONSTANTS[name] if (name := _dotted(node)) in _CONSTANTS else self[name]
         if isinstance(value, Late):
             raise _NotYet
         return value
 
-    def _variable(self, node: ast.Attribute) -> str | _Unset:
+    def _attribute(self, node: ast.Attribute) -> Any:
+        if _dotted(node.value) != "env":
+            return self._name(node)
         value = self.environment.get(node.attr)
         return _Unset(node.attr) if value is None else value

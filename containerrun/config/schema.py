@@ -22,6 +22,7 @@ class Data(Struct, frozen=True, kw_only=True):
     format: Annotated[str, Key(k.choice("auto", "uint16", "uint32"), "The token type of headerless shards.")] = "auto"
     pin: Annotated[bool, Key(k.FLAG, "Point the patterns at per-run links, which later shards cannot join.")] = False
     settle: Annotated[float, Key(k.LIMIT, "Pin, and leave out shards modified more recently than this.")] = 0.0
+    only_new: Annotated[bool, Key(k.FLAG, "Train only on shards that the promoted model has not seen.")] = False
     after: Annotated[str, Key(k.TEXT, "Read the data when this stage has made it.")] = ""
 
 
@@ -56,6 +57,7 @@ class Slurm(Struct, frozen=True, kw_only=True):
 
 _RUNTIME = k.choice("docker", "host", "apptainer")
 _LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "per-node", "once")
+_TRAINER = k.choice("llmc", "hf", "lightning", "nanogpt", "nanochat", "generic")
 _RANKS = k.whole(1, limits.RANKS_PER_NODE)
 
 
@@ -70,17 +72,20 @@ class Work(Struct, frozen=True, kw_only=True):
     command: Annotated[list[str], Key(k.WORDS, "Words, as a string or an array, that no shell interprets.")] = []
     shell: Annotated[str, Key(k.SCRIPT, "Instead of `command`: a script for `bash -eo pipefail`.")] = ""
     launcher: Annotated[str, Key(_LAUNCHER, "How the command is started. A stage's default: per-node.")] = "per-rank"
+    trainer: Annotated[str, Key(_TRAINER, "Which program trains. The llmc launcher implies llmc.")] = ""
+    skip_checks: Annotated[list[str], Key(k.NAMES, "The trainer's pre-flight checks to let through, by name.")] = []
     launcher_args: Annotated[list[str], Key(k.WORDS, "Words for torchrun or accelerate. They win over ours.")] = []
     env: Annotated[dict[str, str], Key(k.ENVIRONMENT, "Environment variables. They are recorded.")] = {}
     prelude: Annotated[str, Key(k.SCRIPT, "Shell lines run before each command, such as `module load`.")] = ""
     grace: Annotated[float, Key(k.DURATION, "The time between SIGTERM and SIGKILL.")] = 10.0
     timeout: Annotated[float, Key(k.LIMIT, "Fail when an attempt (on a stage: that stage) takes longer.")] = 0.0
     stall_timeout: Annotated[float | None, Key(k.LIMIT, "Fail after this much silence. For llmc: 15m.")] = None
-    progress_regex: Annotated[str, Key(k.REGEX, "Reads the groups `step`, `total`, `loss` and `val_loss`.")] = ""
-    fail_on_nan: Annotated[bool, Key(k.FLAG, "Fail when a loss is NaN or infinite.")] = True
-    retries: Annotated[int, Key(k.whole(0), "New attempts after a failure. A new checkpoint resets the count.")] = 0
+    progress_regex: Annotated[str, Key(k.REGEX, "Groups: `step`, `total`, `loss`, `val_loss`, any metric.")] = ""
+    fail_on_nan: Annotated[bool, Key(k.FLAG, "Fail when training diverges.")] = True
+    retries: Annotated[int, Key(k.whole(0), "New attempts after a failure. Headway resets the count.")] = 0
     retry_delay: Annotated[float, Key(k.DURATION, "The pause before a retry.")] = 10.0
-    checkpoint_glob: Annotated[str, Key(k.TEMPLATE, "Where checkpoints appear. llmc does not need it.")] = ""
+    checkpoint_glob: Annotated[str, Key(k.TEMPLATE, "Where checkpoints appear. A `trainer` does not need it.")] = ""
+    checkpoint_requires: Annotated[list[str], Key(k.TEXTS, "Globs that a folder must hold to be a checkpoint.")] = []
     resume_args: Annotated[list[str], Key(k.WORDS, "Words added when there is a `${checkpoint}`.")] = []
 
 
@@ -108,6 +113,7 @@ class Run(Work, frozen=True, kw_only=True):
     requires: Annotated[list[str], Key(k.TEXTS, "Paths that must exist.")] = []
     min_free_disk: Annotated[int, Key(k.SIZE, "Refuse to start with less space under `run_root`.")] = 0
     schedule: Annotated[str, Key(k.CRON, "When `schedule install` has cron start the run.")] = ""
+    if_changed: Annotated[list[str], Key(k.CHANGES, "What `--if-changed` and `--cron` count. Default: all.")] = []
     promote_if: Annotated[str, Key(k.TEXT, "When a success becomes `promoted`. Default: always.")] = ""
     keep: Annotated[int | None, Key(k.whole(0), "Finished runs to keep. Default: all.")] = None
     on_success: Annotated[str | list[str], Key(k.HOOK, "A host command, given the status JSON on stdin.")] = ""

@@ -10,11 +10,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.direct import Direct
 from containerrun.backends.node_checks import get_images
-from containerrun.driver import changes, checks, interrupts, launch
-from containerrun.driver.attempt import plan_with_data
+from containerrun.driver import changes, checks, interrupts, launch, resuming
 from containerrun.driver.observe import Observer
 from containerrun.driver.stopping import settle
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
@@ -25,6 +23,7 @@ from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress
 from containerrun.record import index
+from containerrun.record.history import effective_plan
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.status.model import Status
@@ -162,7 +161,7 @@ class Admission:
         if latest.state == "succeeded":
             raise Skipped(f"{run.label} has already succeeded")
         draft, now = self._draft(changes.as_started(self._request, run.plan))
-        plan, findings, gpus = plan_with_data(run, history), draft.findings, now.config.gpus
+        plan, findings, gpus = effective_plan(run, history), draft.findings, now.config.gpus
         plan = replace(plan, config=replace(plan.config, gpu_pool=now.config.gpu_pool))
         secrets = load_secrets(plan, findings)
         # Once the run has a checkpoint of its own, it no longer needs the one that it started from.
@@ -171,11 +170,8 @@ class Admission:
         transport = checks.check_site(plan, gpus, scans, findings, lenient=False)
         if transport and not findings.problems:
             transport.on_each(lambda node: transport.find_who_shares(run, node))
-        for stage in plan.stages if not findings.problems else ():
-            if stage.name in history.stages.keys() - history.finished:
-                machines = [transport.machine(node) for node in plan.nodes_of(stage)] if transport else None
-                with findings.collect():
-                    Checkpoints(run, plan, stage, history, machines).choose()
+        if not findings.problems:
+            resuming.choose_checkpoints(run, history, transport, findings)
         self._refuse_if_unsound(findings, transport, gpus)
         if transport:
             get_images(transport, {name: image["ids"] for name, image in history.images.items()}, self._progress)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from containerrun.analysis import blame, hints
 from containerrun.analysis.progress import Snapshot, Tracker, saved_progress, stage_offsets
+from containerrun.analysis.training import training_failure
 from containerrun.record.history import STOPPED, SUCCEEDED, History, Outcome
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import BUILD, RunDir, size_of
@@ -51,8 +52,9 @@ def read_aftermath(run: RunDir, history: History) -> Aftermath:
         if name != BUILD:
             tracker = _tracker(run, history, name)
             progress[name] = None if plan.stage(name).background else tracker.snapshot()
-            if tracker.diverged and plan.stage(name).fail_on_nan:
-                blamed = Outcome("failed", blame.diverged(run, name, *tracker.diverged))
+            resumed_step = history.stages[name].get("checkpoint_step")
+            if failure := training_failure(run, plan.stage(name), tracker, resumed_step):
+                blamed = Outcome("failed", failure)
             if not blamed and all(one.succeeded and not one.signalled for one in journals.values()):
                 finished.add(name)
         outcome = outcome or blamed

@@ -12,7 +12,8 @@ from containerrun.backends import slurm
 from containerrun.driver.control import Control
 from containerrun.driver.running import Running
 from containerrun.errors import Error, Unreachable
-from containerrun.plan.model import can_resume, launcher_of
+from containerrun.plan.model import launcher_of
+from containerrun.plan.resuming import can_resume
 from containerrun.record import events
 from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
 from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
@@ -93,7 +94,7 @@ class Allocation:
         """A chore has nothing to save, and would die of the signal though it might have finished in time."""
         stage = one.stage
         return not stage.background and (
-            stage == self._run.plan.main_stage or launcher_of(stage).starts_ranks or can_resume(stage)
+            stage == self._run.plan.main_stage or launcher_of(stage).starts_ranks or can_resume(self._run.plan, stage)
         )
 
     def _send_signal(self, one: Running) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from containerrun.analysis.blame import with_hint
-from containerrun.analysis.checkpoints import Checkpoints
+from containerrun.analysis.checkpoints import Checkpoints, shown_step
 from containerrun.analysis.progress import saved_progress
 from containerrun.backends.direct import Direct
 from containerrun.backends.job import make_job
@@ -27,20 +27,17 @@ from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu import cards
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
-from containerrun.plan.model import Plan, launcher_of
+from containerrun.plan.model import launcher_of, trainer_of
+from containerrun.plan.resuming import stages_read
 from containerrun.plan.shards import read_data, shard_table
 from containerrun.record import create, events
-from containerrun.record.history import SUCCEEDED, Failure, History, Outcome, read_history
+from containerrun.record.history import SUCCEEDED, Failure, Outcome, effective_plan, read_history
 from containerrun.record.journal import LAUNCHER
 from containerrun.record.layout import BUILD, PRIVATE, RunDir
 from containerrun.record.processes import this_host
 
 T = TypeVar("T")
 _WORKERS_START_SECONDS = 30
-
-
-def plan_with_data(run: RunDir, history: History) -> Plan:
-    return run.plan if history.train_tokens is None else replace(run.plan, train_tokens=history.train_tokens)
 
 
 def stage_gpus(stage: Stage, held: list[cards.Gpu]) -> list[cards.Gpu]:
@@ -61,7 +58,7 @@ class Attempt:
     ) -> None:
         self._run, self._transport, self._secrets = run, transport, secrets
         self._history = read_history(run)
-        self._plan = plan_with_data(run, self._history)
+        self._plan = effective_plan(run, self._history)
         self._number = self._history.attempt + 1
         self._supervision = Supervision(run, transport, control, allocation)
         self._stage: str | None = None
@@ -96,7 +93,7 @@ class Attempt:
         for stage in plan.stages:
             if stage.name not in finished:
                 self._stage = stage.name
-                self._wait_for_background(stage.wait_for)
+                self._wait_for_background(stage.wait_for + stages_read(plan, stage))
                 self._get_data(stage)
                 self._start(stage)
                 self._wait_for([] if stage.background else [stage.name])
@@ -168,13 +165,25 @@ class Attempt:
         self._supervision.add(self._patiently(nodes, partial(self._ready, stage, nodes)), self._secrets)
 
     def _ready(self, stage: Stage, nodes: list[int]) -> Running:
-        run, plan = self._run, self._plan
+        run = self._run
         history = read_history(run)
-        checkpoints = Checkpoints(run, plan, stage, history, [self._transport.machine(node) for node in nodes])
-        facts = self._facts(stage.name)
-        if checkpoint := checkpoints.choose():
-            checkpoints.select(checkpoint)
-            facts = facts._replace(checkpoint=checkpoint.path, checkpoint_step=checkpoint.step or 0)
+        self._plan = plan = effective_plan(run, history)
+        for name in stages_read(plan, stage):
+            if not plan.stage_checkpoints.get(name):
+                raise Error(f"stage {stage.name} needs ${{stages.{name}.checkpoint}}, and stage {name} wrote none.")
+        machines = {machine.host: machine for machine in map(self._transport.machine, nodes)}
+        checkpoints, facts = Checkpoints(run, history, stage, machines), self._facts(stage.name)
+        choice = checkpoints.choose()
+        checkpoints.begin()
+        if choice.warning:
+            events.append(run, "warning", message=choice.warning)
+        if checkpoint := choice.checkpoint:
+            script = trainer_of(stage).selection_script(checkpoint, checkpoints.listing.setup)
+            for machine in machines.values() if script else ():
+                machine.sh(script, timeout=3600)
+            # What is there before the attempt starts must not pass for its work, or it would never fall back.
+            checkpoints.record_newest(is_new=False)
+            facts = facts._replace(checkpoint=checkpoint.path, checkpoint_step=shown_step(checkpoint) or 0)
         binding = Binding(plan, stage, facts)
         if not facts.sync_dir:  # llm.c's TCP sync takes no name, so this is master_addr as an address
             binding.facts = binding.facts._replace(master_addr=self._site.master_addr)
@@ -182,7 +191,7 @@ class Attempt:
             stage == plan.main_stage and stage.name not in history.stages
         )
         running = self._running(stage.name, binding, nodes, create.meta_text(binding, {}) if wants_meta else "")
-        running.follow(checkpoints, checkpoint, saved_progress(run, history) if checkpoint else None)
+        running.follow(checkpoints, choice, saved_progress(run, history) if checkpoint else None)
         if binding.launcher(nodes[0]):
             self._uncounted[running] = None
         return running
@@ -197,7 +206,8 @@ class Attempt:
 
     def _uses_data(self, stage: Stage) -> bool:
         binding = Binding(self._plan, stage, self._run.facts(self._number, stage.name))
-        scope = binding.scope(**dict.fromkeys(LATE_NAMES, 0))
+        names = [*LATE_NAMES, *(f"stages.{other.name}.checkpoint" for other in self._plan.stages)]
+        scope = binding.scope(**dict.fromkeys(names, 0))
         values = [*binding.trainer_argv(scope, 0, 0), *(scope.text(value, "env") for value in stage.env.values())]
         return launcher_of(stage).starts_ranks or any(isinstance(value, Late) for value in values)
 

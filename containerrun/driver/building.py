@@ -9,7 +9,7 @@ from containerrun.driver import build_cache
 from containerrun.driver.patience import patiently
 from containerrun.driver.running import Running
 from containerrun.driver.supervision import Supervision, failed
-from containerrun.plan.model import Plan, launcher_of
+from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import is_within
 from containerrun.record import events
 from containerrun.record.history import Failure
@@ -43,7 +43,7 @@ class Build:
                 self._lock.release()
         log_text = read_range(run.build_log, 0, _LOG_BYTES).decode(errors="replace")
         for stage in plan.stages:
-            if problem := launcher_of(stage).build_problem(log_text, plan.config.nodes * stage.ranks_per_node):
+            if problem := trainer_of(stage).build_problem(log_text, plan.config.nodes * stage.ranks_per_node):
                 raise failed(Failure("build", problem, log=run.build_log.name))
         events.append(run, "stage_ended", stage=BUILD, succeeded=True, cached=cached)
 

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from containerrun.analysis.checkpoints import first_to_resume
+from containerrun.analysis.checkpoint_listing import Listing
 from containerrun.backends import slurm
 from containerrun.backends.apptainer import missing_file
 from containerrun.backends.batch_script import batch_script, check_request
 from containerrun.backends.direct import Direct, machine_for
-from containerrun.backends.local import LocalMachine
 from containerrun.backends.node import gpu_candidates
 from containerrun.backends.node_checks import check_nodes
-from containerrun.config.schema import Run
+from containerrun.config.schema import Run, Stage
 from containerrun.driver.promotion import previous_checkpoint
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
@@ -22,10 +21,12 @@ from containerrun.gpu.nvml import NoDriver
 from containerrun.plan.bind import view_of
 from containerrun.plan.draft import Draft
 from containerrun.plan.make import Planned, check_text, make_plan
-from containerrun.plan.model import Plan, Request, launcher_of
+from containerrun.plan.model import Plan, Request
+from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record import links
 from containerrun.record.create import example_run_dir
+from containerrun.trainers.base import Checkpoint
 
 
 class Checked(NamedTuple):
@@ -125,14 +126,22 @@ def _check_latest_is_not_read(plan: Plan, findings: Findings) -> None:
                 return
 
 
+def given_checkpoint(plan: Plan, stage: Stage) -> Checkpoint:
+    """The one that `--from-checkpoint` names. Raises Error if the trainer would not go on from it."""
+    listing = Listing(plan, stage, example_run_dir(plan).facts(1, stage.name))
+    checkpoint = listing.given(plan.from_checkpoint)
+    if reason := listing.trainer.refusal(checkpoint, listing.setup):
+        raise Error(f"{checkpoint.path}: {reason}")
+    return checkpoint
+
+
 def check(draft: Draft, plan: Plan, progress: Progress, *, lenient: bool = False) -> Checked:
     """Problems go to the draft's findings."""
     findings, example = draft.findings, example_run_dir(plan)
     plan = replace(plan, previous_checkpoint=previous_checkpoint(plan))
     planned = make_plan(draft, plan, example.facts(10, plan.main_stage.name), progress)
     _check_latest_is_not_read(planned.plan, findings)
-    if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint):
+    if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint) and not findings.problems:
         with findings.collect("--from-checkpoint: "):
-            world_size = plan.config.nodes * stage.ranks_per_node
-            launcher_of(stage).foreign_checkpoint(plan.from_checkpoint, world_size, LocalMachine().glob)
+            given_checkpoint(planned.plan, stage)
     return Checked(planned, check_site(planned.plan, plan.config.gpus, planned.scans, findings, lenient=lenient))

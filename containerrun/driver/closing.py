@@ -4,17 +4,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from containerrun.analysis.checkpoint_rules import version
 from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.direct import Direct
 from containerrun.driver import retention
 from containerrun.driver.aftermath import read_aftermath
-from containerrun.driver.attempt import plan_with_data
 from containerrun.driver.hooks import run_hook
 from containerrun.driver.promotion import promote_if_better
 from containerrun.errors import Error, Findings
 from containerrun.plan.make import load_secrets
 from containerrun.record import events, index
-from containerrun.record.history import History, Outcome, read_history
+from containerrun.record.history import History, Outcome, effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.status.model import Status
@@ -46,7 +46,7 @@ def _run_hook(run: RunDir, secrets: dict[str, str]) -> None:
     facts = run.facts(history.attempt, history.stage or "")
     facts = facts._replace(checkpoint=checkpoint.get("path", ""), checkpoint_step=checkpoint.get("step") or 0)
     with run.hook_log.open("ab") as log:
-        problem = run_hook(plan_with_data(run, history), key, facts, status.as_json(), secrets, log)
+        problem = run_hook(effective_plan(run, history), key, facts, status.as_json(), secrets, log)
     events.append(run, "hook_ended", hook=key, problem=problem)
 
 
@@ -82,7 +82,7 @@ def _outlast_starting(history: History) -> None:
 
 def _catch_up(status: Status) -> None:
     """Record what the driver would have, and remove what it would have."""
-    run, history, plan = status.run, status.history, plan_with_data(status.run, status.history)
+    run, history, plan = status.run, status.history, effective_plan(status.run, status.history)
     if not plan.config.slurm:
         transport = Direct(plan)
         for job in history.jobs:
@@ -92,10 +92,13 @@ def _catch_up(status: Status) -> None:
         transport.close(run)
     aftermath = read_aftermath(run, history)
     for stage in (stage for stage in plan.stages if stage.name in history.active):
+        succeeded, progress, listed = stage.name in aftermath.finished, aftermath.progress.get(stage.name), {}
         with suppress(Error):
-            Checkpoints(run, plan, stage, history, None).record_newest()
-        succeeded, progress = stage.name in aftermath.finished, aftermath.progress.get(stage.name)
-        events.append(run, "stage_ended", stage=stage.name, succeeded=succeeded, progress=progress)
+            checkpoints = Checkpoints(run, history, stage)
+            checkpoints.disown_others()
+            checkpoints.record_newest((progress or {}).get("step"))
+            listed = {} if plan.config.hosts else {"checkpoints": list(map(version, checkpoints.own()))}
+        events.append(run, "stage_ended", stage=stage.name, succeeded=succeeded, progress=progress, **listed)
 
 
 def complete(status: Status) -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from containerrun.analysis import hints
 from containerrun.analysis.blame import with_hint
+from containerrun.analysis.training import NOT_RESUMED
 from containerrun.backends.transport import Transport
 from containerrun.driver import closing
 from containerrun.driver.allocation import Allocation
@@ -36,7 +37,7 @@ def _retries_used(history: History) -> int:
 
 def _retry_delay(run: RunDir, failure: Failure | None) -> float | None:
     """None if there is to be no retry."""
-    if not failure or failure.kind in _NEVER_RETRIED or failure.cause == hints.GPU_MEMORY:
+    if not failure or failure.kind in _NEVER_RETRIED or failure.cause in (hints.GPU_MEMORY, NOT_RESUMED):
         return None
     if run.plan.node_rank is not None and run.plan.config.nodes > 1:
         return None  # a node that starts again alone can only hang

@@ -5,29 +5,32 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from containerrun.analysis.checkpoints import Checkpoints, first_to_resume
+from containerrun.analysis.checkpoints import shown_step
 from containerrun.backends import apptainer
 from containerrun.backends.batch_script import batch_script
 from containerrun.backends.direct import Direct
 from containerrun.backends.docker_request import container_request
 from containerrun.backends.job import build_argv
-from containerrun.backends.local import LocalMachine, user_name
+from containerrun.backends.local import user_name
 from containerrun.backends.runtime import Image, image_name
 from containerrun.config.schema import Stage
 from containerrun.driver import changes, checks
 from containerrun.driver.admission import latest_run
-from containerrun.driver.attempt import plan_with_data, stage_gpus
+from containerrun.driver.attempt import stage_gpus
 from containerrun.driver.observe import Observer
+from containerrun.driver.resuming import choose_checkpoints
 from containerrun.errors import Busy, Error, Findings
 from containerrun.gpu.cards import Gpu
-from containerrun.launchers.base import Checkpoint
 from containerrun.plan.bind import Binding, Facts, late
 from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
-from containerrun.plan.model import FORMAT, Plan, Request, launcher_of
+from containerrun.plan.model import FORMAT, Plan, Request
+from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.shards import Progress, Scan
+from containerrun.record.history import effective_plan
 from containerrun.record.layout import PRIVATE
 from containerrun.status.model import Status
+from containerrun.trainers.base import Checkpoint
 
 Json = dict[str, Any]
 
@@ -76,7 +79,7 @@ def _container(binding: Binding, gpus: list[Gpu]) -> Json | list[str] | None:
 
 
 def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, seen: _Seen) -> Json:
-    facts = Facts(checkpoint=checkpoint.path, checkpoint_step=checkpoint.step or 0) if checkpoint else Facts()
+    facts = Facts(checkpoint=checkpoint.path, checkpoint_step=shown_step(checkpoint) or 0) if checkpoint else Facts()
     binding = Binding(plan, stage, facts if seen.shared else facts._replace(sync_dir=""))
     nodes, scope, image = plan.nodes_of(stage), binding.scope(), seen.images.get(image_name(stage))
     return {
@@ -122,11 +125,12 @@ def _describe(plan: Plan, scans: dict[str, Scan], checkpoints: dict[str, Checkpo
 
 def _resumption(latest: Status, now: Plan, findings: Findings, progress: Progress, *, share: bool) -> Json:
     run, history = latest.run, latest.history
-    plan = plan_with_data(run, history)
+    plan = effective_plan(run, history)
     scans = changes.check_resumable(run, now, load_secrets(plan, findings), findings, progress)
     transport = checks.check_site(plan, now.config.gpus, scans, findings, lenient=True)
-    started = [stage for stage in plan.stages if stage.name in history.stages]
-    checkpoints = {stage.name: Checkpoints(run, plan, stage, history, None).choose() for stage in started}
+    if transport and transport.is_remote and not findings.unchecked and not findings.problems:
+        transport.on_each(lambda node: transport.find_who_shares(run, node))
+    checkpoints = choose_checkpoints(run, history, transport, findings)
     found = _describe(plan, scans, checkpoints, _look_at_nodes(transport, findings, share=share))
     found["stages"] = [stage for stage in found["stages"] if stage["name"] not in history.finished]
     return found | {"resumes": run.label}
@@ -139,8 +143,7 @@ def _new_run(draft: Draft, plan: Plan, progress: Progress, *, share: bool) -> Js
     plan, seen = planned.plan, _look_at_nodes(transport, draft.findings, share=share)
     checkpoints: dict[str, Checkpoint | None] = {}
     if plan.from_checkpoint and (stage := first_to_resume(plan)):
-        find, world_size = launcher_of(stage).foreign_checkpoint, plan.config.nodes * stage.ranks_per_node
-        checkpoints[stage.name] = find(plan.from_checkpoint, world_size, LocalMachine().glob)
+        checkpoints[stage.name] = checks.given_checkpoint(plan, stage)
     found = _describe(plan, planned.scans, checkpoints, seen)
     if success := changes.last_success(plan):
         found |= {"last_success": success.label, "changes": changes.changes_since(success, planned, seen.images)}

@@ -12,7 +12,6 @@ from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.docker_request import ORIGIN_LABEL, RUN_DIR_LABEL, UID_LABEL, origin
 from containerrun.config.merge import read_runs
 from containerrun.driver import retention
-from containerrun.driver.attempt import plan_with_data
 from containerrun.driver.observe import Observer
 from containerrun.errors import Error, Findings
 from containerrun.plan.draft import Draft
@@ -80,24 +79,35 @@ def _remove_files(paths: tuple[str, ...]) -> None:
             os.unlink(path)
 
 
+def _link_targets(run: RunDir) -> set[str]:
+    """Of the links in the run's directory, and of those directly in run_root and the workspace."""
+    paths = [os.path.join(folder, name) for folder, folders, names in os.walk(run.path) for name in folders + names]
+    paths += [
+        str(top / name) for top in (run.path.parent, Path(run.plan.config.workspace)) for name in index.listing(top)
+    ]
+    return {os.path.realpath(path) for path in paths if os.path.islink(path)} - {os.path.realpath(run.path)}
+
+
 def _checkpoints(status: Status) -> Iterator[Removal]:
-    run, history = status.run, status.history
-    plan, top = plan_with_data(run, history), os.path.realpath(run.path)
+    run, history, top = status.run, status.history, os.path.realpath(status.run.path)
+    stages = [Checkpoints(run, history, stage) for stage in run.plan.stages if stage.name in history.stages]
+    thinned = [stage.superseded(succeeded=status.state == "succeeded") for stage in stages]
+    # Stages may share a folder, so what one of them keeps stays.
+    kept = [one for stage, going in zip(stages, thinned, strict=True) for one in stage.own() if one not in going]
+    needed = {os.path.realpath(file) for one in kept for file in one.files}
+    needed |= {target for target in _link_targets(run) if is_within(target, top)}
 
     def may_go(path: str) -> bool:
-        place = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        place = os.path.realpath(path)
         first = os.path.relpath(place, top).partition("/")[0]
         is_record = first in (".", run.private.name, run.build.name) or place.endswith(_RECORD_SUFFIXES)
-        return is_within(place, top) and not is_record
+        is_needed = any(is_within(place, other) or is_within(other, place) for other in needed)
+        return is_within(place, top) and not (is_record or is_needed or os.path.islink(path))
 
-    for stage in (stage for stage in plan.stages if stage.name in history.stages):
-        found = [
-            one for one in Checkpoints(run, plan, stage, history, None).superseded() if all(map(may_go, one.files))
-        ]
-        paths = {one.path for one in found}
-        for one in found:
-            if paths.isdisjoint(map(str, Path(one.path).parents)):  # otherwise it goes with its folder
-                yield Removal(f"checkpoint {one.path}", sum(map(_size, one.files)), partial(_remove_files, one.files))
+    found = {one.path: one for going in thinned for one in going if all(map(may_go, one.files))}
+    for path, one in sorted(found.items(), key=lambda item: (item[1].step, item[0])):
+        if found.keys().isdisjoint(map(str, Path(path).parents)):  # otherwise it goes with its folder
+            yield Removal(f"checkpoint {path}", sum(map(_size, one.files)), partial(_remove_files, one.files))
 
 
 def files(plan: Plan, *, checkpoints: bool) -> Iterator[Removal]:

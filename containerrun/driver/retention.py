@@ -3,26 +3,37 @@
 import os
 import re
 import shutil
+from itertools import islice
 from pathlib import Path
 
 from containerrun.driver.observe import Observer
+from containerrun.plan.bind import view_of
 from containerrun.plan.model import Identity
 from containerrun.plan.paths import is_within
 from containerrun.record import index, links
+from containerrun.record.history import SUCCEEDED, read_history
 from containerrun.record.layout import RunDir
 from containerrun.status.model import Status
 
 
-def _sources(run: RunDir) -> list[str]:
-    return [os.path.realpath(path) for path in (run.plan.from_checkpoint, run.plan.previous_checkpoint) if path]
+def _named_paths(run: RunDir) -> set[str]:
+    """Every host path that the run's settings may name. A word that is no path matches nothing, and does no harm."""
+    plan, config = run.plan, run.plan.config
+    values = [*plan.settings.values(), *config.requires, *plan.args, plan.from_checkpoint, plan.previous_checkpoint]
+    texts = {str(text) for value in values for text in (value if isinstance(value, list) else [value]) if text}
+    words = texts | {text.partition("=")[2] for text in texts}
+    words |= {word for text in texts for word in re.split(r"""[\s'"=,:;()<>|&]+""", text)}
+    views = [view_of(config, runtime) for runtime in {"host", *(stage.runtime for stage in plan.stages)}]
+    return {os.path.realpath(view.meant(word)) for word in words if 0 < len(word) < 4096 for view in views}
 
 
-def _checkpoint_sources(observer: Observer, run_root: str) -> list[str]:
-    """What live runs of any identity started from: those that we know of, and those beside ours."""
+def _paths_in_use(run_root: str) -> dict[str, set[str]]:
+    """By the uid of each run that is live or that `--resume` would continue, in the index or beside ours."""
     beside = [RunDir(link.resolve()) for link in Path(run_root).glob(f"{links.LATEST}*")]
-    runs = [run for run in index.open_runs() + beside if links.identity_of(run)]
-    borrowers = [run for run in runs if run.plan.from_checkpoint or run.plan.previous_checkpoint]
-    return [path for status in observer.statuses(borrowers) if status.is_live for path in _sources(status.run)]
+    newest = [run for folder in index.identity_folders(None) for run in islice(index.newest_first([folder]), 1)]
+    runs = {run.path: run for run in index.open_runs() + beside + newest if links.identity_of(run)}
+    # Asking whether a run is live may wait for a host. Its record is enough: only a success needs nothing more.
+    return {run.plan.uid: _named_paths(run) for run in runs.values() if read_history(run).outcome != SUCCEEDED}
 
 
 def _has_our_name(run: RunDir) -> bool:
@@ -36,12 +47,12 @@ def finished_runs(identity: Identity, run_root: str) -> list[tuple[Status, bool]
     observer = Observer()
     statuses = observer.statuses(filter(_has_our_name, index.runs_of(identity, run_root)))
     last_success = next((status for status in statuses if status.state == "succeeded"), None)
-    sources = _checkpoint_sources(observer, run_root)
-    if statuses and statuses[0] is not last_success and not statuses[0].history.checkpoint:
-        sources += _sources(statuses[0].run)  # `--resume` would start from there again
+    in_use = _paths_in_use(run_root) if len(statuses) > 1 else {}
 
     def is_protected(status: Status) -> bool:
-        is_source = any(is_within(source, os.path.realpath(status.run.path)) for source in sources)
+        named = (path for uid, paths in in_use.items() if uid != status.run.plan.uid for path in paths)
+        folder = os.path.realpath(status.run.path)
+        is_source = any(is_within(path, folder) for path in named)
         return status is last_success or is_source or links.is_promoted(status.run)
 
     return [(status, is_protected(status)) for status in statuses if not status.is_live]

@@ -5,17 +5,20 @@ import time
 from contextlib import suppress
 
 from containerrun.analysis import blame, hints
-from containerrun.analysis.checkpoints import Checkpoints
+from containerrun.analysis.checkpoint_rules import version
+from containerrun.analysis.checkpoints import Checkpoints, Choice
 from containerrun.analysis.progress import Snapshot, Tracker
+from containerrun.analysis.training import training_failure
 from containerrun.backends.job import Job, write_job
 from containerrun.backends.transport import Transport
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
-from containerrun.launchers.base import Checkpoint
+from containerrun.plan.resuming import can_resume
 from containerrun.record import events
 from containerrun.record.history import Failure, Outcome
 from containerrun.record.journal import LAUNCHER, Journal, read_journal
 from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
+from containerrun.trainers.base import Checkpoint
 
 _SURELY_LOADED_SECONDS = 600
 
@@ -36,10 +39,14 @@ class Running:
         self._folders = {job.node: job.folder for job in jobs}
         self._saved: Snapshot | None = None
         self._next_save = self._next_checkpoint_look = 0.0
-        self._checkpointed = False
+        self._checkpointed = self._doubts_cleared = False
 
-    def follow(self, checkpoints: Checkpoints, resumed_from: Checkpoint | None, earlier: Snapshot | None) -> None:
-        self.checkpoints, self.resumed_from = checkpoints, resumed_from
+    def follow(self, checkpoints: Checkpoints, choice: Choice, earlier: Snapshot | None) -> None:
+        self.checkpoints, self.resumed_from, self._doubts_cleared = (
+            checkpoints,
+            choice.checkpoint,
+            choice.doubts_cleared,
+        )
         self.tracker = Tracker(self.run, self.name, self.offsets, earlier)
 
     def start(self, secrets: dict[str, str]) -> None:
@@ -52,6 +59,8 @@ class Running:
             offsets=self.offsets,
             checkpoint=self.resumed_from and self.resumed_from.path,
             foreign_checkpoints=sorted(self.checkpoints.foreign or ()) if self.checkpoints else [],
+            doubts_cleared=self._doubts_cleared,
+            checkpoint_step=self.resumed_from and self.resumed_from.step,
         )
         self.transport.start(self.jobs, secrets, self._started)
 
@@ -91,16 +100,15 @@ class Running:
                 write_whole(self.run.progress, json.dumps(snapshot))
         if self.checkpoints and self.checkpoints.are_local and now >= self._next_checkpoint_look:
             spent = time.thread_time()
-            self._checkpointed |= self.checkpoints.record_newest()
+            self._checkpointed |= self.checkpoints.record_newest(self.tracker.log_step)
             # However many files there are, this takes a thousandth of the time.
             self._next_checkpoint_look = now + min(60, max(1, 1000 * (time.thread_time() - spent)))
         return grew
 
     @property
-    def divergence(self) -> Failure | None:
-        if self.tracker and self.tracker.diverged and self.stage.fail_on_nan:
-            return blame.diverged(self.run, self.name, *self.tracker.diverged)
-        return None
+    def training_failure(self) -> Failure | None:
+        step = self.resumed_from.step if self.resumed_from else None
+        return training_failure(self.run, self.stage, self.tracker, step) if self.tracker else None
 
     def stop(self) -> None:
         self.refresh()
@@ -134,25 +142,31 @@ class Running:
             return Outcome("failed", node_lost(run, lost[0], stage))
         return outcome
 
+    def _puts_checkpoint_in_doubt(self, failure: Failure | None) -> bool:
+        if not (failure and failure.stage == self.name and failure.kind in ("exit", "signal", "stall")):
+            return False
+        if failure.cause not in (None, *hints.CHECKPOINT_CAUSES) or failure.signal in ("SIGKILL", "SIGTERM"):
+            return False
+        if self._checkpointed or (self.tracker and self.tracker.advanced) or not can_resume(self.run.plan, self.stage):
+            return False
+        # Where no step lines are recognised, only time can show that the checkpoint loaded.
+        is_blind = not (self.tracker and self.tracker.snapshot()) and failure.kind != "stall"
+        return not (is_blind and time.monotonic() - self.started_at > _SURELY_LOADED_SECONDS)
+
     def end(self, outcome: Outcome) -> None:
         """Record how it ended, and whether the checkpoint that it started from is in doubt."""
-        if self.checkpoints and not self.transport.silent_nodes():
+        run, succeeded, listed = self.run, outcome.state == "succeeded", {}
+        if self.checkpoints and self.tracker and not self.transport.silent_nodes():
             with suppress(Error):
-                self._checkpointed |= self.checkpoints.record_newest()
-        progress = self.tracker and self.tracker.snapshot()
-        failure = outcome.failure
-        if self.resumed_from and failure and failure.stage == self.name and failure.kind in ("exit", "signal", "stall"):
-            # Where no step lines are recognised, only time can show that the checkpoint loaded.
-            loaded = (
-                not progress and time.monotonic() - self.started_at > _SURELY_LOADED_SECONDS and failure.kind != "stall"
-            )
-            if not (loaded or self._checkpointed or (self.tracker and self.tracker.advanced)):
-                path, modified = self.resumed_from.path, self.resumed_from.modified
-                events.append(self.run, "checkpoint_rejected", stage=self.name, path=path, modified=modified)
-        progress = None if self.stage.background else progress
-        events.append(
-            self.run, "stage_ended", stage=self.name, succeeded=outcome.state == "succeeded", progress=progress
-        )
+                self._checkpointed |= self.checkpoints.record_newest(self.tracker.log_step)
+                listed = {"checkpoints": list(map(version, self.checkpoints.own()))}
+        if self.resumed_from and self._puts_checkpoint_in_doubt(outcome.failure):
+            path, modified = version(self.resumed_from)
+            events.append(run, "checkpoint_rejected", stage=self.name, path=path, modified=modified)
+        for warning in self.tracker.closing_warnings() if self.tracker and succeeded else ():
+            events.append(run, "warning", message=warning)
+        progress = self.tracker.snapshot() if self.tracker and not self.stage.background else None
+        events.append(run, "stage_ended", stage=self.name, succeeded=succeeded, progress=progress, **listed)
 
 
 def node_lost(run: RunDir, node: int, stage: str | None) -> Failure:

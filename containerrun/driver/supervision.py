@@ -76,7 +76,7 @@ class Supervision:
             events.append(self._run, "ranks_started", stage=one.name)
         if one.read_logs():
             self._silence.heard()
-        if failure := one.divergence:
+        if failure := one.training_failure:
             raise failed(failure)
         if one.alive:
             return
@@ -119,7 +119,7 @@ class Supervision:
             return
         machines = [self._transport.machine(job.node) for job in one.jobs]
         if not self._silence.has_lasted(
-            limit or WARNING_SECONDS, machines, one.checkpoints.folders if one.checkpoints else []
+            limit or WARNING_SECONDS, machines, one.checkpoints.watched_folders if one.checkpoints else []
         ):
             return
         message = f"nothing was printed or written for {duration(limit or WARNING_SECONDS)}"
@@ -161,7 +161,7 @@ class Supervision:
 
     def _blame(self, troubled: list[Running], silent: dict[int, float]) -> Outcome:
         # A trainer that diverges may go on to crash, and a retry would only diverge again.
-        if divergence := next(filter(None, (one.divergence for one in self.running)), None):
+        if divergence := next(filter(None, (one.training_failure for one in self.running)), None):
             return Outcome("failed", divergence)
         outcome = next(filter(None, (one.blame(silent) for one in troubled)), None)
         failure = outcome and outcome.failure

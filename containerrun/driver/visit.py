@@ -17,7 +17,7 @@ from containerrun.backends.node import Node
 from containerrun.backends.runtime import RUN_VARIABLE
 from containerrun.config.placeholders import Late
 from containerrun.driver import checks
-from containerrun.driver.attempt import plan_with_data, stage_gpus
+from containerrun.driver.attempt import stage_gpus
 from containerrun.driver.promotion import previous_checkpoint
 from containerrun.errors import Busy, Error, Findings
 from containerrun.gpu.cards import Gpu
@@ -26,6 +26,7 @@ from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
+from containerrun.record.history import effective_plan
 from containerrun.record.layout import BUILD
 from containerrun.record.processes import this_host
 from containerrun.status.model import Status
@@ -172,7 +173,7 @@ def _through_slurm(status: Status, node: int, host: str, command: tuple[str, ...
 def enter(status: Status, node_rank: int | None, command: tuple[str, ...], warn: Say) -> int:
     """Run the command beside a live run's ranks. It ends, at the latest, with the run."""
     run, history = status.run, status.history
-    plan = plan_with_data(run, history)
+    plan = effective_plan(run, history)
     number = plan.nodes[0] if node_rank is None else node_rank
     name = _live_stage(status, number)
     stage = plan.main_stage if name == BUILD else plan.stage(name)

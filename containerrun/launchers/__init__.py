@@ -1,1 +1,1 @@
-"""Launchers. Each knows one kind of trainer: its argv, its traps and its checkpoints."""
+"""Launchers. Each is one way of starting ranks."""

@@ -1,10 +1,8 @@
 """torchrun and accelerate. Each starts our rank wrapper as its worker, which then starts the user's script."""
 
-import os
 import re
 
-from containerrun.config.placeholders import Late
-from containerrun.launchers.base import Inputs, Launcher, Topology
+from containerrun.launchers.base import Launcher, Topology
 
 _MODULE = ("-m", "--module")
 _NO_PYTHON = ("--no-python", "--no_python")
@@ -48,16 +46,8 @@ class Torchrun(Launcher):
             return "--standalone is for one node, and several would wait for each other for ever. Remove it."
         return None
 
-    def check(self, argv: list[str], inputs: Inputs) -> None:
-        if argv[:2] != ["python", "-u"]:
-            return
-        script = argv[2] if len(argv) > 2 else ""
-        if script in ("", "torchrun", "accelerate"):
-            inputs.findings.add("command: give the script or `-m module`. Flags for the launcher go in launcher_args.")
-        elif inputs.files_are_ready and not script.startswith("-") and not isinstance(script, Late):
-            path = inputs.host_path(script, "command", may_be_in_image=True)
-            if path and not os.path.exists(path):
-                inputs.findings.add(f"command: the script {path} does not exist. Paths are relative to the workspace.")
+    def script(self, argv: list[str]) -> str | None:
+        return [*argv, ""][2] if argv[:2] == ["python", "-u"] else None
 
 
 class Accelerate(Torchrun):

@@ -110,6 +110,11 @@ class Binding:
             return self.view.inside(os.path.normpath(os.path.join(self.plan.config.workspace, pattern)))
         return pattern
 
+    def _stage_checkpoints(self) -> dict[str, str]:
+        known = self.plan.stage_checkpoints
+        names = {stage.name: f"stages.{stage.name}.checkpoint" for stage in self.plan.stages if self.plan.pipeline}
+        return {name: self._path(known[stage]) if stage in known else late(name) for stage, name in names.items()}
+
     def scope(self, **overrides: Any) -> Scope:
         plan, config = self.plan, self.plan.config
         tokens = late("train_tokens") if plan.train_tokens is None else plan.train_tokens
@@ -132,6 +137,7 @@ class Binding:
                 for name in ("run_dir", "build_dir", "sync_dir", "checkpoint")
             },
             **{name: late(name) for name in PER_PROCESS},
+            **self._stage_checkpoints(),
             **overrides,
         }
         scope: Scope = Scope(config.params, builtins, plan.environment)
@@ -156,7 +162,8 @@ class Binding:
         env = {variable_name(name): as_text(value) for name, value in known_values(scope).items()}
         env |= {"NODE_RANK": str(node), "NNODES": str(topology.nodes)}
         env |= {"MASTER_ADDR": topology.master_addr, "MASTER_PORT": topology.master_port}
-        return env | {name: scope.text(value, self.key(f"env.{name}")) for name, value in self.stage.env.items()}
+        own = self.plan.assumed_for(self.stage).env | self.stage.env
+        return env | {name: scope.text(value, self.key(f"env.{name}")) for name, value in own.items()}
 
     def with_prelude(self, argv: list[str]) -> list[str]:
         if not self.stage.prelude.strip():
@@ -169,8 +176,9 @@ class Binding:
         """The rank's own words, before any prelude."""
         stage, topology = self.stage, self.topology(node)
         extra = list(self.plan.args) if stage.name == self.plan.main_stage.name else []
-        resume = self.words(scope, "resume_args")
-        extra = (resume if topology.resuming else []) + extra
+        assumed = self.plan.assumed_for(stage)
+        resume = self.words(scope, "resume_args") or [scope.text(word, "trainer") for word in assumed.resume_args]
+        extra = [scope.text(word, "trainer") for word in assumed.args] + (resume if topology.resuming else []) + extra
         if stage.shell:
             return [*BASH, stage.shell, stage.name, *extra]
         words = self.words(scope, "command") + extra
@@ -203,7 +211,7 @@ class Binding:
         return processes
 
     def _per_rank(self, variable: str) -> bool:
-        return "${" in self.stage.env.get(variable, "")
+        return "${" in (self.plan.assumed_for(self.stage).env | self.stage.env).get(variable, "")
 
 
 def variable_name(name: str) -> str:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from containerrun import limits
-from containerrun.config.placeholders import Scope
 from containerrun.config.schema import Stage
 from containerrun.errors import Findings
+from containerrun.plan import promote_if
 from containerrun.plan.bind import variable_name
-from containerrun.plan.model import Plan, can_resume, launcher_of
+from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import parse_mount
+from containerrun.plan.resuming import first_to_resume, stages_read
 from containerrun.text import suggestion
 
-PROMOTION_NAMES = ("val_loss", "initial_val_loss", "previous_val_loss")
 GpuCount = Callable[[Any], int]
 
 
@@ -37,7 +37,7 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
         findings.add(problem)
     if config.promote_if:
         with findings.collect("promote_if: "):
-            Scope({}, dict(zip(PROMOTION_NAMES, (1.0, 2.0, 3.0), strict=True)), {}).evaluate(config.promote_if)
+            promote_if.check(config.promote_if)
     if fatal.problems:
         findings.problems += fatal.problems
         findings.refuse()
@@ -67,6 +67,14 @@ def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[s
     elif isinstance(stage.gpus, list) and stage.gpus and not _among(stage.gpus, plan.config.gpus):
         yield "gpus: a stage can name only cards that the run names. Give a count, or list them in the run's `gpus`."
     earlier = [other.name for other in plan.stages[: plan.stages.index(stage)]]
+    for name in stages_read(plan, stage):
+        if name not in earlier:
+            yield f"command: ${{stages.{name}.checkpoint}} is known only after stage {name}. Use it in a later one."
+        elif not (plan.stage(name).checkpoint_glob or trainer_of(plan.stage(name)).finds_checkpoints):
+            yield f"command: stage {name} has no checkpoints that we know of. Set its `trainer` or checkpoint_glob."
+    checks = trainer_of(stage).check_names
+    for name in (name for name in stage.skip_checks if name not in checks):
+        yield f"skip_checks: there is no check {name}. {suggestion(name, checks, 'A refusal prints its name.')}"
     for name in stage.wait_for:
         if name not in earlier:
             yield f"wait_for: no earlier stage is named {name}. {suggestion(name, earlier, 'Move that stage up.')}"
@@ -85,7 +93,7 @@ def _run_problems(plan: Plan) -> Iterator[str]:
     if config.data and config.data.after and config.data.after not in names[:-1]:
         fix = suggestion(config.data.after, names[:-1], "Name the stage that writes the shards.")
         yield f"data.after: no stage before the last is named {config.data.after}. {fix}"
-    if plan.from_checkpoint and not any(map(can_resume, plan.stages)):
+    if plan.from_checkpoint and not first_to_resume(plan):
         yield '--from-checkpoint: the command cannot be told of one. Set resume_args, as in "--resume ${checkpoint}".'
     variables: dict[str, str] = {}
     for name in config.params:

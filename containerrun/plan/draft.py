@@ -15,8 +15,9 @@ from containerrun.config.reader import Reader
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings
 from containerrun.plan import consistency
+from containerrun.plan.assume import with_assumptions
 from containerrun.plan.bind import LATE_NAMES, from_data, late, step_arithmetic
-from containerrun.plan.model import Plan, Request, launcher_of, main_stage
+from containerrun.plan.model import Plan, Request, main_stage, trainer_of
 from containerrun.plan.paths import host_path, is_within
 from containerrun.plan.shards import SPLITS, Progress, Scan, read_data, tidy_pattern
 
@@ -46,6 +47,7 @@ class Draft:
             for n, table in enumerate(stage_tables(self._table), 1)
         ]
         run = self._reader.lazy()
+        of_stages = [f"stages.{table.get('name')}.checkpoint" for table in stage_list(self._table)]
         builtins |= {
             "name": identity.name,
             "tag": identity.tag or "",
@@ -59,7 +61,7 @@ class Draft:
             ),
             **step_arithmetic(lambda: self.scope),
             **{f"{split}_pattern": from_data(run, split, f"{split}_pattern") for split in SPLITS},
-            **{name: late(name) for name in (*LATE_NAMES, "previous_checkpoint")},
+            **{name: late(name) for name in (*LATE_NAMES, "previous_checkpoint", *of_stages)},
         }
 
     @property
@@ -108,7 +110,7 @@ class Draft:
     def _stage(self, reader: Reader[Stage]) -> Stage:
         stage = reader.whole(self.findings)
         is_file = stage.runtime == "apptainer" and "://" not in stage.image
-        stall = launcher_of(stage).stall_timeout or None if stage.stall_timeout is None else stage.stall_timeout
+        stall = trainer_of(stage).stall_timeout or None if stage.stall_timeout is None else stage.stall_timeout
         return replace(
             stage,
             ranks_per_node=self._ranks(stage),
@@ -167,5 +169,6 @@ class Draft:
             pipeline=self._pipeline,
             environment=dict(os.environ),
         )
+        plan = with_assumptions(plan, self._gpu_count)
         consistency.check(plan, findings, self._gpu_count)
         return plan

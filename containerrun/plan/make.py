@@ -70,7 +70,7 @@ def check_text(what: str, text: str) -> None:
 def planned_values(scope: Scope) -> dict[str, object]:
     values = known_values(scope, keep_late=True)
     unknown = [name for name, value in values.items() if isinstance(value, Late) and value == f"${{{name}}}"]
-    late_names = [name for name in LATE_NAMES if name not in scope.params]
+    late_names = [name for name in values if name not in scope.params and (name in LATE_NAMES or "." in name)]
     return plain({name: None if name in unknown else v for name, v in values.items() if name not in late_names})
 
 

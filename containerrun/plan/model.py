@@ -8,6 +8,8 @@ from msgspec import Struct
 from containerrun.config.schema import Run, Stage
 from containerrun.launchers.base import Launcher
 from containerrun.launchers.registry import LAUNCHERS
+from containerrun.trainers.base import Assumed, Trainer
+from containerrun.trainers.registry import TRAINERS
 
 FORMAT = 1
 
@@ -64,6 +66,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The config by dotted key, as `--if-changed` and `--resume` compare it."""
     fingerprint: dict[str, str] = {}
     git_commit: str = ""
+    assumed: dict[str, Assumed] = {}
+    """By stage."""
+    stage_checkpoints: dict[str, str] = {}
+    """The last checkpoint of each finished stage. It is filled in from the events, and stored empty."""
 
     @property
     def identity(self) -> Identity:
@@ -80,9 +86,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     def stage(self, name: str) -> Stage:
         return next(stage for stage in self.stages if stage.name == name)
 
+    def assumed_for(self, stage: Stage) -> Assumed:
+        return self.assumed.get(stage.name) or Assumed()
+
     @property
     def main_stage(self) -> Stage:
         return main_stage(self.stages)
+
+    def world_size(self, stage: Stage) -> int:
+        return self.config.nodes * stage.ranks_per_node
 
     def nodes_of(self, stage: Stage) -> list[int]:
         """The nodes on which this run starts the stage."""
@@ -103,18 +115,12 @@ def launcher_of(stage: Stage) -> Launcher:
     return LAUNCHERS[stage.launcher]
 
 
+def trainer_of(stage: Stage) -> Trainer:
+    implied = "llmc" if stage.launcher == "llmc" else "generic"
+    return TRAINERS[stage.trainer or implied]
+
+
 def main_stage(stages: list[Stage]) -> Stage:
     """The last stage that starts ranks: it gets ARGS, and it is the one that a shell imitates."""
     foreground = [stage for stage in stages if not stage.background] or stages
     return next((stage for stage in reversed(foreground) if launcher_of(stage).starts_ranks), foreground[-1])
-
-
-def can_resume(stage: Stage) -> bool:
-    """Whether the stage's command can be told of a checkpoint."""
-    templates = [*stage.command, *stage.env.values()]
-    return (
-        launcher_of(stage).finds_checkpoints
-        or bool(stage.resume_args)
-        or "CR_CHECKPOINT" in stage.shell
-        or any("${checkpoint" in template for template in templates)
-    )

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from containerrun.plan.model import Plan
 from containerrun.record import events as event_log
 from containerrun.record.events import Event
 from containerrun.record.layout import BUILD, RunDir
@@ -134,6 +137,16 @@ def fold(events: list[Event]) -> History:
     for event in events:
         _apply(history, event)
     return history
+
+
+def effective_plan(run: RunDir, history: History) -> Plan:
+    """The plan, with what its stages have found out since: the size of the data, and their checkpoints."""
+    last = {event["stage"]: event["path"] for event in history.of_kind("checkpoint")}
+    return replace(
+        run.plan,
+        train_tokens=run.plan.train_tokens if history.train_tokens is None else history.train_tokens,
+        stage_checkpoints={stage: last.get(stage, "") for stage in history.finished},
+    )
 
 
 def read_history(run: RunDir) -> History:

@@ -1,6 +1,7 @@
 """Links under the user's state directory, by which readers find runs wherever their run_root is.
 
 runs/FILE_KEY/NAME[:TAG]/ID   every run
+writers/FOLDER_KEY/UID.STAGE  the stages that save checkpoints in a folder outside their run directory
 open/UID                      runs whose record is not complete, so that `ps` need not open the old ones
 """
 
@@ -60,6 +61,27 @@ def follow(links: Iterable[Path]) -> Iterator[RunDir]:
         with suppress(OSError):
             if (run := RunDir(os.readlink(link))).plan_file.exists():
                 yield run
+
+
+def _writers_folder(folder: str) -> Path:
+    return state_folder() / "writers" / digest(os.path.realpath(folder))
+
+
+def add_writer(folder: str, run: RunDir, stage: str) -> None:
+    links = _writers_folder(folder)
+    links.mkdir(parents=True, exist_ok=True)
+    for link in links.iterdir():
+        if not link.exists():  # that run has been removed
+            link.unlink(missing_ok=True)
+    with suppress(FileExistsError):
+        (links / f"{run.plan.uid}.{stage}").symlink_to(run.path)
+
+
+def writers_to(folder: str) -> Iterator[tuple[RunDir, str]]:
+    links = _writers_folder(folder)
+    for name in listing(links):
+        uid, _, stage = name.partition(".")
+        yield from ((run, stage) for run in follow([links / name]) if identity_of(run) and run.plan.uid == uid)
 
 
 def open_runs() -> list[RunDir]:

@@ -59,6 +59,7 @@ class RunDir:
     pinned = _File(PINNED)
     supervisor = _File(PRIVATE, "supervise.sh")
     build_script = _File(PRIVATE, "build.sh")
+    python = _File(PRIVATE, "python")
     batch_script = _File(PRIVATE, "job.sbatch")
     slurm_log = _File(PRIVATE, "slurm.log")
     driver_log = _File(PRIVATE, "driver.log")
@@ -85,6 +86,13 @@ class RunDir:
     def label(self) -> str:
         """The name that selects exactly this run."""
         return f"{self.plan.identity}/{self.id}"
+
+    def last_written(self) -> float:
+        """When its driver or a rank last wrote."""
+        logs = [*self.path.glob("rank*.log"), *self.path.glob("stages/*/rank*.log")]
+        return max(
+            path.stat().st_mtime for path in (self.plan_file, self.events, self.heartbeat, *logs) if path.exists()
+        )
 
     def stage_folder(self, stage: str) -> Path:
         return self.path / "stages" / stage if self.plan.pipeline and stage != BUILD else self.path

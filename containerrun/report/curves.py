@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from containerrun.analysis.progress import progress_lines
+from containerrun.analysis.progress import parser_for, progress_lines
 from containerrun.record.layout import size_of
 from containerrun.record.logs import Follower
 from containerrun.report.series import Series
@@ -146,7 +146,7 @@ def _stage_curves(status: Status, stage: str) -> Curves:
     if lead is None:
         now = status.progress or {}
         lead = now["rank"] if now.get("stage") == stage else min(map(int, starts[0][1]))
-    parser, log = ProgressParser(run.plan.stage(stage).progress_regex), run.rank_log(stage, lead)
+    parser, log = parser_for(run, stage), run.rank_log(stage, lead)
     offsets = [at.get(str(lead), 0) for _, at in starts]
     size, growing = size_of(log), status.is_live and stage in history.active
     stretches = [

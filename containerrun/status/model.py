@@ -81,6 +81,15 @@ class Status:
     def progress(self) -> Snapshot | None:
         return current_progress(self.run, self.history) if self.is_live else self.history.progress
 
+    @cached_property
+    def checkpoint(self) -> str | None:
+        """The one that the next attempt would take; of a run that has succeeded, its last."""
+        if not self.history.checkpoint:
+            return None
+        from containerrun.analysis.checkpoints import next_checkpoint
+
+        return next_checkpoint(self.run, self.history)
+
     @property
     def eta_seconds(self) -> float | None:
         progress = self.progress or {}
@@ -119,7 +128,7 @@ class Status:
             "progress": progress and {name: progress.get(name) for name in ("step", "total", "loss", "val_loss")},
             "eta_seconds": self.eta_seconds,
             "silent_seconds": self.silent_seconds,
-            "checkpoint": history.checkpoint and history.checkpoint["path"],
+            "checkpoint": self.checkpoint,
             "promoted": history.promoted and is_promoted(run),
             "slurm_job": history.slurm_job,
         }

@@ -39,6 +39,8 @@ class Reading(NamedTuple):
     loss: float | None = None
     val_loss: float | None = None
     tokens_per_second: int | None = None
+    metrics: dict[str, float] | None = None
+    """Other named values, such as grad_norm."""
 
     @property
     def diverged(self) -> bool:
@@ -105,15 +107,34 @@ def _may_be_built_in(text: str) -> bool:
     return "oss" in text or ("%" in text and " [" in text) or "bpb" in text
 
 
+class LineReader:
+    """Reads the usual shapes of line. A trainer's subclass reads its program's own.
+
+    Lines come in order and without colours. Reading may begin in mid-log, and lines may be skipped in a flood.
+    """
+
+    def __init__(self, words: list[str]) -> None:
+        self.words = words
+        """The stage's command, which may give what the lines do not, such as the total."""
+
+    def may_match(self, text: str) -> bool:
+        """A quick test of a line, or of many at once. Most of a flood of output ends here."""
+        return _may_be_built_in(text)
+
+    def read(self, line: str) -> Reading | None:
+        return reading if (reading := _built_in(line)) != _NOTHING else None
+
+
 class ProgressParser:
     """A `regex` with a `step` group replaces the built-in formats. One without adds to them."""
 
-    def __init__(self, regex: str = "") -> None:
+    def __init__(self, regex: str = "", reader: LineReader | None = None) -> None:
+        self._reader = reader or LineReader([])
         self._own = re.compile(regex) if regex else None
         self.is_own_only = bool(self._own and "step" in self._own.groupindex)
 
     def _read(self, line: str) -> Reading | None:
-        reading = _NOTHING if self.is_own_only else _built_in(line)
+        reading = _NOTHING if self.is_own_only else self._reader.read(line) or _NOTHING
         if self._own and (match := self._own.search(line)):
             own = {name: value for name, value in _reading(match)._asdict().items() if value is not None}
             reading = reading._replace(**own)
@@ -122,11 +143,11 @@ class ProgressParser:
     def _candidates(self, data: bytes) -> list[str]:
         """The lines that may be progress, without their colours. Most of a flood of output ends here."""
         text, own = data.decode(errors="replace"), self._own
-        if not own and not _may_be_built_in(text):
+        if not own and not self._reader.may_match(text):
             return []
         text = _STYLE.sub("", text) if "\x1b" in text else text
         lines = [line[: limits.LOG_LINE_BYTES] for line in text.replace("\r", "\n").split("\n") if line]
-        return [line for line in lines if (own and own.search(line)) or _may_be_built_in(line)]
+        return [line for line in lines if (own and own.search(line)) or self._reader.may_match(line)]
 
     def read(self, line: bytes) -> Reading | None:
         return next(self.read_all(line), None)

@@ -4,8 +4,9 @@ import os
 import re
 
 from containerrun.config.placeholders import Late
-from containerrun.launchers.base import Inputs
+from containerrun.launchers.llmc import flag_words, flags_of
 from containerrun.text import counted, some
+from containerrun.trainers.base import Inputs
 from containerrun.trainers.token_files import GPT2, HEADER_BYTES, MODEL_MAGIC, Shard, first_three
 
 _INTEGERS = ("-b", "-t", "-d", "-x", "-v", "-m", "-s", "-n", "-nk", "-nm", "-u", "-y", "-g", "-pn", "-pr", "-pg")
@@ -14,18 +15,8 @@ _MODEL_VERSIONS = {3: "FP32", 5: "BF16"}
 _LARGEST_SHARD = 2**31 - 1
 
 
-def _flag_words(argv: list[str]) -> list[str]:
-    """The argv from its first flag on: a wrapper or an interpreter may come before."""
-    return argv[next((i for i, word in enumerate(argv) if i and word.startswith("-")), len(argv)) :]
-
-
-def flags_of(argv: list[str]) -> dict[str, str]:
-    words = _flag_words(argv)
-    return dict(zip(words[::2], words[1::2], strict=False))
-
-
 def check(argv: list[str], inputs: Inputs) -> None:
-    words = _flag_words(argv)
+    words = flag_words(argv)
     for flag, value in zip(words[::2], [*words[1::2], None], strict=False):
         if not re.fullmatch(r"-[a-z]{1,2}", flag) or value is None or re.fullmatch(r"-[a-z]{1,2}", value):
             inputs.findings.add(f"command: llm.c takes only `-x VALUE` pairs, and {flag!r} does not start one.")

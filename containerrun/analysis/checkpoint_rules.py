@@ -1,0 +1,102 @@
+"""Decisions about checkpoints, from their steps and a stage's events alone: order, headway, falling back, thinning."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from containerrun.record.events import Event
+from containerrun.trainers.base import Checkpoint
+
+Version = tuple[str, float]
+"""A path and its time, which tells one writing of it from another."""
+MOST_FALLBACKS = 2
+MOST_BLIND_RESETS = 10
+_BEST = re.compile(r"(?i)(?<![a-z])best[^/]*$")
+
+
+def version(checkpoint: Checkpoint) -> Version:
+    return checkpoint.path, checkpoint.modified
+
+
+def in_order(found: list[Checkpoint], written: Mapping[Version, float]) -> list[Checkpoint]:
+    """Oldest first, by step. One with no step follows those that were written before it.
+
+    `written` has the time that a file had when we first saw it, where it has since been touched or copied.
+    """
+
+    def time_of(checkpoint: Checkpoint) -> float:
+        return written.get(version(checkpoint), checkpoint.modified)
+
+    numbered = sorted((time_of(one), one.step) for one in found if one.step is not None)
+    times = [time for time, _ in numbered]
+    reached = [-1, *accumulate((step for _, step in numbered), max)]
+
+    def place(checkpoint: Checkpoint) -> tuple[int, bool, float, str]:
+        time, step = time_of(checkpoint), checkpoint.step
+        return reached[bisect_right(times, time)] if step is None else step, step is None, time, checkpoint.path
+
+    return sorted(found, key=place)
+
+
+def in_resuming_order(ordered: list[Checkpoint]) -> list[Checkpoint]:
+    """The first choice first. best.pt may have been written last, but it holds an earlier step, or only weights."""
+    return sorted(ordered, key=lambda one: one.step is not None or not _BEST.search(one.path))[::-1]
+
+
+def is_headway(step: int | None, log_step: int | None, attempt: int, earlier: list[Event]) -> bool:
+    """Whether a new checkpoint is further on than those of the `earlier` checkpoint events."""
+    if step is not None:
+        return all(step > event["step"] for event in earlier if event.get("certain"))
+    log_steps = [event["log_step"] for event in earlier if event.get("log_step") is not None]
+    if log_step is not None or log_steps:
+        return log_step is not None and log_step > max(log_steps, default=-1)
+    resets = {event.get("attempt") for event in earlier if event.get("further") and not event.get("certain")}
+    return len(resets - {attempt}) < MOST_BLIND_RESETS
+
+
+@dataclass
+class Doubts:
+    """The checkpoints from which an attempt has failed before it trained."""
+
+    rejected: set[Version] = field(default_factory=set)
+    cleared: bool = False
+    """The older ones failed too, so the fault lies elsewhere, and the retries that remain take the newest."""
+
+    @classmethod
+    def of(cls, events: list[Event], stage: str) -> "Doubts":
+        doubts, just_resumed = cls(), False
+        for event in events:
+            kind, is_mine = event["event"], event.get("stage") == stage
+            if kind == "resumed" or (is_mine and event.get("further")):
+                doubts.cleared, just_resumed = False, kind == "resumed"
+            elif is_mine and kind == "stage_started":
+                if event.get("doubts_cleared"):
+                    doubts = cls(cleared=not just_resumed)
+                just_resumed = False
+            elif is_mine and kind == "checkpoint_rejected" and not doubts.cleared:
+                doubts.rejected.add((event["path"], event["modified"]))
+        return doubts
+
+    def choose(self, choices: list[Checkpoint]) -> Checkpoint:
+        """`choices` has the first choice first."""
+        return next((one for one in choices[: 1 + MOST_FALLBACKS] if version(one) not in self.rejected), choices[0])
+
+
+def superseded(found: list[Checkpoint], series: Mapping[str, str], keep: int, needed: set[str]) -> list[Checkpoint]:
+    """All but the last `keep` of each numbered series. A step's files, such as model and optimizer, stay together.
+
+    `series` is by path, and `needed` are paths that must stay.
+    """
+    members: dict[str, list[Checkpoint]] = defaultdict(list)
+    for checkpoint in found:
+        if checkpoint.path in series and checkpoint.step is not None:
+            members[series[checkpoint.path]].append(checkpoint)
+    kept = {checkpoint.step for checkpoint in found if checkpoint.path in needed}
+    for group in members.values():
+        kept |= set(sorted({checkpoint.step or 0 for checkpoint in group})[-keep:])
+        # Where wholeness can be proved, the last that is proved stays, whatever lies beyond it.
+        kept.add(max((checkpoint.step or 0 for checkpoint in group if checkpoint.proven), default=None))
+    return [checkpoint for group in members.values() for checkpoint in group if checkpoint.step not in kept]

@@ -1,0 +1,71 @@
+"""Asking each stage's trainer what the user's keys leave unsaid."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from containerrun.config.schema import Stage
+from containerrun.errors import Error
+from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.model import Plan, trainer_of
+from containerrun.plan.resuming import asks_for_checkpoint
+from containerrun.trainers.base import Assumed, Command
+
+_LARGEST_SCRIPT = 1 << 20
+
+
+def _source(binding: Binding, words: list[str]) -> str:
+    """The text of the first script or module that the words name."""
+    as_module = "-m" in binding.stage.launcher_args or "--module" in binding.stage.launcher_args
+    for before, word in zip(["-m" * as_module, *words], words, strict=False):
+        name = word.replace(".", "/") + ".py" if before == "-m" else word
+        path = binding.view.outside(name) if name.endswith((".py", ".sh")) and len(name) < 256 else None
+        with suppress(OSError):  # it may be in the image, or on the hosts alone
+            if path and os.path.getsize(path) < _LARGEST_SCRIPT:
+                return Path(path).read_text(errors="replace")
+    return ""
+
+
+def command_of(plan: Plan, stage: Stage, gpus_per_node: int) -> Command:
+    """Raises Error if a placeholder cannot be filled."""
+    binding = Binding(plan, stage, Facts())
+    scope = binding.scope()
+    words = binding.words(scope, "command") + (plan.args if stage == plan.main_stage else [])
+    return Command(
+        words=words,
+        shell=stage.shell,
+        source=_source(binding, re.findall(r"[^\s'\";]+", stage.shell) or words),
+        workspace=plan.config.workspace,
+        env={name: scope.text(value, binding.key(f"env.{name}")) for name, value in stage.env.items()},
+        launcher=stage.launcher,
+        nodes=plan.config.nodes,
+        ranks_per_node=stage.ranks_per_node,
+        gpus_per_node=gpus_per_node,
+    )
+
+
+def _assumed(plan: Plan, stage: Stage, command: Command) -> Assumed:
+    assumed = trainer_of(stage).assume(command)
+    env = assumed.env
+    own = {*stage.env, *plan.config.pass_env}
+    if stage.trainer not in ("", "generic", "llmc") and "WANDB_RUN_ID" not in own:
+        env = {"WANDB_RUN_ID": f"{plan.uid}-{stage.name}"[:64], "WANDB_RESUME": "allow"} | env
+    return replace(
+        assumed,
+        env={name: value for name, value in env.items() if name not in own},
+        resume_args=[] if asks_for_checkpoint(plan, stage) else assumed.resume_args,
+        reads_checkpoint_variable="CR_CHECKPOINT" in command.source,
+    )
+
+
+def with_assumptions(plan: Plan, gpu_count: Callable[[Any], int]) -> Plan:
+    assumed = {}
+    for stage in plan.stages:
+        with suppress(Error):  # pre-flight reports it, with its key
+            assumed[stage.name] = _assumed(plan, stage, command_of(plan, stage, gpu_count(stage.gpus)))
+    return replace(plan, assumed={name: found for name, found in assumed.items() if found != Assumed()})

@@ -1,0 +1,141 @@
+"""What a trainer knows of its program. The base class is the generic one, for a run that names none."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from containerrun.errors import Findings
+from containerrun.trainers.files import File, Files
+from containerrun.trainers.lines import LineReader
+from containerrun.trainers.token_files import Shard
+from containerrun.trainers.wholeness import is_whole
+
+
+class Command(NamedTuple):
+    """What a stage starts, as far as it is known when planning."""
+
+    words: list[str]
+    """`command` and ARGS, filled in but for late names such as `${run_dir}`. For a `shell` stage, only ARGS."""
+    shell: str
+    source: str
+    """The text of the script or module that it runs; empty if that is not on this machine."""
+    workspace: str
+    """On the host."""
+    env: dict[str, str]
+    launcher: str
+    nodes: int
+    ranks_per_node: int
+    gpus_per_node: int
+
+
+class Assumed(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a trainer supplies where the user's own keys are silent. It is frozen in the plan, and `plan` shows it.
+
+    The values are templates, as in runs.toml, and paths are as the rank sees them.
+    """
+
+    args: list[str] = []
+    """Words for every attempt. They follow `command`, and come before `resume_args` and ARGS."""
+    resume_args: list[str] = []
+    env: dict[str, str] = {}
+    checkpoint_folder: str = ""
+    """For a command that does not itself say where it saves."""
+    notes: list[str] = []
+    reads_checkpoint_variable: bool = False
+    """Whether the script names $CR_CHECKPOINT."""
+
+
+class Checkpoint(NamedTuple):
+    path: str
+    step: int | None
+    """Only a step that is certain."""
+    modified: float
+    files: tuple[str, ...]
+    """All that belongs to it, with any file that marks it as complete last."""
+    proven: bool = False
+    """Whether it is known to be whole, and not merely not known to be torn."""
+
+
+class Setup(NamedTuple):
+    """A stage that is about to start or has started, as its trainer's checkpoints depend on it."""
+
+    argv: list[str]
+    """Rank 0's, when it does not resume."""
+    world_size: int
+    folder: str | None
+    """The host path of `checkpoint_folder`."""
+    files: Files
+    host_path: Callable[[str], str | None]
+    """For a path as the rank sees it; None if no mount covers it."""
+
+
+class Inputs(Protocol):
+    """What a trainer's pre-flight checks may ask. Paths and patterns are as the rank sees them."""
+
+    findings: Findings
+    gpus_per_node: int
+    build_words: list[str] | None
+    files_are_ready: bool
+
+    def refuse(self, check: str, message: str) -> None:
+        """Refuse the run, unless `skip_checks` names the check. Only for what is sure to fail or be misread."""
+
+    def host_path(self, path: str, what: str, may_be_in_image: bool = False) -> str | None: ...
+    def shards(self, pattern: str, what: str) -> list[Shard]: ...
+    def length_when_filled(self, path: str) -> int: ...
+
+
+class Trainer:
+    name = "generic"
+    finds_checkpoints = False
+    """Whether it finds and resumes from checkpoints with no other key."""
+    stall_timeout = 0.0
+    keeps_floats = False
+    """Whether the program tells 0.0 from 0, so that a param typed as a float must stay one."""
+    check_names: tuple[str, ...] = ()
+    """What `skip_checks` may name."""
+    line_reader: type[LineReader] = LineReader
+
+    def recognises(self, command: Command) -> bool:
+        """Whether `plan` should suggest this trainer."""
+        return False
+
+    def assume(self, command: Command) -> Assumed:
+        return Assumed()
+
+    def python_files(self) -> dict[str, str]:
+        """Texts by relative path, for a folder that is put first on the ranks' PYTHONPATH."""
+        return {}
+
+    def check(self, argv: list[str], inputs: Inputs) -> None:
+        """Add what would go wrong with rank 0's final argv to the findings."""
+
+    def build_problem(self, log: str, world_size: int) -> str | None:
+        """Why a build that exited 0 must not be used."""
+        return None
+
+    def checkpoint_folder(self, argv: list[str]) -> str | None:
+        """Where this argv saves, as the rank sees it. With None, the assumed folder counts."""
+        return None
+
+    def candidates(self, setup: Setup) -> list[File]:
+        """What may be a checkpoint, each under the path that the trainer is given. `checkpoint_glob` replaces this."""
+        return []
+
+    def inspect(self, file: File, setup: Setup) -> Checkpoint | None:
+        """None if it is torn or unfinished. A proven answer is kept until the file's size or time changes."""
+        whole = is_whole(file, setup.files)
+        return None if whole is False else Checkpoint(file.path, None, file.modified, (file.path,), bool(whole))
+
+    def given_checkpoint(self, path: str, setup: Setup) -> Checkpoint:
+        """The checkpoint that `--from-checkpoint PATH` means. Raises Error if the run could not go on from it."""
+        return Checkpoint(path, None, 0.0, (path,))
+
+    def refusal(self, checkpoint: Checkpoint, setup: Setup) -> str | None:
+        """Why the program is sure to reject this whole checkpoint. What cannot be told is tried."""
+        return None
+
+    def selection_script(self, checkpoint: Checkpoint, setup: Setup) -> str:
+        """Shell lines, run on each node before it resumes, that make it take this checkpoint and no other."""
+        return ""

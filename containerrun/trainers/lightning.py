@@ -1,0 +1,7 @@
+"""Lightning."""
+
+from containerrun.trainers.base import Trainer
+
+
+class Lightning(Trainer):
+    name = "lightning"

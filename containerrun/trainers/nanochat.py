@@ -1,0 +1,7 @@
+"""nanochat."""
+
+from containerrun.trainers.base import Trainer
+
+
+class Nanochat(Trainer):
+    name = "nanochat"

@@ -1,0 +1,7 @@
+"""nanoGPT."""
+
+from containerrun.trainers.base import Trainer
+
+
+class NanoGpt(Trainer):
+    name = "nanogpt"
