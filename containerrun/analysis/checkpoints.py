@@ -187,14 +187,14 @@ class Checkpoints:
         for other in self._others_in_folder() if self.foreign is not None else ():
             self.foreign = (self.foreign or set()) | (other._seen.items() - self._seen.items())
 
-    def record_newest(self, log_step: int | None = None, *, is_new: bool = True) -> bool:
-        """Add the newest checkpoint to the record, if it is not there. Returns whether it was added.
+    def record_newest(self, log_step: int | None = None, *, is_new: bool = True) -> Checkpoint | None:
+        """Add the newest checkpoint to the record and return it, unless it is there already.
 
         `log_step` is the step that this attempt's log has reached.
         """
         found = [one for one in self.own() if version(one) not in self._doubts.rejected]
         if not found or any((event["path"], event["modified"]) == version(found[-1]) for event in self._recorded):
-            return False
+            return None
         newest, attempt = found[-1], self._history.attempt
         further = (is_new or newest.step is not None) and rules.is_headway(
             newest.step, log_step, attempt, self._recorded
@@ -205,7 +205,7 @@ class Checkpoints:
         events.append(self._run, "checkpoint", **fields)
         self._recorded.append(fields)
         self._seen[newest.path] = newest.modified
-        return True
+        return newest
 
     def superseded(self, *, succeeded: bool) -> list[Checkpoint]:
         """Those that a finished run can do without. Of one that did not succeed, the newest may be torn."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from containerrun import limits
 from containerrun.config.file import parse_toml, read_config
+from containerrun.config.placeholders import Scope
 from containerrun.config.schema import Run, Stage, Work, keys
 from containerrun.errors import Error, Findings
 from containerrun.text import suggestion
@@ -15,6 +16,7 @@ from containerrun.text import suggestion
 Table = dict[str, Any]
 _ALTERNATIVES = {"command": "shell", "shell": "command", "image": "dockerfile", "dockerfile": "image"}
 _SUBTABLES = {name: key.kind for name, key in keys(Run).items() if isinstance(key.kind, type)}
+_CHORES = ("per-node", "once")
 _FREE_TABLES = ("env", "params", "options")
 
 
@@ -142,8 +144,18 @@ def stage_list(table: Table) -> list[Table]:
     return stages
 
 
-def stage_tables(table: Table) -> list[Table]:
+def stage_tables(table: Table, scope: Scope | None = None) -> list[Table]:
     """Each stage with the run's keys under its own. A run without stages is one stage."""
+
+    def read(stage: Table, name: str) -> Any:
+        """What is inherited depends on these keys' values, and not on how they were typed."""
+        value, kind = stage.get(name, inherited.get(name, False)), keys(Stage)[name].kind
+        assert not isinstance(kind, type)
+        try:
+            return kind.read(scope.fill(value, name) if scope else value)
+        except Error:
+            return None  # the stage's reader reports it, with its key
+
     inherited = {name: value for name, value in table.items() if name in keys(Work)}
     if not (stages := stage_list(table)):
         return [inherited]
@@ -151,20 +163,17 @@ def stage_tables(table: Table) -> list[Table]:
     # The run's timeout covers all its stages together.
     inherited.pop("timeout", None)
     merged = []
+    has_only_chores = all(read(stage, "launcher") in _CHORES for stage in stages)
     for stage in stages:
         under = dict(inherited)
-        launcher = stage.get("launcher", under["launcher"])
-        unwanted = ["gpus", "ranks_per_node"] if stage.get("background") in (True, "true") else []
+        launcher = read(stage, "launcher")
+        unwanted = ["gpus", "ranks_per_node"] if read(stage, "background") else []
         unwanted += ["ranks_per_node"] if "gpus" in stage else []
         unwanted += ["launcher_args"] if launcher not in ("torchrun", "accelerate") else []
         # The run's checkpoints are the trainer's, not those of the chores around it.
-        if launcher in ("per-node", "once") and not (stage is stages[-1] and _only_chores(stages, inherited)):
+        if launcher in _CHORES and not (stage is stages[-1] and has_only_chores):
             unwanted += ["checkpoint_glob", "checkpoint_requires", "resume_args", "trainer", "skip_checks"]
         for name in unwanted:
             under.pop(name, None)
         merged.append(merge(under, stage))
     return merged
-
-
-def _only_chores(stages: list[Table], inherited: Table) -> bool:
-    return all(stage.get("launcher", inherited["launcher"]) in ("per-node", "once") for stage in stages)

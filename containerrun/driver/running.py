@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from containerrun.analysis import blame, hints
@@ -39,6 +40,7 @@ class Running:
         self._folders = {job.node: job.folder for job in jobs}
         self._saved: Snapshot | None = None
         self._next_save = self._next_checkpoint_look = 0.0
+        self._copier: ThreadPoolExecutor | None = None
         self._checkpointed = self._doubts_cleared = False
 
     def follow(self, checkpoints: Checkpoints, choice: Choice, earlier: Snapshot | None) -> None:
@@ -100,10 +102,25 @@ class Running:
                 write_whole(self.run.progress, json.dumps(snapshot))
         if self.checkpoints and self.checkpoints.are_local and now >= self._next_checkpoint_look:
             spent = time.thread_time()
-            self._checkpointed |= self.checkpoints.record_newest(self.tracker.log_step)
+            self._look_for_checkpoint()
             # However many files there are, this takes a thousandth of the time.
             self._next_checkpoint_look = now + min(60, max(1, 1000 * (time.thread_time() - spent)))
         return grew
+
+    def _look_for_checkpoint(self) -> None:
+        assert self.checkpoints and self.tracker
+        if not (checkpoint := self.checkpoints.record_newest(self.tracker.log_step)):
+            return
+        self._checkpointed, listing = True, self.checkpoints.listing
+        if script := listing.trainer.safe_copy_script(checkpoint, listing.setup):
+            self._copier = self._copier or ThreadPoolExecutor(1)  # a copy may take minutes, and the watch goes on
+            self._copier.submit(self._copy, script)
+
+    def _copy(self, script: str) -> None:
+        try:
+            self.transport.machine(self.jobs[0].node).sh(script, timeout=3600)
+        except Error as error:
+            events.append(self.run, "warning", message=f"cannot keep a safe copy of the checkpoint: {error}")
 
     @property
     def training_failure(self) -> Failure | None:
@@ -158,7 +175,9 @@ class Running:
         run, succeeded, listed = self.run, outcome.state == "succeeded", {}
         if self.checkpoints and self.tracker and not self.transport.silent_nodes():
             with suppress(Error):
-                self._checkpointed |= self.checkpoints.record_newest(self.tracker.log_step)
+                self._look_for_checkpoint()
+                if self._copier:
+                    self._copier.shutdown()
                 listed = {"checkpoints": list(map(version, self.checkpoints.own()))}
         if self.resumed_from and self._puts_checkpoint_in_doubt(outcome.failure):
             path, modified = version(self.resumed_from)

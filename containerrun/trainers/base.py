@@ -111,6 +111,14 @@ class Trainer:
     def check(self, argv: list[str], inputs: Inputs) -> None:
         """Add what would go wrong with rank 0's final argv to the findings."""
 
+    def least_shard_tokens(self, argv: list[str]) -> int:
+        """The program cannot use a shard that is shorter."""
+        return 0
+
+    def needs_master_ipv4(self, argv: list[str]) -> bool:
+        """Whether the program takes node 0 only as an IPv4 address, and not by name."""
+        return False
+
     def build_problem(self, log: str, world_size: int) -> str | None:
         """Why a build that exited 0 must not be used."""
         return None
@@ -138,4 +146,8 @@ class Trainer:
 
     def selection_script(self, checkpoint: Checkpoint, setup: Setup) -> str:
         """Shell lines, run on each node before it resumes, that make it take this checkpoint and no other."""
+        return ""
+
+    def safe_copy_script(self, checkpoint: Checkpoint, setup: Setup) -> str:
+        """Shell lines that are run beside the ranks after each new checkpoint, for a program that overwrites it."""
         return ""
