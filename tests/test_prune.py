@@ -1,6 +1,9 @@
 """`keep` and `prune` remove what is ours and no longer needed, and nothing else."""
 
+import os
+import random
 import shutil
+import zipfile
 
 SAVES = 'for n in 1 2 3; do echo $n > "$CR_RUN_DIR/ckpt_$n"; done; echo > "$CR_RUN_DIR/ckpt_best"; [ ! -e broken ]'
 KEYS = {"checkpoint_glob": "${run_dir}/ckpt_*", "resume_args": "${checkpoint}"}
@@ -74,3 +77,86 @@ def test_runs_are_still_known_once_run_root_has_moved(project):
     add_key(project, 'run_root = "bigger_disk"')
     new = up(project, "job")
     assert project.run_dirs() == [new]
+
+
+def thinned(project, script, pattern="*.pt", code=0):
+    """What `prune --checkpoints` leaves of an old run that ran the script in its directory."""
+    project.add_run("job", shell=f'cd "$CR_RUN_DIR"; {script}', checkpoint_glob="${run_dir}/" + pattern)
+    old = up(project, "job", code=code)
+    up(project, "job", code=code)
+    project.ok("prune", "--checkpoints")
+    return {path.name for path in old.glob(pattern)}
+
+
+def test_prune_checkpoints_thins_only_a_numbered_series(project):
+    others = "best.pt gpt2_best.pt best_fp16.pt best_val_loss=0.31.pt model_124M_final.pt tokenizer_v2.pt best_top1.pt"
+    left = thinned(project, f"for name in ckpt_100.pt {others} ckpt_200.pt; do echo x >$name; done")
+    assert left == {*others.split(), "ckpt_200.pt"}
+
+
+def test_prune_checkpoints_keeps_what_a_link_points_at(project):
+    script = "for n in 1 2 3; do echo x >ckpt_$n.pt; done; mkdir links; ln -s ../ckpt_2.pt links/best"
+    assert thinned(project, script) == {"ckpt_2.pt", "ckpt_3.pt"}
+
+
+def test_prune_checkpoints_keeps_two_of_a_run_that_may_have_died_saving(project):
+    script = "for n in 1 2; do echo whole >ckpt_$n.pt; done; printf who >ckpt_3.pt; exit 1"
+    assert thinned(project, script, code=1) == {"ckpt_2.pt", "ckpt_3.pt"}
+
+
+SERIES = ["ckpt_{}.pt", "model_{:06}.pt", "epoch=0-step={}.pt", "w_{}_bf16.pt", "iter_{}_rank1.pt", "checkpoint-{}"]
+OTHERS = ["gpt{}_best.pt", "top{}.pt", "last-v{}.pt", "seed_{}.pt", "fold{}.pt", "m-{}-of-99.pt", "model_{}M.pt"]
+OTHERS += ["val_loss=0.{}.pt", "best_fp{}.pt", "optim_rank_{}.pt", "shard_{}.pt"]
+
+
+def generated_folder(folder, chance):
+    """Returns the paths that must stay."""
+    stay = []
+    for name in chance.sample(OTHERS, 4):
+        stay += [folder / name.format(number) for number in chance.sample(range(1, 50), 3)]
+    for path in stay:
+        path.write_text("model")
+    for name in chance.sample(SERIES, chance.randint(1, 3)):
+        steps = sorted(chance.sample(range(1, 2000), chance.randint(1, 7)))
+        torn = steps[len(steps) - chance.randint(0, min(3, len(steps))) :]
+        for step in chance.sample(steps, len(steps)):  # so that their times say nothing
+            with zipfile.ZipFile(path := folder / name.format(step), "w") as archive:
+                archive.writestr("data.pkl", bytes(100))
+            if step in torn:
+                os.truncate(path, 60)
+            if chance.random() < 0.2:
+                (folder / f"link_to_{path.name}.lnk").symlink_to(path.name if chance.random() < 0.5 else path)
+                stay.append(path)
+        stay += [folder / name.format(step) for step in steps if step not in torn][-1:]
+    return stay
+
+
+def test_prune_checkpoints_never_removes_what_cannot_be_spared(project):
+    project.add_run("job", shell="[ ! -e broken ]", checkpoint_glob="${run_dir}/out/*")
+    models = [up(project, "job"), project.write("broken") and up(project, "job", code=1)]
+    (project.dir / "broken").unlink()
+    up(project, "job")
+    stay, made = [], []
+    for seed in range(200):
+        folder = shutil.copytree(models[seed % 2], models[0].with_name(f"20200101_{seed:06}")) / "out"
+        folder.mkdir()
+        stay += generated_folder(folder, random.Random(seed))
+        made += folder.iterdir()
+    project.ok("prune", "--checkpoints")
+    assert [path for path in stay if not path.exists()] == []
+    assert sum(not os.path.lexists(path) for path in made) > 200
+
+
+def test_keep_spares_what_a_live_run_names_and_what_a_resumable_one_started_from(project):
+    project.add_run("train", shell='[ ! -e broken ]; echo x >"$CR_RUN_DIR/ckpt_1"', keep=1, **KEYS)
+    project.add_run("test", params={"model": ""}, shell='until [ -e go ]; do sleep 0.02; done; cat "$CR_MODEL"')
+    read, source, unused = (up(project, "train", "--set", "keep=9") for _ in range(3))
+    project.ok("up", "test", "-d", "--set", f"model={read.relative_to(project.dir)}/ckpt_1")
+    project.write("broken")
+    up(project, "train:tune", "--from-checkpoint", source / "ckpt_1", code=1)
+    (project.dir / "broken").unlink()
+    up(project, "train")
+    assert [path.exists() for path in (read, source, unused)] == [True, True, False]
+    project.write("go")
+    project.ok("wait", "test")
+    project.ok("up", "train:tune", "--resume")

@@ -36,7 +36,7 @@ def setup_of(plan: Plan, stage: Stage, facts: Facts, files: Files) -> Setup:
     assumed = scope.text(plan.assumed_for(stage).checkpoint_folder, "trainer")
     folder = trainer_of(stage).checkpoint_folder(argv) or assumed
     on_host = binding.view.outside(folder) if folder else None
-    return Setup(argv, plan.world_size(stage), on_host, files, binding.view.outside)
+    return Setup(argv, plan.world_size(stage), on_host, files, binding.view.outside, tuple(stage.skip_checks))
 
 
 class Listing:

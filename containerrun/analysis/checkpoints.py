@@ -12,7 +12,7 @@ from containerrun.analysis.step_names import likeliest_step
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
 from containerrun.plan.paths import is_within
-from containerrun.plan.resuming import first_to_resume
+from containerrun.plan.resuming import can_resume, first_to_resume
 from containerrun.record import events, index
 from containerrun.record.history import History, effective_plan, read_history
 from containerrun.record.layout import RunDir
@@ -151,6 +151,14 @@ class Checkpoints:
 
     def choose(self) -> Choice:
         """What the next attempt continues from. Raises Error where it could only guess."""
+        if can_resume(self._plan, self._stage):
+            return self._choose()
+        try:  # nothing shows that it reads $CR_CHECKPOINT, but it may
+            return Choice(self._choose().checkpoint)
+        except Error:
+            return Choice(None)
+
+    def _choose(self) -> Choice:
         if not (choices := self._choices()):
             return Choice(None, self._why_none())
         listing, accepted, refusals = self.listing, list[Checkpoint](), []

@@ -1,7 +1,6 @@
 """Nodes that the driver reaches itself: this machine, or `hosts` over ssh."""
 
 import os
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,18 +29,6 @@ T = TypeVar("T")
 
 def machine_for(config: Run, node: int, by_hand: bool, claim_mark: str) -> Machine:
     return SshMachine(config.hosts[node], claim_mark) if config.hosts and not by_hand else LocalMachine()
-
-
-def _ipv4(name: str, machine: Machine) -> str:
-    """The address as that machine knows it, for trainers that take no name."""
-    found = name
-    if machine.host:
-        found = next(iter(machine.sh(f"getent ahostsv4 -- {quote(name)} 2>/dev/null; true").split()), name)
-    else:
-        with suppress(OSError, UnicodeError):
-            found = socket.gethostbyname(name)
-    # Debian gives a machine's own name the address 127.0.1.1, at which no other can reach it.
-    return name if found == "127.0.1.1" else found
 
 
 class Direct(Transport):
@@ -130,14 +117,16 @@ class Direct(Transport):
 
         return all_answered
 
-    def _master_addr(self, *, shared: bool) -> str:
-        config, first, last = self.plan.config, self.nodes[self.plan.nodes[0]], self.nodes[self.plan.nodes[-1]]
+    def _master_addr(self) -> str:
+        config, first = self.plan.config, self.nodes[self.plan.nodes[0]]
         if config.nodes == 1:
             return config.master_addr or "127.0.0.1"
         if not config.master_addr and isinstance(first.machine, SshMachine):
             return first.machine.address()
-        name = config.master_addr or config.hosts[0].rpartition("@")[2]
-        return name if shared else _ipv4(name, last.machine)
+        return config.master_addr or config.hosts[0].rpartition("@")[2]
+
+    def ipv4(self, name: str) -> str:
+        return self.nodes[self.plan.nodes[-1]].machine.ipv4(name, for_others=self.plan.config.nodes > 1)
 
     def prepare(self, run: RunDir, attempt: int) -> Site:
         self.on_each(partial(self._prepare_node, run, attempt))
@@ -149,7 +138,7 @@ class Direct(Transport):
         ]
         shared = not self.apart() and (self.plan.node_rank is None or config.nodes == 1)
         return Site(
-            self._master_addr(shared=shared),
+            self._master_addr(),
             shared=shared,
             gpus={number: node.gpus for number, node in self.nodes.items()},
             images={number: node.images for number, node in self.nodes.items()},

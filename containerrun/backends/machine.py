@@ -5,8 +5,10 @@ import re
 from abc import ABC, abstractmethod
 from itertools import chain, cycle, islice
 from pathlib import Path
+from shlex import quote
 from typing import BinaryIO
 
+from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
 from containerrun.record.processes import ProcessId
 from containerrun.trainers.files import File
@@ -74,6 +76,18 @@ class Machine(ABC):
     @abstractmethod
     def sockets(self) -> str:
         """The text of /proc/net/tcp and tcp6."""
+
+    def ipv4(self, name: str, *, for_others: bool) -> str:
+        """The name's address, as this machine knows it."""
+        if re.fullmatch(r"[\d.]+", name):
+            return name
+        found = self.sh(f"getent ahostsv4 -- {quote(name)} 2>/dev/null; true").split()[:1]
+        # Debian gives a machine's own name the address 127.0.1.1, at which no other can reach it.
+        if for_others and found == ["127.0.1.1"]:
+            found = [word for word in self.sh("hostname -I 2>/dev/null; true").split() if ":" not in word]
+        if not found:
+            raise Error(f"master_addr: {name} has no IPv4 address here, and the trainer needs one. Give the address.")
+        return found[0]
 
     def free_ports(self, count: int, first_choice: int | None = None) -> list[int]:
         used = {int(port, 16) for port in re.findall(r"(?m)^ *\d+: \w+:(\w{4}) ", self.sockets())}

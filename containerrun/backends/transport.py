@@ -66,6 +66,10 @@ class Transport(ABC):
     def close(self, run: RunDir) -> None:
         """Leave nothing of the run on any node that can be reached."""
 
+    def ipv4(self, name: str) -> str:
+        """The address at which every node reaches the named one."""
+        return self.machine(0).ipv4(name, for_others=True)
+
     def silent_nodes(self) -> dict[int, float]:
         """The nodes that cannot be reached, and for how many seconds."""
         return {}

@@ -14,7 +14,9 @@ _MOST_COMMANDS = 16
 
 def _line(argv: list[str]) -> str:
     """Shell-quoted, except for names that are filled in later."""
-    return " ".join(word if re.fullmatch(r"(\$\{\w+\}|[\w@%+=:,./-])+", word) else shlex.quote(word) for word in argv)
+    return " ".join(
+        word if re.fullmatch(r"(\$\{[\w.-]+\}|[\w@%+=:,./-])+", word) else shlex.quote(word) for word in argv
+    )
 
 
 def _arithmetic(plan: Json) -> list[str]:
@@ -49,14 +51,24 @@ def _abridged(lines: list[str]) -> list[str]:
     return [*lines[:2], f"... {len(lines) - 3} more, which --json lists", lines[-1]]
 
 
+def _assumed(assumed: Json) -> list[str]:
+    lines = [f"checkpoints in {assumed['checkpoint_folder']}"] if assumed["checkpoint_folder"] else []
+    lines += [f"added: {_line(assumed['args'])}"] if assumed["args"] else []
+    lines += [f"when resuming: {_line(assumed['resume_args'])}"] if assumed["resume_args"] else []
+    lines += [f"{name}={value}" for name, value in assumed["env"].items()]
+    return [f"assumed: {line}" for line in lines + assumed["notes"]]
+
+
 def _stage(stage: Json) -> tuple[str, list[str]]:
     traits = [f"launcher {stage['launcher']}", f"runtime {stage['runtime']}"]
+    traits += [f"trainer {stage['trainer']}"] if stage["trainer"] not in ("generic", stage["launcher"]) else []
     traits += [f"gpus {stage['gpus']}"] if stage["gpus"] else []
     traits += ["in the background"] if stage["background"] else []
     traits += [f"after {', '.join(stage['wait_for'])}"] if stage["wait_for"] else []
     lines = [f"image: {stage['image']} ({stage['image_id'] or 'fetched if it is missing'})"] if stage["image"] else []
     lines += _container(stage["container"])
     lines += [f"env: {name}={value}" for name, value in stage["env"].items()]
+    lines += _assumed(stage["assumed"])
     lines += _abridged([f"launcher: {_line(argv)} WORKER" for argv in stage["launcher_commands"]])
     lines += _abridged(
         [f"rank {rank}: {_line(argv)}" for rank, argv in zip(stage["ranks"], stage["commands"], strict=True)]

@@ -180,9 +180,18 @@ class Scope:
     """The names that placeholders may use. Each is worked out once, when it is first needed.
 
     A built-in may be a function of no arguments. `used_environment` gathers the variables that were read.
+    With `keeps_floats`, a whole number that was typed as a float, or made from one, prints as a float.
     """
 
-    def __init__(self, params: Mapping[str, Any], builtins: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        params: Mapping[str, Any],
+        builtins: Mapping[str, Any],
+        environment: Mapping[str, str],
+        *,
+        keeps_floats: bool = False,
+    ) -> None:
+        self._keeps_floats = keeps_floats
         self.params = params
         self.builtins = builtins
         self.environment = environment
@@ -229,11 +238,14 @@ class Scope:
             raise Unusable(f"{key}: {error}") from None
         if len(parts) == 1:
             return parts[0]
-        text = "".join(map(as_text, parts))
+        text = "".join(map(self.as_text, parts))
         return Late(text) if any(isinstance(part, Late) for part in parts) else text
 
     def text(self, template: str, key: str) -> str:
-        return as_text(self.fill(template, key))
+        return self.as_text(self.fill(template, key))
+
+    def as_text(self, value: Any) -> str:
+        return repr(value) if self._keeps_floats and isinstance(value, float) else as_text(value)
 
     def evaluate(self, source: str) -> Any:
         if source in self.params or source in self.builtins:
@@ -258,6 +270,11 @@ class Scope:
             raise result.error
         if not isinstance(result, str | int | float | list | None):
             raise Error(f"${{{source}}} gives neither text nor a number.")
+        if self._keeps_floats and isinstance(result, float):
+            constants = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+            values = [self._values.get(f"params.{name}") for name in names]
+            if any(isinstance(value, float) for value in constants + values):
+                return result
         return int(result) if isinstance(result, float) and result.is_integer() and abs(result) < 1e18 else result
 
     def _name(self, node: ast.expr) -> Any:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from containerrun.analysis.blame import with_hint
-from containerrun.analysis.checkpoints import Checkpoints, shown_step
+from containerrun.analysis.checkpoints import Checkpoints, Choice, shown_step
 from containerrun.analysis.progress import saved_progress
 from containerrun.backends.direct import Direct
 from containerrun.backends.job import make_job
@@ -28,7 +28,7 @@ from containerrun.gpu import cards
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.model import launcher_of, trainer_of
-from containerrun.plan.resuming import stages_read
+from containerrun.plan.resuming import can_resume, stages_read
 from containerrun.plan.shards import read_data, shard_table
 from containerrun.record import create, events
 from containerrun.record.history import SUCCEEDED, Failure, Outcome, effective_plan, read_history
@@ -185,13 +185,15 @@ class Attempt:
             checkpoints.record_newest(is_new=False)
             facts = facts._replace(checkpoint=checkpoint.path, checkpoint_step=shown_step(checkpoint) or 0)
         binding = Binding(plan, stage, facts)
-        if not facts.sync_dir:  # llm.c's TCP sync takes no name, so this is master_addr as an address
-            binding.facts = binding.facts._replace(master_addr=self._site.master_addr)
+        if trainer_of(stage).needs_master_ipv4(binding.trainer_argv(binding.scope(), 0, 0)):
+            address = self._transport.ipv4(binding.facts.master_addr)
+            binding.facts = binding.facts._replace(master_addr=address)
         wants_meta = not history.stages.keys() - {BUILD} or (
             stage == plan.main_stage and stage.name not in history.stages
         )
         running = self._running(stage.name, binding, nodes, create.meta_text(binding, {}) if wants_meta else "")
-        running.follow(checkpoints, choice, saved_progress(run, history) if checkpoint else None)
+        choice = choice if can_resume(plan, stage) else Choice(None)
+        running.follow(checkpoints, choice, saved_progress(run, history) if choice.checkpoint else None)
         if binding.launcher(nodes[0]):
             self._uncounted[running] = None
         return running

@@ -21,10 +21,11 @@ from containerrun.driver.observe import Observer
 from containerrun.driver.resuming import choose_checkpoints
 from containerrun.errors import Busy, Error, Findings
 from containerrun.gpu.cards import Gpu
+from containerrun.plan.advice import advice
 from containerrun.plan.bind import Binding, Facts, late
 from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
-from containerrun.plan.model import FORMAT, Plan, Request
+from containerrun.plan.model import FORMAT, Plan, Request, trainer_of
 from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record.history import effective_plan
@@ -78,6 +79,20 @@ def _container(binding: Binding, gpus: list[Gpu]) -> Json | list[str] | None:
     return {name: value for name, value in request.items() if name not in ("labels", "environment", "healthcheck")}
 
 
+def _assumed(binding: Binding) -> Json:
+    """What the trainer supplies, where the user's keys do not."""
+    stage, scope = binding.stage, Binding(binding.plan, binding.stage, Facts()).scope()
+    assumed, trainer = binding.plan.assumed_for(stage), trainer_of(stage)
+    folder = trainer.checkpoint_folder(binding.trainer_argv(scope, 0, 0)) or scope.text(assumed.checkpoint_folder, "")
+    return {
+        "args": [scope.text(word, "") for word in assumed.args],
+        "resume_args": [scope.text(word, "") for word in assumed.resume_args],
+        "env": {name: scope.text(value, "") for name, value in assumed.env.items()},
+        "checkpoint_folder": None if stage.checkpoint_glob else folder or None,
+        "notes": assumed.notes,
+    }
+
+
 def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, seen: _Seen) -> Json:
     facts = Facts(checkpoint=checkpoint.path, checkpoint_step=shown_step(checkpoint) or 0) if checkpoint else Facts()
     binding = Binding(plan, stage, facts if seen.shared else facts._replace(sync_dir=""))
@@ -95,6 +110,8 @@ def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, seen: _Seen)
         "commands": [process.argv for node in nodes for process in binding.processes(node)],
         "launcher_commands": [launcher.argv for node in nodes if (launcher := binding.launcher(node))],
         "env": {name: scope.text(value, name) for name, value in stage.env.items()},
+        "trainer": trainer_of(stage).name,
+        "assumed": _assumed(binding),
         "container": _container(binding, seen.gpus),
     }
 
@@ -164,6 +181,8 @@ def preview(request: Request, findings: Findings, progress: Progress, *, resume:
         if resume and latest:
             findings.warn(f"{latest.run.label} has already succeeded, so `up --resume` would do nothing.")
         found = _new_run(draft, plan, progress, share=share)
+    for text in advice(plan):
+        findings.warn(text)
     if plan.config.slurm:
         findings.unchecked.append("the nodes' GPUs and images, which are found inside the job.")
     found = {"resumes": None, "last_success": None, "changes": None} | found

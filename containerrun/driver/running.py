@@ -14,7 +14,6 @@ from containerrun.backends.job import Job, write_job
 from containerrun.backends.transport import Transport
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
-from containerrun.plan.resuming import can_resume
 from containerrun.record import events
 from containerrun.record.history import Failure, Outcome
 from containerrun.record.journal import LAUNCHER, Journal, read_journal
@@ -164,7 +163,7 @@ class Running:
             return False
         if failure.cause not in (None, *hints.CHECKPOINT_CAUSES) or failure.signal in ("SIGKILL", "SIGTERM"):
             return False
-        if self._checkpointed or (self.tracker and self.tracker.advanced) or not can_resume(self.run.plan, self.stage):
+        if self._checkpointed or (self.tracker and self.tracker.advanced):
             return False
         # Where no step lines are recognised, only time can show that the checkpoint loaded.
         is_blind = not (self.tracker and self.tracker.snapshot()) and failure.kind != "stall"

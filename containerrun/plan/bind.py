@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from containerrun.config.placeholders import Late, Scope, as_number, as_text
+from containerrun.config.placeholders import Late, Scope, as_number
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error
 from containerrun.launchers.base import Topology
-from containerrun.plan.model import Plan, launcher_of
+from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import Mount, View, is_within, parse_mount
 from containerrun.plan.shards import PINNED, SPLITS, is_pinned
 
@@ -140,7 +140,9 @@ class Binding:
             **self._stage_checkpoints(),
             **overrides,
         }
-        scope: Scope = Scope(config.params, builtins, plan.environment)
+        scope: Scope = Scope(
+            config.params, builtins, plan.environment, keeps_floats=trainer_of(self.stage).keeps_floats
+        )
         return scope
 
     def key(self, name: str) -> str:
@@ -159,7 +161,7 @@ class Binding:
     def environment(self, scope: Scope, node: int) -> dict[str, str]:
         """What every process on the node gets: the values as CR_ variables, the topology, and `env`."""
         topology = self.topology(node)
-        env = {variable_name(name): as_text(value) for name, value in known_values(scope).items()}
+        env = {variable_name(name): scope.as_text(value) for name, value in known_values(scope).items()}
         env |= {"NODE_RANK": str(node), "NNODES": str(topology.nodes)}
         env |= {"MASTER_ADDR": topology.master_addr, "MASTER_PORT": topology.master_port}
         own = self.plan.assumed_for(self.stage).env | self.stage.env

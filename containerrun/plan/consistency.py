@@ -8,6 +8,7 @@ from containerrun import limits
 from containerrun.config.schema import Stage
 from containerrun.errors import Findings
 from containerrun.plan import promote_if
+from containerrun.plan.advice import launcher_warnings
 from containerrun.plan.bind import variable_name
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import parse_mount
@@ -35,6 +36,8 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
         fatal.add(f"--node-rank {plan.node_rank}: out of range. Give 0 to {config.nodes - 1}.")
     for problem in (*_run_problems(plan), *_node_problems(plan), *_build_problems(plan)):
         findings.add(problem)
+    for warning in launcher_warnings(plan):
+        findings.warn(warning)
     if config.promote_if:
         with findings.collect("promote_if: "):
             promote_if.check(config.promote_if)

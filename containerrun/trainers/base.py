@@ -68,6 +68,7 @@ class Setup(NamedTuple):
     files: Files
     host_path: Callable[[str], str | None]
     """For a path as the rank sees it; None if no mount covers it."""
+    skip_checks: tuple[str, ...] = ()
 
 
 class Inputs(Protocol):

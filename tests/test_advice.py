@@ -1,0 +1,74 @@
+"""Commands as people paste them, and what `plan` says of them."""
+
+import pytest
+
+
+def warnings(project, **keys):
+    project.add_run("job", **keys)
+    return "\n".join(project.ok("plan", "job", "--json").json()["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "warned"),
+    [
+        ({"command": "torchrun --standalone --nproc_per_node=4 train.py"}, True),
+        ({"command": "uv run accelerate launch --num_processes 4 train.py"}, True),
+        ({"command": "/opt/env/bin/deepspeed train.py"}, True),
+        ({"command": "python -m torch.distributed.run train.py"}, True),
+        ({"shell": "cd src && mpirun -np 4 ./train"}, True),
+        ({"command": "bash run.sh"}, True),
+        ({"command": "python train.py --strategy deepspeed"}, False),
+        ({"shell": "pip install deepspeed  # or torchrun\npython train.py"}, False),
+        ({"command": "torchrun train.py", "launcher": "per-node"}, False),
+    ],
+)
+def test_a_launcher_is_not_started_once_a_rank_without_a_word(project, keys, warned):
+    project.write("run.sh", "set -e\ntorchrun --nproc_per_node 4 train.py\n")
+    assert ("would itself be started 4 times" in warnings(project, ranks_per_node=4, **keys)) is warned
+
+
+GLOB = {"checkpoint_glob": "${run_dir}/*.pt"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "why"),
+    [
+        ({"command": "true"}, "no checkpoints are known"),
+        ({"command": "true", **GLOB}, "not told of the checkpoint"),
+        ({"shell": "true", "resume_args": "${checkpoint}", **GLOB}, 'Add "$@"'),
+        ({"command": "true ${checkpoint or 'none'}", **GLOB}, None),
+    ],
+)
+def test_plan_warns_when_a_retry_would_start_from_step_0(project, keys, why):
+    said = warnings(project, retries=1, **keys)
+    assert "a retry would start from step 0" in said and why in said if why else said == ""
+
+
+def test_a_whole_float_prints_as_released_unless_it_is_quoted_or_the_trainer_needs_it(project):
+    params = {"dropout": 0.0, "clip": "1.0", "iters": 600}
+    command = "echo --dropout=${dropout} ${clip} ${dropout * 2} ${iters / 2}"
+    assert 'dropout = "0.0"' in warnings(project, command=command, params=params)
+
+    def words(*more):
+        return project.ok("plan", "job", "--json", *more).json()["stages"][0]["commands"][0][1:5]
+
+    assert words() == ["--dropout=0", "1.0", "0", "300"]
+    assert words("--set", "trainer=nanogpt") == ["--dropout=0.0", "1.0", "0.0", "300"]
+
+
+def test_launcher_args_survive_a_launcher_that_is_a_placeholder(project):
+    project.write("train.py")
+    stages = [{"name": "train", "launcher": "${how}", "command": "train.py"}]
+    project.add_run("job", stages=stages, launcher_args="--max-restarts 0", params={"how": "torchrun"})
+    assert "--max-restarts" in project.ok("plan", "job", "--json").json()["stages"][0]["launcher_commands"][0]
+    project.ok("plan", "job", "--set", "how=once")
+
+
+def test_plan_suggests_a_trainer_and_shows_what_one_assumes(project):
+    project.write(
+        "train.py", "from transformers import Trainer, TrainingArguments, HfArgumentParser\nTrainer().train()\n"
+    )
+    assert 'trainer = "hf"' in warnings(project, command="python3 train.py --output_dir ${run_dir}")
+    shown = project.ok("plan", "job", "--set", "trainer=hf", "--set", "env.WANDB_RESUME=must").stdout
+    assert "assumed: checkpoints in ${run_dir}" in shown and "assumed: WANDB_RUN_ID=" in shown
+    assert "assumed: WANDB_RESUME" not in shown
