@@ -39,7 +39,8 @@ FORMATS = {
 
 @pytest.mark.parametrize("line", FORMATS)
 def test_built_in_formats(line):
-    assert ProgressParser().read(line.encode()) == FORMATS[line]
+    reading = ProgressParser().read(line.encode())
+    assert (reading and reading._replace(metrics=None)) == FORMATS[line]
 
 
 @pytest.mark.parametrize("word", ["nan", "-nan", "inf", "NaN"])
@@ -83,8 +84,11 @@ def test_status_and_metrics_agree_on_the_progress(project, trainer):
     project.write("log", b"\xff\x00\xc3\n" + log.encode())
     project.add_run("job", command="cat log")
     project.ok("up", "job")
-    assert project.status()["progress"] == expected
+    progress = project.status()["progress"]
+    metrics = progress.pop("metrics", {})
+    assert progress == expected
     (stage,) = project.ok("metrics", "--json").json()["stages"]
+    assert {name: value for name, value in stage.get("metrics", {}).items() if value is not None} == metrics
     assert (stage["step"], stage["total"], stage["loss"]["last"]) == (
         expected["step"],
         expected["total"],

@@ -46,7 +46,7 @@ def loss_curve(run: RunDir, stage: str, rank: int, points: int) -> list[float]:
     found: dict[tuple[int | None, float], float] = {}
     for start in sorted({size * point // points for point in range(points)}):
         data = read_range(log, start, _PROBE_BYTES).replace(b"\r", b"\n").rpartition(b"\n")[0]
-        for reading in parser.read_all(data.partition(b"\n")[2] if start else data):
+        for reading in parser.fresh().read_all(data.partition(b"\n")[2] if start else data):
             if reading.loss is not None and math.isfinite(reading.loss):
                 found[reading.step, reading.loss] = reading.loss
                 break

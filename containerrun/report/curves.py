@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from containerrun.analysis.divergence import Divergence
 from containerrun.analysis.progress import parser_for, progress_lines
 from containerrun.record.layout import size_of
 from containerrun.record.logs import Follower
 from containerrun.report.series import Series
 from containerrun.status.model import Status
-from containerrun.trainers.lines import ProgressParser, Reading
+from containerrun.trainers.lines import MOST_METRICS, ProgressParser, Reading
 
 
 class Loss(NamedTuple):
@@ -45,13 +46,16 @@ class Stretch:
     train: Losses = field(default_factory=Losses)
     val: Losses = field(default_factory=Losses)
     rate: Series = field(default_factory=Series)
+    metrics: dict[str, Series] = field(default_factory=dict)
+    last_metrics: dict[str, float] = field(default_factory=dict)
     rate_count: int = 0
     token_seconds: float = 0
     """The sum of 1 / rate: a slow step lasts longer, and so must count for more."""
     first_step: int | None = None
     step: int | None = None
     total: int | None = None
-    diverged_at: int | None = None
+    divergence: Divergence = field(default_factory=Divergence)
+    has_ended: bool = True
 
     def record(self, step: int, reading: Reading) -> None:
         if reading.loss is not None:
@@ -63,8 +67,14 @@ class Stretch:
         if rate := reading.tokens_per_second:  # llm.c's first line says 0
             self.rate.add(step, rate)
             self.rate_count, self.token_seconds = self.rate_count + 1, self.token_seconds + 1 / rate
-        if self.diverged_at is None and reading.diverged:
-            self.diverged_at = step
+        for name, value in reading.metrics.items() if reading.metrics else ():
+            if name not in self.metrics:
+                if len(self.metrics) == MOST_METRICS:
+                    continue
+                self.metrics[name] = Series()
+            self.metrics[name].add(step, value)
+            self.last_metrics[name] = value
+        self.divergence.add(reading, step)
 
 
 @dataclass
@@ -89,7 +99,13 @@ class Curves:
 
     @property
     def diverged_at(self) -> int | None:
-        return next((one.diverged_at for one in self.stretches if one.diverged_at is not None), None)
+        verdicts = (stretch.divergence.verdict(ended=stretch.has_ended) for stretch in self.stretches)
+        return next((reading.step for reading in verdicts if reading), None)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The last value of each."""
+        return {name: value for stretch in self.stretches for name, value in stretch.last_metrics.items()}
 
 
 def _readings(parser: ProgressParser, log: Path, start: int, end: int, final: bool) -> Iterator[Reading]:
@@ -102,7 +118,7 @@ def _readings(parser: ProgressParser, log: Path, start: int, end: int, final: bo
 def _read_stretch(attempt: int, readings: Iterator[Reading]) -> Stretch:
     """Steps that start again within an attempt, as a bar for each epoch does, are counted on."""
     stretch, printed, before = Stretch(attempt), None, 0
-    held: Reading | None = None
+    held: list[Reading] = []
     for reading in readings:
         has_loss = stretch.train.last is not None
         if has_loss and reading.is_aside(stretch.total):
@@ -118,16 +134,17 @@ def _read_stretch(attempt: int, readings: Iterator[Reading]) -> Stretch:
         stretch.total = stretch.total or reading.total
         step = stretch.step if reading.step is None else before + reading.step
         if step is None:
-            held = reading if reading.val_loss is not None else held  # llm.c validates before it names a step
+            # llm.c validates before it names a step.
+            if reading.val_loss is not None or reading.metrics:
+                held = [*held[-MOST_METRICS:], reading]
             continue
-        if held:
-            stretch.record(max(0, step - 1), held)
-            held = None
+        while held:
+            stretch.record(max(0, step - 1), held.pop(0))
         if reading.loss is not None and not has_loss:
             stretch.first_step = step
         stretch.record(step, reading)
-    if held:
-        stretch.record(0, held)
+    for reading in held:
+        stretch.record(0, reading)
     if before:
         stretch.total = None  # it was one epoch's
     return stretch
@@ -150,14 +167,18 @@ def _stage_curves(status: Status, stage: str) -> Curves:
     offsets = [at.get(str(lead), 0) for _, at in starts]
     size, growing = size_of(log), status.is_live and stage in history.active
     stretches = [
-        _read_stretch(attempt, _readings(parser, log, start, end, final=not growing or end < size))
+        _read_stretch(attempt, _readings(parser.fresh(), log, start, end, final=not growing or end < size))
         for (attempt, _), start, end in zip(starts, offsets, [*offsets[1:], size], strict=True)
     ]
+    stretches[-1].has_ended = not growing
     saved = {event["step"] for event in history.of_kind("checkpoint") if event["stage"] == stage} - {None}
-    return Curves(stage, [one for one in stretches if one.train.last or one.val.last or one.rate], sorted(saved))
+    read = [
+        stretch for stretch in stretches if stretch.train.last or stretch.val.last or stretch.rate or stretch.metrics
+    ]
+    return Curves(stage, read, sorted(saved))
 
 
 def read_curves(status: Status) -> list[Curves]:
-    """In the stages' order. Stages that printed no loss are left out."""
+    """In the stages' order. Stages that printed no loss or metric are left out."""
     started = [stage.name for stage in status.run.plan.stages if stage.name in status.history.stages]
     return [curves for stage in started if (curves := _stage_curves(status, stage)).stretches]

@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -177,9 +178,17 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         return names
 
+    def metric(name: str, axes: Axes) -> list[Key]:
+        for _, ink, curves in runs:
+            _by_step(axes, curves, ink, [stretch.metrics.get(name, Series()) for stretch in curves.stretches])
+        _step_marks(axes, runs)
+        return names
+
     charts = [_chart(f"Loss{suffix}", "", loss, (11, 3.3))]
     if any(curves.tokens_per_second for _, _, curves in runs):
         charts.append(_chart(f"Throughput{suffix}", "tokens/s", rate, (11, 1.8)))
+    for name in dict.fromkeys(name for _, _, curves in runs for name in curves.metrics):
+        charts.append(_chart(f"{name}{suffix}", "", partial(metric, name), (5.35, 2.2)))
     return charts
 
 

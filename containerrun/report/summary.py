@@ -120,6 +120,7 @@ def _losses_json(losses: Losses) -> dict[str, Any] | None:
 
 
 def _stage_json(curves: Curves) -> dict[str, Any]:
+    metrics = {name: value if math.isfinite(value) else None for name, value in curves.metrics.items()}
     return {
         "name": curves.stage,
         **dict(zip(("step", "total"), position(curves), strict=True)),
@@ -127,6 +128,7 @@ def _stage_json(curves: Curves) -> dict[str, Any]:
         "val_loss": _losses_json(curves.losses("val")),
         "diverged_at_step": curves.diverged_at,
         "tokens_per_second": curves.tokens_per_second,
+        **({"metrics": metrics} if metrics else {}),
     }
 
 
@@ -152,7 +154,7 @@ def stage_rows(curves: Curves) -> list[tuple[str, str]]:
         rows.append(("diverged", f"at step {curves.diverged_at:,}"))
     if rate := curves.tokens_per_second:
         rows.append(("throughput", f"{rate:,} tokens/s"))
-    return rows
+    return rows + [(name, f"{value:.6g}") for name, value in curves.metrics.items()]
 
 
 def _small(value: float) -> str:

@@ -21,6 +21,11 @@ JSON_KEYS = (
 _EXIT_CODES = {"succeeded": 0, "stopped": errors.STOPPED, "unreachable": errors.UNREACHABLE}
 
 
+def _progress_json(progress: Snapshot) -> dict[str, Any]:
+    shown = {name: progress.get(name) for name in ("step", "total", "loss", "val_loss")}
+    return shown | ({"metrics": progress["metrics"]} if progress.get("metrics") else {})
+
+
 @dataclass
 class Status:
     """`found` is what looking at the processes showed: a live state, or the outcome of a run that lost its driver."""
@@ -125,7 +130,7 @@ class Status:
             "started_at": history.started_at,
             "ended_at": history.ended_at or self.ended_at,
             "failure": self.failure._asdict() if self.failure else None,
-            "progress": progress and {name: progress.get(name) for name in ("step", "total", "loss", "val_loss")},
+            "progress": progress and _progress_json(progress),
             "eta_seconds": self.eta_seconds,
             "silent_seconds": self.silent_seconds,
             "checkpoint": self.checkpoint,

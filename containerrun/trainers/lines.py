@@ -2,35 +2,23 @@
 
 import math
 import re
+import string
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from containerrun import limits
+from containerrun.trainers.fields import layout_of
 
-_FINITE = r"[-+]?\d+\.?\d*(?:e[-+]?\d+)?"
-_FLOAT = rf"(?:{_FINITE}|[-+]?(?:nan|inf(?:inity)?)\b)"
-_LINES = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        # llm.c and nanochat. Only the loss is read: a healthy llm.c line has (+nanz) for its z-scores.
-        rf"\bstep +(?P<step>\d+)(?:/(?P<total>\d+))?[^|]{{0,30}}\| (?:training )?loss:? +(?P<loss>{_FLOAT})",
-        rf"^val loss (?P<val_loss>{_FLOAT})",
-        rf"\bStep (?P<step>\d+) \| Validation (?:bpb|loss): (?P<val_loss>{_FLOAT})",
-        # The Hugging Face Trainer, between its bars. Its eval_loss is NaN for a batch without labels, which is no harm.
-        rf"\{{'loss': '?(?P<loss>{_FLOAT})",
-        rf"\{{'eval_loss': '?(?P<val_loss>{_FINITE})",
-    )
-]
-_BAR = re.compile(r"(?:%(?:\|[^|]{0,500}\|)? *(?P<step>\d+)/(?P<total>\d+)|(?<!\d)(?P<count>\d+)it) \[\d+:\d\d")
-_BAR_OF_EVALUATION = re.compile(r"\W*(?:val(?:id\w*)?|eval\w*|test(?:ing)?|sanity)\b(?! loss)", re.IGNORECASE)
-_BAR_LOSS = re.compile(
-    rf"(?<![\w/])(?<!val )(?<!best )(?:train[_/])?loss(?:_step)?(?:[=:] ?| )({_FLOAT})", re.IGNORECASE
-)
-# A bar often shows inf or nan until there has been a validation.
-_BAR_VAL_LOSS = re.compile(rf"(?<![\w/])(?:val|eval)[_/ ]loss[=:] ?({_FINITE})", re.IGNORECASE)
+MOST_METRICS = 32
+_MOST_CHARACTERS = 4096
+_ZEROED = bytes.maketrans(f"123456789{string.ascii_uppercase}".encode(), f"000000000{string.ascii_lowercase}".encode())
+_FIGURES = b"0123456789.,+-e #" + bytes(range(128, 256))
+_NOT_FINITE = re.compile(r"\b(?:nan|inf|infinity)\b", re.IGNORECASE)
 _RATE = re.compile(r"tok/sec: (\d[\d,]{0,20})| (\d[\d,]{0,20}) tok/s")
 _STYLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_LAST_LINES = 200
+_EDGE_LINES = 16
+_MOST_SAMPLE_LINES = 1024
 
 
 class Reading(NamedTuple):
@@ -44,6 +32,7 @@ class Reading(NamedTuple):
 
     @property
     def diverged(self) -> bool:
+        """Whether a loss is NaN or infinite. One such reading is not yet divergence."""
         return any(loss is not None and not math.isfinite(loss) for loss in (self.loss, self.val_loss))
 
     @property
@@ -53,7 +42,7 @@ class Reading(NamedTuple):
 
     def is_aside(self, total: int | None) -> bool:
         """Whether it is some other bar, such as an evaluation's, amid training steps that have this total."""
-        return self.total is not None and self.total != total and self.loss is None
+        return self.loss is None and self.total is not None and self.total != total and self.val_loss is None
 
 
 _NOTHING = Reading()
@@ -71,40 +60,18 @@ def _whole(text: str | None) -> int | None:
     return int(number) if number is not None and 0 <= number < 1e18 else None
 
 
-def _reading(match: re.Match[str]) -> Reading:
-    found, line = match.groupdict().get, match.string
+def _own_reading(match: re.Match[str]) -> Reading:
+    groups, line = match.groupdict(), match.string
     rate = _RATE.search(line, max(0, at - 24)) if (at := line.find("tok/s")) >= 0 else None
     return Reading(
-        _whole(found("step")),
-        _whole(found("total")),
-        _number(found("loss")),
-        _number(found("val_loss")),
+        _whole(groups.pop("step", None)),
+        _whole(groups.pop("total", None)),
+        _number(groups.pop("loss", None)),
+        _number(groups.pop("val_loss", None)),
         _whole(rate[1] or rate[2]) if rate else None,
+        {name: value for name, text in groups.items() if (value := _number(text and text.rstrip("%"))) is not None}
+        or None,
     )
-
-
-def _tqdm(line: str) -> Reading:
-    if not (bar := _BAR.search(line)):
-        return _NOTHING
-    step = _whole(bar["step"] or bar["count"])
-    loss = val_loss = None
-    # Before the first step a loss is only a placeholder, and an evaluation's is only a batch's.
-    if step and not _BAR_OF_EVALUATION.match(line):
-        loss, val_loss = _BAR_LOSS.search(line), _BAR_VAL_LOSS.search(line)
-    if not (loss or bar["total"]):
-        return _NOTHING
-    return Reading(step, _whole(bar["total"]), _number(loss and loss[1]), _number(val_loss and val_loss[1]))
-
-
-def _built_in(line: str) -> Reading:
-    for pattern in _LINES:
-        if match := pattern.search(line):
-            return _reading(match)
-    return _tqdm(line)
-
-
-def _may_be_built_in(text: str) -> bool:
-    return "oss" in text or ("%" in text and " [" in text) or "bpb" in text
 
 
 class LineReader:
@@ -119,52 +86,96 @@ class LineReader:
 
     def may_match(self, text: str) -> bool:
         """A quick test of a line, or of many at once. Most of a flood of output ends here."""
-        return _may_be_built_in(text)
+        return (
+            "oss" in text
+            or ("%" in text and " [" in text)
+            or ("step" in text and "time" in text)
+            or "bpb" in text
+            or "OSS" in text
+            or "wag" in text
+        )
 
     def read(self, line: str) -> Reading | None:
-        return reading if (reading := _built_in(line)) != _NOTHING else None
+        if not (layout := layout_of(line[:_MOST_CHARACTERS].encode().translate(_ZEROED))):
+            return None
+        step, total, loss, val_loss, rate, metrics, is_bar = layout
+        count = step and _whole(line[step])
+        if is_bar and not count:  # before the first step a loss is only a placeholder
+            return Reading(count, _whole(line[total])) if total else None
+        return Reading(
+            count,
+            total and _whole(line[total]),
+            loss and float(line[loss].replace(",", "")),
+            val_loss and float(line[val_loss].replace(",", "")),
+            rate and _whole(line[rate]),
+            {name: float(line[place].replace(",", "")) for name, place in metrics} or None,
+        )
 
 
 class ProgressParser:
-    """A `regex` with a `step` group replaces the built-in formats. One without adds to them."""
+    """Reads one log, in order. A `regex` with a `step` group replaces the built-in formats; others add to them."""
 
     def __init__(self, regex: str = "", reader: LineReader | None = None) -> None:
         self._reader = reader or LineReader([])
-        self._own = re.compile(regex) if regex else None
+        self._regex, self._own = regex, re.compile(regex) if regex else None
         self.is_own_only = bool(self._own and "step" in self._own.groupindex)
+        self._expects_sample, self._sample_lines_left = False, 0
 
-    def _read(self, line: str) -> Reading | None:
-        reading = _NOTHING if self.is_own_only else self._reader.read(line) or _NOTHING
-        if self._own and (match := self._own.search(line)):
-            own = {name: value for name, value in _reading(match)._asdict().items() if value is not None}
-            reading = reading._replace(**own)
-        return None if reading == _NOTHING else reading
+    def fresh(self) -> "ProgressParser":
+        """One like it that has read nothing, for another log or another place in this one."""
+        return ProgressParser(self._regex, type(self._reader)(self._reader.words))
+
+    def _read_with_regex(self, line: str) -> Reading | None:
+        reading = None if self.is_own_only or not self._reader.may_match(line) else self._reader.read(line)
+        if not (self._own and (match := self._own.search(line))) or (own := _own_reading(match)) == _NOTHING:
+            return reading
+        if not reading:
+            return own
+        metrics = (reading.metrics or {}) | (own.metrics or {})
+        given = {name: value for name, value in own._asdict().items() if value is not None}
+        return reading._replace(**given)._replace(metrics=metrics or None)
+
+    def _without_samples(self, lines: list[str]) -> Iterator[str]:
+        """llm.c and its kin print free text between `generating:` and the second `---`."""
+        for line in lines:
+            if self._sample_lines_left:
+                self._sample_lines_left = 0 if line == "---" else self._sample_lines_left - 1
+            elif self._expects_sample and line == "---":
+                self._sample_lines_left = _MOST_SAMPLE_LINES
+            elif line != "generating:":
+                yield line
+            self._expects_sample = line == "generating:" and not self._sample_lines_left
 
     def _candidates(self, data: bytes) -> list[str]:
         """The lines that may be progress, without their colours. Most of a flood of output ends here."""
-        text, own = data.decode(errors="replace"), self._own
-        if not own and not self._reader.may_match(text):
+        text, own, may_match = data.decode(errors="replace"), self._own, self._reader.may_match
+        has_samples = self._expects_sample or self._sample_lines_left or "generating:" in text
+        if not (own or has_samples or may_match(text)):
             return []
         text = _STYLE.sub("", text) if "\x1b" in text else text
         lines = [line[: limits.LOG_LINE_BYTES] for line in text.replace("\r", "\n").split("\n") if line]
-        return [line for line in lines if (own and own.search(line)) or self._reader.may_match(line)]
+        wanted = (lambda line: own.search(line) or may_match(line)) if own else may_match
+        return list(filter(wanted, self._without_samples(lines) if has_samples else lines))
+
+    def _read_lines(self, lines: list[str]) -> Iterator[Reading]:
+        return filter(None, map(self._read_with_regex if self._own else self._reader.read, lines))
 
     def read(self, line: bytes) -> Reading | None:
         return next(self.read_all(line), None)
 
     def read_all(self, text: bytes) -> Iterator[Reading]:
-        return filter(None, map(self._read, self._candidates(text)))
+        return self._read_lines(self._candidates(text))
 
     def skim(self, text: bytes) -> Iterator[Reading]:
-        """The readings that matter in a burst of output: the last ones, validation losses and divergence."""
-        lines, last = self._candidates(text), list[Reading]()
-        has_loss = has_its_step = False
-        while lines and not (has_its_step and len(last) >= _LAST_LINES):
-            if reading := self._read(lines.pop()):
-                last.append(reading)
-                has_loss |= reading.loss is not None
-                has_its_step |= has_loss and reading.step is not None
-        if not (self._own and "val_loss" in self._own.groupindex):
-            lines = [line for line in lines if "val" in (low := line.lower()) or "nan" in low or "inf" in low]
-        yield from filter(None, map(self._read, lines))
-        yield from reversed(last)
+        """Like `read_all`, but leaves out the middle of a long row of lines that differ only in finite figures."""
+        lines, kept, start = self._candidates(text), list[str](), 0
+        if not lines:
+            return iter(())
+        for _, alike in groupby("\n".join(lines).encode().translate(None, _FIGURES).split(b"\n")):
+            end = start + len(list(alike))
+            if end - start <= 2 * _EDGE_LINES or _NOT_FINITE.search(lines[start]):
+                kept += lines[start:end]
+            else:
+                kept += lines[start : start + _EDGE_LINES] + lines[end - _EDGE_LINES : end]
+            start = end
+        return self._read_lines(kept)

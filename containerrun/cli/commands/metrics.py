@@ -20,7 +20,7 @@ def _text(summary: Summary) -> str:
             sections.append((f"stage {curves.stage}", stage_rows(curves)))
         else:
             rows += stage_rows(curves)
-    parts = ["\n".join([title, *(f"  {label + ':':15}{value}" for label, value in rows)]) for title, rows in sections]
+    parts = ["\n".join([title, *(f"  {label + ':':14} {value}" for label, value in rows)]) for title, rows in sections]
     return "\n\n".join(parts + ([table(summary.card_table())] if summary.usage.cards else []))
 
 
