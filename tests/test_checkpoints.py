@@ -46,7 +46,7 @@ def test_falling_back_goes_two_back_and_is_then_undone(project):
     assert project.status()["checkpoint"].endswith("ckpt_5")
     (project.dir / "away").unlink()
     project.ok("up", "job", "--resume")
-    assert starts(project)[-1] == "ckpt_5"
+    assert starts(project)[-1] == "ckpt_5" and project.status()["checkpoint"].endswith("ckpt_5")
 
 
 def test_status_names_the_checkpoint_that_the_next_attempt_would_take(project):

@@ -176,7 +176,10 @@ class Checkpoints:
         if chosen.path != self._plan.from_checkpoint:
             self._check_is_only_writer(chosen)
         self._check_every_node_sees(chosen)
-        if version(chosen) in self._doubts.rejected and len(accepted) > 1 and self._plan.node_rank is None:
+        all_failed = version(chosen) in self._doubts.rejected
+        if all_failed:
+            self._doubts = Doubts()
+        if all_failed and len(accepted) > 1 and self._plan.node_rank is None:
             why = f"older checkpoints failed too, so the checkpoint was not the cause: taking {chosen.path} again"
             return Choice(chosen, why, doubts_cleared=True)
         if chosen != accepted[0]:
@@ -196,17 +199,17 @@ class Checkpoints:
             self.foreign = (self.foreign or set()) | (other._seen.items() - self._seen.items())
 
     def record_newest(self, log_step: int | None = None, *, is_new: bool = True) -> Checkpoint | None:
-        """Add the newest checkpoint to the record and return it, unless it is there already.
+        """Add the newest checkpoint to the record and return it, unless it is the last there already.
 
         `log_step` is the step that this attempt's log has reached.
         """
         found = [one for one in self.own() if version(one) not in self._doubts.rejected]
-        if not found or any((event["path"], event["modified"]) == version(found[-1]) for event in self._recorded):
+        known = [(event["path"], event["modified"]) for event in self._recorded]
+        if not found or version(found[-1]) in known[-1:]:
             return None
         newest, attempt = found[-1], self._history.attempt
-        further = (is_new or newest.step is not None) and rules.is_headway(
-            newest.step, log_step, attempt, self._recorded
-        )
+        may_count = (is_new or newest.step is not None) and version(newest) not in known
+        further = may_count and rules.is_headway(newest.step, log_step, attempt, self._recorded)
         fields: events.Event = {"stage": self._stage.name, "path": newest.path, "step": shown_step(newest)}
         fields |= {"modified": newest.modified, "further": further, "certain": newest.step is not None}
         fields |= {"log_step": log_step, "attempt": attempt}

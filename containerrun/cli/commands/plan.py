@@ -31,10 +31,10 @@ def command(
         found = preview(options.request_of(**what), findings, messages.progress, resume=resume, share=allow_busy_gpus)
     finally:
         messages.clear()
-    if found and as_json:
-        result_json(found)
-    elif found:
+    if found and not as_json:
         result(plan_text(found))
     for warning in findings.warnings:
         messages.warn(warning)
+    if found and as_json:  # last, so that it can be cut from a capture of both streams
+        result_json(found)
     findings.refuse()
