@@ -10,6 +10,7 @@ from containerrun.analysis.step_names import StepNames
 from containerrun.config.schema import Stage
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, trainer_of
+from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint, Setup
 from containerrun.trainers.files import File, Files, LocalFiles, inside
 
@@ -36,7 +37,15 @@ def setup_of(plan: Plan, stage: Stage, facts: Facts, files: Files) -> Setup:
     assumed = scope.text(plan.assumed_for(stage).checkpoint_folder, "trainer")
     folder = trainer_of(stage).checkpoint_folder(argv) or assumed
     on_host = binding.view.outside(folder) if folder else None
-    return Setup(argv, plan.world_size(stage), on_host, files, binding.view.outside, tuple(stage.skip_checks))
+    return Setup(
+        argv,
+        plan.world_size(stage),
+        on_host,
+        files,
+        binding.view.outside,
+        tuple(stage.skip_checks),
+        str(RunDir(facts.run_dir).python / stage.name),
+    )
 
 
 class Listing:

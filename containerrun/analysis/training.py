@@ -20,8 +20,8 @@ def training_failure(run: RunDir, stage: Stage, tracker: Tracker, resumed_step: 
             "start",
             f"the checkpoint was of step {resumed_step}, but training started again at step {tracker.lowest_step}",
             stage.name,
-            hint="The script ignores the checkpoint. Have it take the words that `containerrun plan` shows under "
-            '"when resuming", or name its own in resume_args.',
+            hint='The script ignores the checkpoint. Have it take the words that the plan shows under "when resuming", '
+            "or name its own in resume_args.",
             cause=NOT_RESUMED,
             log=str(run.rank_log(stage.name, tracker.values.get("rank", 0)).relative_to(run.path)),
         )

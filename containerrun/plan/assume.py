@@ -46,6 +46,7 @@ def command_of(plan: Plan, stage: Stage, gpus_per_node: int) -> Command:
         nodes=plan.config.nodes,
         ranks_per_node=stage.ranks_per_node,
         gpus_per_node=gpus_per_node,
+        from_checkpoint=plan.from_checkpoint,
     )
 
 

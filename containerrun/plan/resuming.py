@@ -42,8 +42,9 @@ def asks_for_checkpoint(plan: Plan, stage: Stage) -> bool:
 
 def can_resume(plan: Plan, stage: Stage) -> bool:
     """Whether the stage's command is known to be told of a checkpoint."""
-    reads_variable = plan.assumed_for(stage).reads_checkpoint_variable
-    return trainer_of(stage).finds_checkpoints or reads_variable or asks_for_checkpoint(plan, stage)
+    assumed = plan.assumed_for(stage)
+    by_trainer = trainer_of(stage).finds_checkpoints and assumed.resumes
+    return by_trainer or assumed.reads_checkpoint_variable or asks_for_checkpoint(plan, stage)
 
 
 def first_to_resume(plan: Plan) -> Stage | None:

@@ -27,6 +27,7 @@ class Command(NamedTuple):
     nodes: int
     ranks_per_node: int
     gpus_per_node: int
+    from_checkpoint: str = ""
 
 
 class Assumed(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,6 +43,8 @@ class Assumed(Struct, frozen=True, kw_only=True, omit_defaults=True):
     checkpoint_folder: str = ""
     """For a command that does not itself say where it saves."""
     notes: list[str] = []
+    resumes: bool = True
+    """False for a command that cannot resume, though others of its trainer can."""
     reads_checkpoint_variable: bool = False
     """Whether the script names $CR_CHECKPOINT."""
 
@@ -69,6 +72,8 @@ class Setup(NamedTuple):
     host_path: Callable[[str], str | None]
     """For a path as the rank sees it; None if no mount covers it."""
     skip_checks: tuple[str, ...] = ()
+    python_folder: str = ""
+    """The host path of the folder that `python_files` are put in."""
 
 
 class Inputs(Protocol):
