@@ -14,6 +14,7 @@ from containerrun.backends.direct import Direct
 from containerrun.backends.node_checks import get_images
 from containerrun.driver import changes, checks, interrupts, launch, resuming
 from containerrun.driver.observe import Observer
+from containerrun.driver.promotion import seen_shards
 from containerrun.driver.stopping import settle
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
@@ -147,12 +148,16 @@ class Admission:
         latest = self._settle_earlier_runs(plan)
         if self._options.resume and latest:
             return self._resume(latest)
+        plan = draft.select_shards(plan, seen_shards(plan))
         planned, transport = checks.check(draft, plan, self._progress)
         self._refuse_if_unsound(draft.findings, transport, plan.config.gpus)
+        if planned.selection.too_little:
+            raise Skipped(planned.selection.too_little)
         images = get_images(transport, {}, self._progress) if transport else {}
         success = changes.last_success(plan) if self._options.if_changed else None
         if success and not changes.changes_since(success, planned, images):
-            raise Skipped(f"nothing has changed since {success.label} succeeded")
+            counted = f" (if_changed counts {', '.join(plan.config.if_changed)})" if plan.config.if_changed else ""
+            raise Skipped(f"nothing has changed since {success.label} succeeded{counted}")
         with self._gpus(transport, plan.config.gpus, latest), self._last_look(plan, latest):
             return launch.start_new(planned, transport, [self._turn])
 

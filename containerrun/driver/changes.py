@@ -11,7 +11,7 @@ from containerrun.plan.code import differing_files, read_code
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress, Scan, is_pinned, parse_shard_table, read_data, shard_changes
-from containerrun.record import index
+from containerrun.record import index, links
 from containerrun.record.history import SUCCEEDED, read_history
 from containerrun.record.layout import RunDir, text_of
 from containerrun.text import some
@@ -22,30 +22,51 @@ def last_success(plan: Plan) -> RunDir | None:
     return next((run for run in runs if read_history(run).outcome == SUCCEEDED), None)
 
 
-def _settled_changes(before: dict[str, Scan], now: dict[str, Scan]) -> list[str]:
-    """A shard that is being written again has not been removed: it counts as a change once it has settled."""
-    unsettled = {path for scan in now.values() for path in scan.unsettled}
-    settled = {split: Scan([one for one in scan.shards if one.path not in unsettled]) for split, scan in before.items()}
-    return shard_changes(settled, now)
+def _data_changes(run: RunDir, planned: Planned) -> list[str]:
+    data, now = planned.plan.config.data, planned.scans
+    if data and data.after and (data.only_new or planned.plan.config.if_changed):
+        return [f"the data, which is known only after stage {data.after}"]
+    if run.plan.fingerprint.get("shards") == planned.plan.fingerprint.get("shards"):
+        return []
+    before = parse_shard_table(text_of(run.shards))
+    # A shard that waits has not been removed: it counts as a change once it can be used.
+    left_out = {path for scan in now.values() for path in scan.unsettled + scan.too_small}
+    before = {split: Scan([old for old in scan.shards if old.path not in left_out]) for split, scan in before.items()}
+    if data and data.only_new and links.is_promoted(run) and "train" in now:
+        # All of its shards are seen, so whatever is left to train on is new.
+        return shard_changes(before | {"train": Scan()}, now)
+    return shard_changes(before, now)
+
+
+def _code_changes(run: RunDir, planned: Planned) -> list[str]:
+    changes = []
+    for part, value in planned.plan.fingerprint.items():
+        if part in ("shards", fingerprint.REQUIRED_FOLDERS) or run.plan.fingerprint.get(part, value) == value:
+            continue
+        is_diff = part == fingerprint.UNCOMMITTED
+        files = differing_files(os.fsencode(text_of(run.git_diff)), planned.code.diff) if is_diff else []
+        changes.append(f"{part}: {some(files)}" if files else part)
+    return changes
 
 
 def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> list[str]:
-    before, now = run.plan, planned.plan
-    changes = fingerprint.changed_settings(before.settings, now.settings)
+    """The changes of the kinds that `if_changed` counts. There are none on a night with too little to train on."""
+    if planned.selection.too_little:
+        return []
+    before, now, known = run.plan, planned.plan, read_history(run).images
+    found = {
+        "settings": fingerprint.changed_settings(before.settings, now.settings),
+        "data": _data_changes(run, planned),
+        "code": _code_changes(run, planned),
+        "image": [f"image {name}" for name, image in images.items() if known.get(name, {}).get("id") != image.id],
+    }
     if now.from_checkpoint not in ("", before.from_checkpoint):
-        changes.append(f"--from-checkpoint {now.from_checkpoint}")
-    for part, value in now.fingerprint.items():
-        if before.fingerprint.get(part, value) == value:
-            continue
-        if part == "shards":
-            changes += _settled_changes(parse_shard_table(text_of(run.shards)), planned.scans)
-        elif part == fingerprint.UNCOMMITTED:
-            files = differing_files(os.fsencode(text_of(run.git_diff)), planned.code.diff)
-            changes.append(f"{part}: {some(files)}" if files else part)
-        else:
-            changes.append(part)
-    known = read_history(run).images
-    return changes + [f"image {name}" for name, image in images.items() if known.get(name, {}).get("id") != image.id]
+        found["settings"].append(f"--from-checkpoint {now.from_checkpoint}")
+    old_folders, folders = (plan.fingerprint.get(fingerprint.REQUIRED_FOLDERS) for plan in (before, now))
+    if fingerprint.REQUIRED in found["code"] and old_folders != folders:
+        found["data"].append(fingerprint.REQUIRED)
+    counted = now.config.if_changed or found
+    return list(dict.fromkeys(change for kind in found if kind in counted for change in found[kind]))
 
 
 def as_started(request: Request, stored: Plan) -> Request:

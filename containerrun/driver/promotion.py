@@ -3,40 +3,81 @@
 import os
 import re
 
-from containerrun.config.placeholders import Scope
+import msgspec
+
 from containerrun.errors import Error
+from containerrun.plan import promote_if
 from containerrun.plan.model import Plan
-from containerrun.record import events, links
+from containerrun.plan.paths import is_within
+from containerrun.plan.seen import SeenShard
+from containerrun.plan.shards import parse_shard_table
+from containerrun.record import events, links, model_link
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
 
-# Not infinity, which expressions refuse: `val_loss < previous_val_loss - 0.01` must hold on the first night.
-_NO_PREVIOUS_LOSS = 1e30
+TOO_LITTLE_DATA = "too_little_data"
+"""The event of a run that ends early, because the stage of `data.after` made too little that is new."""
 
 
-def _promoted(plan: Plan) -> RunDir | None:
+def promoted_run(plan: Plan) -> RunDir | None:
     return links.linked(plan.config.run_root, links.PROMOTED, plan.identity)
 
 
-def previous_checkpoint(plan: Plan) -> str:
-    promoted = _promoted(plan)
-    broken = None if promoted else links.broken(plan.config.run_root, links.PROMOTED, plan.identity)
-    if broken and plan.uses_previous_checkpoint:
+def _check_link(plan: Plan, key: str) -> None:
+    """A link that leads nowhere does not mean that nothing has been promoted."""
+    if broken := links.broken(plan.config.run_root, links.PROMOTED, plan.identity):
         raise Error(
-            f"previous_checkpoint: {broken} points at {os.readlink(broken)}, which is gone or cannot be read. "
+            f"{key}: {broken} points at {os.readlink(broken)}, which is gone or cannot be read. "
             "Point it at the run's new name with `ln -sfn`, or remove it to start afresh."
         )
-    checkpoint = promoted and read_history(promoted).checkpoint
-    if not (promoted and checkpoint):
-        return ""
-    path: str = checkpoint["path"]
+
+
+def _checkpoint_path(run: RunDir, history: History) -> str:
+    path: str = history.checkpoint["path"] if history.checkpoint else ""
     # The run directory may have been moved or renamed since.
-    inside = re.fullmatch(rf".*/{re.escape(promoted.id[:15])}[^/]*/(.+)", path, re.DOTALL)
-    if inside and (promoted.path / inside[1]).exists():
-        return str(promoted.path / inside[1])
-    if plan.uses_previous_checkpoint and not plan.config.hosts:  # other hosts are asked for it later
-        _check_intact(promoted, path, checkpoint["modified"])
+    inside = re.fullmatch(rf".*/{re.escape(run.id[:15])}[^/]*/(.+)", path, re.DOTALL)
+    return str(run.path / inside[1]) if inside and (run.path / inside[1]).exists() else path
+
+
+def previous_checkpoint(plan: Plan) -> str:
+    if not (promoted := promoted_run(plan)):
+        if plan.uses_previous_checkpoint:
+            _check_link(plan, "previous_checkpoint")
+        return ""
+    history = read_history(promoted)
+    if not history.checkpoint:
+        return ""
+    path = _checkpoint_path(promoted, history)
+    is_its_own = is_within(path, str(promoted.path)) and os.path.exists(path)
+    if plan.uses_previous_checkpoint and not (is_its_own or plan.config.hosts):  # other hosts are asked for it later
+        _check_intact(promoted, path, history.checkpoint["modified"])
     return path
+
+
+def seen_shards(plan: Plan) -> list[SeenShard]:
+    """What the promoted model has been trained on, where `data.only_new` asks."""
+    if not (plan.config.data and plan.config.data.only_new):
+        return []
+    if not (promoted := promoted_run(plan)):
+        _check_link(plan, "data.only_new")
+        return []
+    data = promoted.plan.config.data
+    if not (data and data.train) or (plan.uses_previous_checkpoint and not read_history(promoted).checkpoint):
+        return []
+    file = promoted.path / "seen_shards.jsonl" if data.only_new else promoted.shards
+    try:
+        if data.only_new:
+            seen = msgspec.json.Decoder(SeenShard).decode_lines(file.read_bytes())
+        else:
+            seen = [SeenShard(*shard[:3]) for shard in parse_shard_table(os.fsdecode(file.read_bytes()))["train"].shards]
+    except (OSError, msgspec.DecodeError, ValueError, LookupError, SyntaxError):
+        seen = []
+    if not seen:
+        raise Error(
+            f"data.only_new: {file} is missing or damaged, so what the promoted model has seen is not known. "
+            "Restore it, or train on every shard once with --set data.only_new=false."
+        )
+    return seen
 
 
 def _check_intact(promoted: RunDir, path: str, modified: float) -> None:
@@ -51,38 +92,33 @@ def _check_intact(promoted: RunDir, path: str, modified: float) -> None:
         )
 
 
-def _losses(history: History) -> dict[str, float | None]:
-    """From the last stage that printed a validation loss."""
-    ends = [event["progress"] for event in history.of_kind("stage_ended") if event.get("progress")]
-    progress: dict[str, float] = next((one for one in reversed(ends) if "val_loss" in one), {})
-    return {name: progress.get(name) for name in ("val_loss", "initial_val_loss")}
-
-
 def _objection(run: RunDir, history: History, earlier: History | None) -> str | None:
-    if earlier and earlier.checkpoint and not history.checkpoint:
+    plan = run.plan
+    if history.train_tokens is None and (skips := history.of_kind(TOO_LITTLE_DATA)):
+        return str(skips[-1]["reason"])
+    # Without a model to go on from, the shards would count as seen and what was learned from them would be lost.
+    continues = plan.config.data and plan.config.data.only_new and plan.uses_previous_checkpoint
+    if not history.checkpoint and (continues or (earlier and earlier.checkpoint)):
         return "it wrote no checkpoint"
-    if not (condition := run.plan.config.promote_if):
+    if not plan.config.promote_if:
         return None
-    previous = _losses(earlier)["val_loss"] if earlier else None
-    values = _losses(history) | {"previous_val_loss": _NO_PREVIOUS_LOSS if previous is None else previous}
-    values = {name: value for name, value in values.items() if re.search(rf"\b{name}\b", condition)}
-    if unknown := [name for name, value in values.items() if value is None]:
-        return f"promote_if needs {unknown[0]}, and the log has none (see progress_regex)"
-    try:
-        if Scope({}, values, {}).evaluate(condition):
-            return None
-    except Error as error:
-        return f"promote_if: {error}"
-    shown = ", ".join(f"{name} {value}" for name, value in values.items())
-    return f"{condition} is false" + (f" ({shown})" if shown else "")
+    return promote_if.objection(plan.config.promote_if, _snapshots(history), _snapshots(earlier) if earlier else [])
+
+
+def _snapshots(history: History) -> list[promote_if.Snapshot]:
+    return [event["progress"] for event in history.of_kind("stage_ended") if event.get("progress")]
 
 
 def promote_if_better(run: RunDir, history: History) -> None:
-    current = _promoted(run.plan)
+    current = promoted_run(run.plan)
+    earlier = read_history(current) if current else None
     # It is the current one already if a driver was killed just after moving the link.
     if not (current and current.id == run.id):
-        if objection := _objection(run, history, read_history(current) if current else None):
+        if objection := _objection(run, history, earlier):
             events.append(run, "not_promoted", reason=objection)
             return
         links.point(links.PROMOTED, run)
+    replaced = _checkpoint_path(current, earlier) if current and earlier else ""
+    if problem := model_link.point(run, _checkpoint_path(run, history), replaced):
+        events.append(run, "warning", message=problem)
     events.append(run, "promoted")

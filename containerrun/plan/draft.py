@@ -19,6 +19,8 @@ from containerrun.plan.assume import with_assumptions
 from containerrun.plan.bind import LATE_NAMES, from_data, late, step_arithmetic
 from containerrun.plan.model import Plan, Request, main_stage, trainer_of
 from containerrun.plan.paths import host_path, is_within
+from containerrun.plan.seen import SeenShard
+from containerrun.plan.selection import Selection, select
 from containerrun.plan.shards import SPLITS, Progress, Scan, read_data, tidy_pattern
 
 CountGpus = Callable[[Run], int]
@@ -38,14 +40,17 @@ class Draft:
         for what, name in (("the run's name", identity.name), ("--tag", identity.tag)):
             with findings.collect(f"{what}: "):
                 name is None or kinds.name(name)
+        self.selection: Selection | None = None
+        self._tokens_were_read = False
+        self._make_readers()
+
+    def _make_readers(self) -> None:
+        identity = self.request.identity
         params = self._table.get("params", {})
         builtins: dict[str, Any] = {}
         self.scope = Scope(params if isinstance(params, dict) else {}, builtins, os.environ)
         self._reader = Reader(Run, self._table, self.scope)
-        self._stage_readers = [
-            Reader(Stage, table, self.scope, f"stages.{table.get('name', n)}." if self._pipeline else "", self._table)
-            for n, table in enumerate(stage_tables(self._table), 1)
-        ]
+        self.__dict__.pop("_stage_readers", None)
         run = self._reader.lazy()
         of_stages = [f"stages.{table.get('name')}.checkpoint" for table in stage_list(self._table)]
         builtins |= {
@@ -56,13 +61,22 @@ class Draft:
             "world_size": lambda: self._nodes * self._ranks(main_stage([r.lazy() for r in self._stage_readers])),
             "total_batch_size": from_data(run, "total_batch_size", "total_batch_size"),
             "epochs": from_data(run, "epochs", "epochs"),
-            "train_tokens": from_data(
-                run, "train", "train_tokens", lambda _: self.train_tokens or late("train_tokens")
-            ),
+            "train_tokens": from_data(run, "train", "train_tokens", lambda _: self._tokens_for_a_key()),
             **step_arithmetic(lambda: self.scope),
             **{f"{split}_pattern": from_data(run, split, f"{split}_pattern") for split in SPLITS},
             **{name: late(name) for name in (*LATE_NAMES, "previous_checkpoint", *of_stages)},
         }
+
+    @cached_property
+    def _stage_readers(self) -> list[Reader[Stage]]:
+        return [
+            Reader(Stage, table, self.scope, f"stages.{table.get('name', n)}." if self._pipeline else "", self._table)
+            for n, table in enumerate(stage_tables(self._table, self.scope), 1)
+        ]
+
+    def _tokens_for_a_key(self) -> int | str:
+        self._tokens_were_read = True
+        return self.train_tokens or late("train_tokens")
 
     @property
     def _pipeline(self) -> bool:
@@ -99,7 +113,18 @@ class Draft:
     @property
     def train_tokens(self) -> int | None:
         train = self.scans.get("train")
-        return train.tokens if train and train.sound else None
+        return train.tokens if train and train.sound and train.shards else None
+
+    def select_shards(self, plan: Plan, seen: list[SeenShard]) -> Plan:
+        """Leave out of `scans` the training shards that are seen or must wait. Returns the plan for the rest."""
+        if self.selection:
+            return plan
+        self.selection = select(plan, self.scans, seen, self.findings)
+        before, self.scans = self.train_tokens, self.selection.scans
+        if not self._tokens_were_read or self.train_tokens in (before, None):
+            return plan
+        self._make_readers()  # a key such as `timeout` was worked out from all of the shards
+        return replace(self.plan(), previous_checkpoint=plan.previous_checkpoint)
 
     def _tidy(self, data: Any) -> Any:
         return replace(data, **{split: tidy_pattern(self.workspace, getattr(data, split)) for split in SPLITS})

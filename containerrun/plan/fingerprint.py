@@ -15,9 +15,10 @@ from containerrun.plan.code import Code
 from containerrun.plan.model import Plan
 
 _IGNORED = {"gpus", "gpu_pool", "pass_env", "env_file", "on_success", "on_failure", "hook_timeout", "schedule", "keep"}
+_IGNORED |= {"if_changed"}
 _TEMPLATES = {"command", "launcher_args", "resume_args", "env", "checkpoint_glob"}
 _LARGEST_HASHED = 64 << 20
-UNCOMMITTED = "uncommitted changes"
+UNCOMMITTED, REQUIRED, REQUIRED_FOLDERS = "uncommitted changes", "required files", "required folders"
 
 
 def _flat(table: Any, default: Any, scope: Scope, prefix: str, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
@@ -115,10 +116,14 @@ def _parents(path: str) -> Iterator[str]:
         yield path
 
 
-def _required_files(config: Run) -> str:
+def _required_paths(config: Run) -> list[str]:
+    return [match for pattern in config.requires for match in glob.glob(pattern) or [pattern]]
+
+
+def _hash_required(paths: list[str]) -> str:
     """Required files count by content. A required folder is often a data set, so it counts by its listing."""
     parts = []
-    for path in (match for pattern in config.requires for match in glob.glob(pattern) or [pattern]):
+    for path in paths:
         if os.path.isdir(path):
             with os.scandir(path) as entries:
                 files = sorted((e.name, e.stat().st_size, e.stat().st_mtime_ns) for e in entries if e.is_file())
@@ -128,11 +133,17 @@ def _required_files(config: Run) -> str:
     return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:32]
 
 
+def folder_part(config: Run) -> dict[str, str]:
+    """The required folders alone, which `if_changed` counts as data too."""
+    folders = [path for path in _required_paths(config) if os.path.isdir(path)]
+    return {REQUIRED_FOLDERS: _hash_required(folders)} if folders else {}
+
+
 def code_parts(config: Run, code: Code) -> dict[str, str]:
     """Hashes, under the names by which a change is reported."""
     return {
         "build inputs": hash_files(config.workspace, build_inputs(config)),
-        "required files": _required_files(config),
+        REQUIRED: _hash_required(_required_paths(config)),
         "git commit": code.commit,
         UNCOMMITTED: code.diff_hash,
     }

@@ -14,6 +14,7 @@ from containerrun.plan.bind import LATE_NAMES, Binding, Facts, known_values
 from containerrun.plan.code import Code, read_code
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, digest
+from containerrun.plan.selection import Selection
 from containerrun.plan.shards import Progress, Scan, shard_table
 
 
@@ -25,6 +26,7 @@ class Planned(NamedTuple):
     shard_table: str
     code: Code
     secrets: dict[str, str]
+    selection: Selection
 
 
 def _used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, str | None]:
@@ -78,6 +80,8 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
     """Finish the draft's plan. Problems go to the draft's findings."""
     findings, config = draft.findings, plan.config
     preflight.check_files(plan, findings)
+    if set(config.if_changed) == {"data"} and not (config.data or fingerprint.folder_part(config)):
+        findings.warn("if_changed: no data is named, so nothing will ever count as a change. Set data.train.")
     secrets = load_secrets(plan, findings)
     plan = replace(plan, train_tokens=draft.train_tokens)
     used = _used_environment(draft, plan, findings)
@@ -107,7 +111,7 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
             plan,
             values=planned_values(Binding(plan, plan.main_stage, Facts()).scope()),
             settings=fingerprint.settings(plan),
-            fingerprint={"shards": digest(table)} | fingerprint.code_parts(config, code),
+            fingerprint={"shards": digest(table)} | fingerprint.code_parts(config, code) | fingerprint.folder_part(config),
             git_commit=code.commit,
         )
-    return Planned(plan, draft.scans, table, code, secrets)
+    return Planned(plan, draft.scans, table, code, secrets, draft.selection or Selection(draft.scans))

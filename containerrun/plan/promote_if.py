@@ -1,9 +1,61 @@
-"""The condition of `promote_if`."""
+"""The condition of `promote_if`: its names, and their values at the end of a run."""
 
-from containerrun.config.placeholders import Scope
+from typing import Any
 
-NAMES = ("val_loss", "initial_val_loss", "previous_val_loss")
+from containerrun.config.placeholders import Scope, names_in
+from containerrun.errors import Error
+from containerrun.text import suggestion
+
+Snapshot = dict[str, Any]
+NAMES = ("val_loss", "initial_val_loss", "previous_val_loss", "step", "total")
+_METRICS = "metrics."
+# Not infinity, which expressions refuse: `val_loss < previous_val_loss - 0.01` must hold on the first night.
+_NO_PREVIOUS_LOSS = 1e30
+
+
+def _names(condition: str) -> list[str]:
+    used = dict.fromkeys(names_in(condition))
+    return [name for name in NAMES if name in used] + [name for name in used if name.startswith(_METRICS)]
 
 
 def check(condition: str) -> None:
-    Scope({}, dict(zip(NAMES, (1.0, 2.0, 3.0), strict=True)), {}).evaluate(condition)
+    names = _names(condition)
+    for name in names_in(condition):
+        if name not in (*names, "true", "false"):
+            fix = suggestion(name, NAMES, f"Use {', '.join(NAMES)}, or metrics.NAME for another value in the log.")
+            raise Error(f"unknown name {name}. {fix}")
+    Scope({}, {name: float(number) for number, name in enumerate(names, 1)}, {}).evaluate(condition)
+
+
+def _last_with(name: str, snapshots: list[Snapshot]) -> Snapshot:
+    return next((snapshot for snapshot in reversed(snapshots) if name in snapshot), {})
+
+
+def _values(snapshots: list[Snapshot], previous: list[Snapshot]) -> dict[str, float | None]:
+    """Each from the last stage that printed it. A value that was read, and was not finite, is None."""
+    validated = _last_with("val_loss", snapshots)
+    trained = _last_with("loss", snapshots) or _last_with("step", snapshots)  # not a later stage's bar
+    values = {name: validated[name] for name in ("val_loss", "initial_val_loss") if name in validated}
+    values |= {name: trained[name] for name in ("step", "total") if trained.get(name) is not None}
+    for snapshot in snapshots:
+        values |= {_METRICS + name: value for name, value in (snapshot.get("metrics") or {}).items()}
+    loss = _last_with("val_loss", previous).get("val_loss")
+    return values | {"previous_val_loss": _NO_PREVIOUS_LOSS if loss is None else loss}
+
+
+def objection(condition: str, snapshots: list[Snapshot], previous: list[Snapshot]) -> str | None:
+    """Why the condition does not hold, given the progress at each stage's end: this run's, and the promoted one's."""
+    values = _values(snapshots, previous)
+    try:
+        names = _names(condition)
+        for name in names:
+            if name not in values:
+                return f"promote_if needs {name}, and the log has none (see progress_regex)"
+            if values[name] is None:
+                return f"promote_if needs {name}, which was NaN or infinite"
+        if Scope({}, values, {}).evaluate(condition):
+            return None
+    except Error as error:
+        return f"promote_if: {error}"
+    shown = ", ".join(f"{name} {values[name]}" for name in names)
+    return f"{condition} is false" + (f" ({shown})" if shown else "")

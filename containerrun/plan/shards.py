@@ -12,7 +12,7 @@ from containerrun import limits
 from containerrun.config.schema import Data
 from containerrun.errors import Error, Findings
 from containerrun.text import counted, duration, some
-from containerrun.trainers.token_files import NotAShard, Shard, count_tokens
+from containerrun.trainers.token_files import MEGATRON, NotAShard, Shard, count_tokens, index_of, is_index
 
 Progress = Callable[[str], None]
 PINNED = ".containerrun/pinned"
@@ -28,6 +28,10 @@ class Scan:
     places: list[str] = field(default_factory=list)
     """The folders and links: a rank that can see these can see every shard."""
     sound: bool = True
+    indexes: int = 0
+    """How many of the matches are Megatron's .idx files, which are not shards."""
+    too_small: list[str] = field(default_factory=list)
+    """Those that the trainer could not use, and that wait as the unsettled do."""
 
     @property
     def tokens(self) -> int:
@@ -35,7 +39,7 @@ class Scan:
 
 
 def is_pinned(data: Data) -> bool:
-    return data.pin or data.settle > 0
+    return data.pin or data.settle > 0 or data.only_new
 
 
 def tidy_pattern(workspace: str, pattern: str) -> str:
@@ -60,6 +64,18 @@ def _matches(workspace: str, pattern: str) -> Iterator[tuple[str, list[os.DirEnt
             found = {entry.name: entry for entry in entries if wanted(entry.name) and not entry.is_dir()}
         if found:
             yield folder, [found[name] for name in sorted(found)]
+
+
+def _index_time(path: str) -> int:
+    """A Megatron pair has settled only when both of its files have."""
+    try:
+        return os.stat(index_of(path)).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def no_match(what: str, pattern: str, workspace: str) -> str:
+    return f"{what}: no file matches {pattern} in {workspace}. Check the pattern and the workspace."
 
 
 def scan(workspace: str, pattern: str, data: Data, what: str, findings: Findings, progress: Progress) -> Scan:
@@ -88,10 +104,13 @@ def scan(workspace: str, pattern: str, data: Data, what: str, findings: Findings
                 descriptor = os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK)
                 try:
                     stat = os.fstat(descriptor)
-                    if stat.st_mtime_ns > settled_ns:
+                    if path.endswith(".idx") and is_index(descriptor):
+                        result.indexes += 1
+                        continue
+                    if stat.st_mtime_ns > settled_ns or (data.settle and _index_time(entry.path) > settled_ns):
                         result.unsettled.append(path)
                         continue
-                    tokens, kind = count_tokens(descriptor, stat.st_size, data.format)
+                    tokens, kind = count_tokens(descriptor, stat.st_size, data.format, entry.path)
                 finally:
                     os.close(descriptor)
                 result.shards.append(Shard(path, stat.st_size, stat.st_mtime_ns, tokens, kind))
@@ -103,12 +122,20 @@ def scan(workspace: str, pattern: str, data: Data, what: str, findings: Findings
 
     for (wrong, fix), paths in faults.items():
         findings.add(f"{what}: {some(paths)}: {wrong}. {fix}")
+    for kind in {shard.kind for shard in result.shards if shard.kind.startswith(MEGATRON)}:
+        if data.format not in ("auto", (indexed := kind.split()[1]), f"u{indexed}"):
+            findings.warn(f"data.format: it is {data.format}, but the .idx files of {what} say {indexed}, which counts.")
+    if total and total == result.indexes:
+        findings.add(f"{what}: {pattern} matches only .idx files. Have it match the .bin files, which hold the tokens.")
     if result.unsettled:
         findings.warn(f"{what}: left out {some(result.unsettled)}, modified in the last {duration(data.settle)}.")
+    if data.only_new and what == "data.train":  # an empty night is a skip, which plan/selection.py decides
+        result.sound = not faults
+        return result
     if not total:
-        findings.add(f"{what}: no file matches {pattern} in {workspace}. Check the pattern and the workspace.")
-    elif len(result.unsettled) == total:
-        findings.add(f"{what}: none of the {counted(total, 'shard')} has settled yet. Wait, or lower data.settle.")
+        findings.add(no_match(what, pattern, workspace))
+    elif 0 < (waiting := len(result.unsettled)) == total - result.indexes:
+        findings.add(f"{what}: none of the {counted(waiting, 'shard')} has settled yet. Wait, or lower data.settle.")
     result.sound = bool(result.shards) and not faults
     return result
 

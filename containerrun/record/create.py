@@ -12,9 +12,11 @@ from containerrun.plan.bind import Binding, known_values
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import is_within
+from containerrun.plan.selection import Selection
 from containerrun.plan.shards import Scan, is_pinned
 from containerrun.record import events, index
 from containerrun.record.layout import RunDir, write_whole
+from containerrun.trainers.token_files import MEGATRON, index_of
 
 _META_NAMES = ("train_tokens", "epochs", "steps_per_epoch", "max_steps", "total_batch_size")
 
@@ -62,6 +64,7 @@ def write_record(run: RunDir, planned: Planned) -> None:
         run.git_diff.write_bytes(planned.code.diff)
     if planned.scans:
         write_shards(run, planned.scans, planned.shard_table)
+        write_seen(run, planned.selection)
     write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(planned.plan, enc_hook=str)) + b"\n")
     del run.plan  # from here on, the plan is the one that any reader gets
 
@@ -74,6 +77,12 @@ def write_host_meta(run: RunDir, container: str) -> None:
         "git_commit": plan.git_commit,
     }
     write_whole(run.host_meta, meta_text(Binding(plan, None, run.facts(1, stage.name)), first))
+
+
+def write_seen(run: RunDir, selection: Selection) -> None:
+    """What the run's model will have seen. It counts only once the run is promoted."""
+    if selection.seen is not None:
+        write_whole(run.path / "seen_shards.jsonl", msgspec.json.Encoder().encode_lines(selection.seen))
 
 
 def write_shards(run: RunDir, scans: dict[str, Scan], table: str) -> None:
@@ -96,4 +105,6 @@ def write_shards(run: RunDir, scans: dict[str, Scan], table: str) -> None:
         for number, (shard, name) in enumerate(zip(scan.shards, names, strict=True)):
             path = os.path.normpath(os.path.join(workspace, shard.path))
             target = up + path[len(workspace) :] if up and is_within(path, workspace) else view.inside(path)
-            os.symlink(target, os.path.join(folder, f"{number:07}_{name}" if numbered else name))
+            os.symlink(target, link := os.path.join(folder, f"{number:07}_{name}" if numbered else name))
+            if shard.kind.startswith(MEGATRON):
+                os.symlink(index_of(target), index_of(link))

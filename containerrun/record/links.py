@@ -25,7 +25,7 @@ def usual(root: str | Path, kind: str, identity: Identity) -> Path:
 def _names(root: Path, kind: str, identity: Identity) -> tuple[Path, Path]:
     """The usual link, and the one for an identity that shares its run_root with the usual link's owner."""
     link = usual(root, kind, identity)
-    return link, root / f"{link.name}@{identity.name}-{identity.key[:6]}"
+    return link, root / (link.name + own_mark(identity))
 
 
 def _target(link: Path) -> RunDir | None:
@@ -48,6 +48,18 @@ def is_promoted(run: RunDir) -> bool:
     return any(target and target.id == run.id for target in targets)
 
 
+def own_mark(identity: Identity) -> str:
+    return f"@{identity.name}-{identity.key[:6]}"
+
+
+def replace_link(link: Path, target: str, run: RunDir) -> None:
+    """A reader finds the old target or the new, and never no link."""
+    temporary = link.with_name(f".{link.name}.{run.plan.uid}")
+    temporary.unlink(missing_ok=True)
+    temporary.symlink_to(target)
+    temporary.replace(link)
+
+
 def point(kind: str, run: RunDir) -> None:
     identity = run.plan.identity
     link, fallback = _names(run.path.parent, kind, identity)
@@ -59,7 +71,4 @@ def point(kind: str, run: RunDir) -> None:
         link = fallback
     else:
         fallback.unlink(missing_ok=True)
-    temporary = link.with_name(f".{link.name}.{run.plan.uid}")
-    temporary.unlink(missing_ok=True)
-    temporary.symlink_to(run.id)
-    temporary.replace(link)
+    replace_link(link, run.id, run)

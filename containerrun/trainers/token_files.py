@@ -20,6 +20,10 @@ _NOT_SHARDS = {
     20240803: "Llama-3 model",
 }
 _HEADERLESS = {"uint16": 2, "uint32": 4}
+MEGATRON = "Megatron"
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_HEADER = struct.Struct("<9xQBQQ")  # version, type code, sequences, documents
+_INDEX_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16", 9: "uint32", 10: "uint64"}
 first_three = struct.Struct("<3i").unpack_from
 
 
@@ -35,9 +39,9 @@ class NotAShard(Exception):
     """The arguments are what is wrong, the fix, and any detail of this one file."""
 
 
-def _check_size(size: int, expected: int) -> None:
+def _check_size(size: int, expected: int, source: str = "its header") -> None:
     if size != expected:
-        what = "truncated" if size < expected else "longer than its header says"
+        what = "truncated" if size < expected else f"longer than {source} says"
         raise NotAShard(what, "Write it again, or remove it.", f"{size:,} bytes, expected {expected:,}")
 
 
@@ -56,8 +60,49 @@ def _npy_tokens(descriptor: int, size: int) -> int:
     return tokens
 
 
-def count_tokens(descriptor: int, size: int, token_type: str) -> tuple[int, str]:
-    """How many tokens the open file holds, and what kind of shard it is."""
+def index_of(path: str) -> str:
+    """Where Megatron looks for the index of a .bin file. Nothing, for any other name."""
+    return path.removesuffix(".bin") + ".idx" if path.endswith(".bin") else ""
+
+
+def is_index(descriptor: int) -> bool:
+    return os.pread(descriptor, len(_INDEX_MAGIC), 0) == _INDEX_MAGIC
+
+
+def _indexed_tokens(index: int, size: int) -> tuple[int, str]:
+    """After its header, an index has each sequence's length (int32) and offset (int64), and then the documents."""
+    start, index_size = _INDEX_HEADER.size, os.fstat(index).st_size
+    version, code, sequences, documents = _INDEX_HEADER.unpack(os.pread(index, start, 0).ljust(start, b"\0"))
+    if index_size == start - 8 + 12 * sequences:  # fairseq's, from which Megatron's comes, has no documents
+        start, documents = start - 8, 0
+    if index_size < start or (version == 1 and index_size < start + 12 * sequences + 8 * documents):
+        raise NotAShard("its .idx is incomplete", "Write the pair again, or remove it.", "")
+    if code not in _INDEX_TYPES:
+        raise NotAShard("its .idx says that it does not hold integers", "Narrow the pattern.", f"type {code}")
+    width = int(_INDEX_TYPES[code].partition("int")[2]) // 8
+    expected = -(-size // width) * width
+    if version == 1 and sequences:  # other versions are forks' own, and only the type is sure to be in its place
+        (length,) = struct.unpack("<i", os.pread(index, 4, start + 4 * sequences - 4))
+        (offset,) = struct.unpack("<q", os.pread(index, 8, start + 12 * sequences - 8))
+        expected = offset + length * width
+    _check_size(size, expected, "its .idx")
+    return size // width, f"{MEGATRON} {_INDEX_TYPES[code]}"
+
+
+def _count_by_index(path: str, size: int) -> tuple[int, str] | None:
+    """None if the file has no Megatron index."""
+    try:
+        index = os.open(index_of(path), os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return None
+    try:
+        return _indexed_tokens(index, size) if is_index(index) else None
+    finally:
+        os.close(index)
+
+
+def count_tokens(descriptor: int, size: int, token_type: str, path: str = "") -> tuple[int, str]:
+    """How many tokens the open file holds, and what kind of shard it is. With its path, an index is looked for."""
     head = os.read(descriptor, 12)
     magic, version, tokens = first_three(head.ljust(12, b"\0"))
     if magic in _SHARDS:
@@ -72,6 +117,8 @@ def count_tokens(descriptor: int, size: int, token_type: str) -> tuple[int, str]
         return _npy_tokens(descriptor, size), ".npy"
     if size == 0:
         raise NotAShard("empty", "Write it again, or remove it.", "")
+    if indexed := _count_by_index(path, size):
+        return indexed
     if token_type not in _HEADERLESS:
         fix = 'If it holds bare tokens, set data.format = "uint16" or "uint32"; otherwise narrow the pattern.'
         raise NotAShard("not a shard with a known header (bad magic)", fix, "")
