@@ -136,7 +136,9 @@ def test_if_changed_counts_only_its_kinds(project):
     project.shard("data/a.bin", 100)
     project.write("train.py", "one")
     project.write("corpus/a.txt")
-    project.add_run("job", command="true", requires=["train.py", "corpus"], params={"rate": 1}, data={"train": "data/*"})
+    project.add_run(
+        "job", command="true", requires=["train.py", "corpus"], params={"rate": 1}, data={"train": "data/*"}
+    )
     project.ok("up", "job")
 
     def changes(kinds):
@@ -198,3 +200,31 @@ def test_a_last_validation_loss_of_nan_is_not_promoted_and_an_unknown_name_is_re
     assert "NaN or infinite" in project.ok("up", "job").stderr
     assert not project.status()["promoted"]
     assert "unknown name mfu" in project.run("plan", "job", "--set", "promote_if=mfu > 1").expect(2).stderr
+
+
+def test_a_night_with_nothing_new_can_be_planned(project):
+    add_learner(project)
+    project.shard("data/a.bin", 100)
+    project.ok("up", "job")
+    plan = project.ok("plan", "job", "--json").json()
+    assert (plan["changes"], plan["data"]["train"]["shards"]) == ([], 0)
+    assert "`up` would skip this run" in plan["warnings"][0]
+    project.shard("data/b.bin", 300)
+    plan = project.ok("plan", "job", "--json").json()
+    assert (plan["changes"], plan["values"]["max_steps"]) == (["1 new shard: data/b.bin"], 3)
+    assert project.ok("shell", "job", "--", "printenv", "CR_MAX_STEPS").stdout == "3\n"
+
+
+def test_shards_that_a_stage_makes_are_new_only_once(project):
+    stages = [
+        {"name": "fetch", "shell": "mkdir -p data; cp incoming/* data"},
+        {"name": "train", "shell": LEARNER, "launcher": "per-rank", "checkpoint_glob": "${run_dir}/model_*"},
+    ]
+    project.add_run("job", stages=stages, data=NEW_ONLY | {"after": "fetch"})
+    project.shard("incoming/a.bin", 100)
+    silent(project.run("up", "job", "--cron"))
+    assert "no shard is new" in project.ok("up", "job", "--if-changed").stderr
+    assert (project.status()["promoted"], project.log(stage="train")) == (False, "")
+    project.shard("incoming/b.bin", 100)
+    silent(project.run("up", "job", "--cron"))
+    assert learned(project) == list("ab")

@@ -15,11 +15,17 @@ from containerrun.plan.paths import parse_mount
 from containerrun.plan.shards import Progress, Scan, is_pinned
 from containerrun.record.processes import this_host
 from containerrun.text import size, some
+from containerrun.trainers.token_files import MEGATRON, index_of
 
 
 def _missing(node: Node, paths: list[str]) -> list[str]:
     listed = node.machine.sh("\n".join(f"[ -e {quote(path)} ] || echo {n}" for n, path in enumerate(paths)) or "true")
     return [paths[int(number)] for number in listed.split()]
+
+
+def _missing_indexes(node: Node, scan: Scan) -> list[str]:
+    paths = [index_of(shard.path) for shard in scan.shards if shard.kind.startswith(MEGATRON)]
+    return _missing(node, [os.path.join(node.plan.config.workspace, path) for path in paths]) if paths else []
 
 
 def check_shards(node: Node, scans: dict[str, Scan], findings: Findings) -> None:
@@ -32,6 +38,8 @@ def check_shards(node: Node, scans: dict[str, Scan], findings: Findings) -> None
         found = set(machine.sh(script, 300).split("\n"))
         if wrong := [shard.path for shard in scan.shards if f"{shard.size} {shard.path}".split("\n")[0] not in found]:
             findings.add(f"{where}: data.{split}: {some(wrong)}: missing, or of another size. Copy the shards there.")
+        elif indexes := _missing_indexes(node, scan):
+            findings.add(f"{where}: data.{split}: {some(indexes)}: missing. Copy each .idx there with its .bin.")
         elif config.data and scan.sound and not is_pinned(config.data):
             pattern = os.path.join(glob.escape(config.workspace), getattr(config.data, split))
             if extra := [file.path for file in machine.glob(pattern) if not os.path.exists(file.path)]:

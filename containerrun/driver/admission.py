@@ -14,7 +14,6 @@ from containerrun.backends.direct import Direct
 from containerrun.backends.node_checks import get_images
 from containerrun.driver import changes, checks, interrupts, launch, resuming
 from containerrun.driver.observe import Observer
-from containerrun.driver.promotion import seen_shards
 from containerrun.driver.stopping import settle
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
@@ -148,7 +147,6 @@ class Admission:
         latest = self._settle_earlier_runs(plan)
         if self._options.resume and latest:
             return self._resume(latest)
-        plan = draft.select_shards(plan, seen_shards(plan))
         planned, transport = checks.check(draft, plan, self._progress)
         self._refuse_if_unsound(draft.findings, transport, plan.config.gpus)
         if planned.selection.too_little:

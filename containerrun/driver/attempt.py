@@ -21,6 +21,7 @@ from containerrun.driver.allocation import Allocation
 from containerrun.driver.building import Build
 from containerrun.driver.control import Control
 from containerrun.driver.patience import patiently
+from containerrun.driver.promotion import TOO_LITTLE_DATA, seen_shards
 from containerrun.driver.running import Running
 from containerrun.driver.supervision import Over, Supervision
 from containerrun.errors import Error, Findings, Unreachable
@@ -29,7 +30,8 @@ from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.model import launcher_of, trainer_of
 from containerrun.plan.resuming import can_resume, stages_read
-from containerrun.plan.shards import read_data, shard_table
+from containerrun.plan.selection import select
+from containerrun.plan.shards import pinned_suffixes, read_data, shard_table
 from containerrun.record import create, events
 from containerrun.record.history import SUCCEEDED, Failure, Outcome, effective_plan, read_history
 from containerrun.record.journal import LAUNCHER
@@ -94,7 +96,8 @@ class Attempt:
             if stage.name not in finished:
                 self._stage = stage.name
                 self._wait_for_background(stage.wait_for + stages_read(plan, stage))
-                self._get_data(stage)
+                if not self._get_data(stage):
+                    break
                 self._start(stage)
                 self._wait_for([] if stage.background else [stage.name])
         self._wait_for_background([stage.name for stage in plan.stages])
@@ -213,23 +216,34 @@ class Attempt:
         values = [*binding.trainer_argv(scope, 0, 0), *(scope.text(value, "env") for value in stage.env.values())]
         return launcher_of(stage).starts_ranks or any(isinstance(value, Late) for value in values)
 
-    def _get_data(self, stage: Stage) -> None:
-        """Read the shards of `data.after` once they are made. A stage that uses them waits for that."""
+    def _get_data(self, stage: Stage) -> bool:
+        """Read the shards of `data.after` once they are made. A stage that uses them waits for that.
+
+        Returns False if there is too little to train on.
+        """
         data = self._plan.config.data
         if not (data and data.after and self._plan.train_tokens is None):
-            return
+            return True
         if self._uses_data(stage):
             self._wait_for_background([data.after])
-        if data.after in read_history(self._run).finished:
-            self._read_data(data)
+        return data.after not in read_history(self._run).finished or self._read_data(data)
 
-    def _read_data(self, data: Data) -> None:
+    def _read_data(self, data: Data) -> bool:
         run, transport, findings = self._run, self._transport, Findings()
         scans = read_data(self._plan.config.workspace, replace(data, settle=0.0), findings, lambda _: None)
+        selection = select(self._plan, scans, seen_shards(self._plan), findings)
         if findings.problems and transport.apart():
             findings.add(f"data.after: the shards are read on {this_host()}. Start the run on one of its hosts.")
         findings.refuse()
-        plan = replace(self._plan, train_tokens=scans["train"].tokens if "train" in scans else 0)
+        for warning in findings.warnings:
+            events.append(run, "warning", message=warning)
+        if selection.too_little:
+            events.append(run, TOO_LITTLE_DATA, reason=selection.too_little)
+            events.append(run, "note", message=f"skipped the remaining stages: {selection.too_little}")
+            return False
+        scans = selection.scans
+        tokens = scans["train"].tokens if "train" in scans else 0
+        plan = replace(self._plan, train_tokens=tokens, pinned_suffixes=pinned_suffixes(scans))
         preflight.check_steps(plan, findings)
         for stage in plan.stages:
             preflight.check_stage(plan, stage, run.facts(1, stage.name), scans, findings, lambda _: None)
@@ -237,6 +251,8 @@ class Attempt:
             self._patiently(plan.nodes, lambda: transport.on_each(lambda node: check_shards(node, scans, findings)))
         findings.refuse()
         create.write_shards(run, scans, shard_table(scans))
+        create.write_seen(run, selection)
         self._share(f"{PRIVATE}/{run.pinned.name}")
-        events.append(run, "data", train_tokens=plan.train_tokens)
+        events.append(run, "data", train_tokens=plan.train_tokens, pinned_suffixes=plan.pinned_suffixes)
         self._plan = plan
+        return True

@@ -14,7 +14,7 @@ from containerrun.backends.direct import Direct, machine_for
 from containerrun.backends.node import gpu_candidates
 from containerrun.backends.node_checks import check_nodes
 from containerrun.config.schema import Run, Stage
-from containerrun.driver.promotion import previous_checkpoint
+from containerrun.driver.promotion import previous_checkpoint, seen_shards
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
@@ -139,6 +139,7 @@ def check(draft: Draft, plan: Plan, progress: Progress, *, lenient: bool = False
     """Problems go to the draft's findings."""
     findings, example = draft.findings, example_run_dir(plan)
     plan = replace(plan, previous_checkpoint=previous_checkpoint(plan))
+    plan = draft.select_shards(plan, seen_shards(plan))
     planned = make_plan(draft, plan, example.facts(10, plan.main_stage.name), progress)
     _check_latest_is_not_read(planned.plan, findings)
     if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint) and not findings.problems:

@@ -162,6 +162,8 @@ def _new_run(draft: Draft, plan: Plan, progress: Progress, *, share: bool) -> Js
     if plan.from_checkpoint and (stage := first_to_resume(plan)):
         checkpoints[stage.name] = checks.given_checkpoint(plan, stage)
     found = _describe(plan, planned.scans, checkpoints, seen)
+    if too_little := planned.selection.too_little:
+        draft.findings.warn(f"`up` would skip this run: {too_little}.")
     if success := changes.last_success(plan):
         found |= {"last_success": success.label, "changes": changes.changes_since(success, planned, seen.images)}
     return found

@@ -64,12 +64,14 @@ def seen_shards(plan: Plan) -> list[SeenShard]:
     data = promoted.plan.config.data
     if not (data and data.train) or (plan.uses_previous_checkpoint and not read_history(promoted).checkpoint):
         return []
-    file = promoted.path / "seen_shards.jsonl" if data.only_new else promoted.shards
+    file = promoted.seen_shards if data.only_new else promoted.shards
     try:
         if data.only_new:
             seen = msgspec.json.Decoder(SeenShard).decode_lines(file.read_bytes())
         else:
-            seen = [SeenShard(*shard[:3]) for shard in parse_shard_table(os.fsdecode(file.read_bytes()))["train"].shards]
+            seen = [
+                SeenShard(*shard[:3]) for shard in parse_shard_table(os.fsdecode(file.read_bytes()))["train"].shards
+            ]
     except (OSError, msgspec.DecodeError, ValueError, LookupError, SyntaxError):
         seen = []
     if not seen:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from shlex import join, quote
 from typing import TYPE_CHECKING, cast
 
@@ -18,7 +19,7 @@ from containerrun.backends.runtime import RUN_VARIABLE
 from containerrun.config.placeholders import Late
 from containerrun.driver import checks
 from containerrun.driver.attempt import stage_gpus
-from containerrun.driver.promotion import previous_checkpoint
+from containerrun.driver.promotion import previous_checkpoint, seen_shards
 from containerrun.errors import Busy, Error, Findings
 from containerrun.gpu.cards import Gpu
 from containerrun.plan.bind import BASH, Binding, Facts
@@ -86,6 +87,8 @@ def _plan_for_shell(request: Request, progress: Progress) -> Plan:
             f"{plan.name} runs under Slurm, and a shell here would not be on one of its nodes. Get a node with "
             f"`srun --pty [OPTIONS] containerrun shell {plan.name}`, or stay here with --set slurm=false --set gpus=0."
         )
+    with suppress(Error):  # a shell is where one goes to mend the record
+        plan = draft.select_shards(plan, seen_shards(plan))
     return replace(plan, train_tokens=draft.train_tokens, previous_checkpoint=previous_checkpoint(plan))
 
 

@@ -102,10 +102,11 @@ class Binding:
     def _pattern(self, split: str, pattern: str) -> str:
         assert self.plan.config.data
         if is_pinned(self.plan.config.data):
+            links = f"{PINNED}/{split}/*{self.plan.pinned_suffixes.get(split, '')}"
             if isinstance(self.facts.run_dir, Late):
-                return Late(f"{self.facts.run_dir}/{PINNED}/{split}/*")
+                return Late(f"{self.facts.run_dir}/{links}")
             folder = self._path(self.facts.run_dir).removeprefix(self.view.workspace + "/")
-            return f"{glob.escape(folder)}/{PINNED}/{split}/*"
+            return f"{glob.escape(folder)}/{links}"
         if pattern.startswith(("/", "../")):
             return self.view.inside(os.path.normpath(os.path.join(self.plan.config.workspace, pattern)))
         return pattern

@@ -20,7 +20,7 @@ from containerrun.plan.bind import LATE_NAMES, from_data, late, step_arithmetic
 from containerrun.plan.model import Plan, Request, main_stage, trainer_of
 from containerrun.plan.paths import host_path, is_within
 from containerrun.plan.seen import SeenShard
-from containerrun.plan.selection import Selection, select
+from containerrun.plan.selection import Selection, check_only_new, select
 from containerrun.plan.shards import SPLITS, Progress, Scan, read_data, tidy_pattern
 
 CountGpus = Callable[[Run], int]
@@ -117,8 +117,7 @@ class Draft:
 
     def select_shards(self, plan: Plan, seen: list[SeenShard]) -> Plan:
         """Leave out of `scans` the training shards that are seen or must wait. Returns the plan for the rest."""
-        if self.selection:
-            return plan
+        check_only_new(plan, self.findings)
         self.selection = select(plan, self.scans, seen, self.findings)
         before, self.scans = self.train_tokens, self.selection.scans
         if not self._tokens_were_read or self.train_tokens in (before, None):

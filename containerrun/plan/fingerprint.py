@@ -42,7 +42,7 @@ def settings(plan: Plan) -> dict[str, Any]:
     """The config by dotted key. What depends on the data or on an earlier run stays unfilled."""
     unfilled = {name: late(name) for name in ("previous_checkpoint", "train_tokens")}
     own = [name for name in keys(Run) if name not in {*keys(Work), "stages", "params", "extends"}] + ["timeout"]
-    scope = Binding(plan, None, Facts()).scope(**unfilled)
+    scope = Binding(msgspec.structs.replace(plan, pinned_suffixes={}), None, Facts()).scope(**unfilled)
     found = dict(_flat(plan.config, Run(), scope, "", own))
     found |= {f"params.{name}": as_number(scope[name]) for name in plan.config.params}
     for stage in plan.stages:

@@ -15,7 +15,7 @@ from containerrun.plan.code import Code, read_code
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.selection import Selection
-from containerrun.plan.shards import Progress, Scan, shard_table
+from containerrun.plan.shards import Progress, Scan, pinned_suffixes, shard_table
 
 
 class Planned(NamedTuple):
@@ -83,7 +83,7 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
     if set(config.if_changed) == {"data"} and not (config.data or fingerprint.folder_part(config)):
         findings.warn("if_changed: no data is named, so nothing will ever count as a change. Set data.train.")
     secrets = load_secrets(plan, findings)
-    plan = replace(plan, train_tokens=draft.train_tokens)
+    plan = replace(plan, train_tokens=draft.train_tokens, pinned_suffixes=pinned_suffixes(draft.scans))
     used = _used_environment(draft, plan, findings)
     for name in sorted(used.keys() & {*secrets, *config.pass_env}):
         findings.add(
@@ -111,7 +111,9 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
             plan,
             values=planned_values(Binding(plan, plan.main_stage, Facts()).scope()),
             settings=fingerprint.settings(plan),
-            fingerprint={"shards": digest(table)} | fingerprint.code_parts(config, code) | fingerprint.folder_part(config),
+            fingerprint={"shards": digest(table)}
+            | fingerprint.code_parts(config, code)
+            | fingerprint.folder_part(config),
             git_commit=code.commit,
         )
     return Planned(plan, draft.scans, table, code, secrets, draft.selection or Selection(draft.scans))

@@ -59,6 +59,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     environment: dict[str, str] = {}
     """The variables that placeholders read."""
     train_tokens: int | None = None
+    pinned_suffixes: dict[str, str] = {}
+    """By split: what the pattern of pinned shards ends with, where their folder holds other files too."""
     previous_checkpoint: str = ""
     from_checkpoint: str = ""
     values: dict[str, Any] = {}

@@ -35,7 +35,7 @@ def _values(snapshots: list[Snapshot], previous: list[Snapshot]) -> dict[str, fl
     """Each from the last stage that printed it. A value that was read, and was not finite, is None."""
     validated = _last_with("val_loss", snapshots)
     trained = _last_with("loss", snapshots) or _last_with("step", snapshots)  # not a later stage's bar
-    values = {name: validated[name] for name in ("val_loss", "initial_val_loss") if name in validated}
+    values = {name: value for name, value in validated.items() if name in ("val_loss", "initial_val_loss")}
     values |= {name: trained[name] for name in ("step", "total") if trained.get(name) is not None}
     for snapshot in snapshots:
         values |= {_METRICS + name: value for name, value in (snapshot.get("metrics") or {}).items()}

@@ -65,8 +65,11 @@ def _too_little(plan: Plan, usable: list[Shard], waiting: int) -> str:
     return ""
 
 
-def _check_use(plan: Plan, findings: Findings) -> None:
-    """What the command is not given cannot be left out of it."""
+def check_only_new(plan: Plan, findings: Findings) -> None:
+    if not (plan.config.data and plan.config.data.only_new):
+        return
+    if not plan.config.data.train:
+        findings.add("data.only_new: it needs data.train. Set it to the glob of the training shards.")
     text = repr([plan.config, plan.args]).lower()
     if "train_pattern" not in text:
         findings.warn("data.only_new: only ${train_pattern} leaves out the seen shards. See that the trainer reads it.")
@@ -83,10 +86,6 @@ def _folder_exists(workspace: str, pattern: str) -> bool:
 
 def select(plan: Plan, scans: dict[str, Scan], seen: list[SeenShard], findings: Findings) -> Selection:
     data, workspace, train = plan.config.data, plan.config.workspace, scans.get("train")
-    if data and data.only_new:
-        if not data.train:
-            findings.add("data.only_new: it needs data.train. Set it to the glob of the training shards.")
-        _check_use(plan, findings)
     if not (data and (data.only_new or data.settle) and train and train.sound):
         return Selection(scans)
     shards = train.shards

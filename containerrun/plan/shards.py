@@ -124,7 +124,9 @@ def scan(workspace: str, pattern: str, data: Data, what: str, findings: Findings
         findings.add(f"{what}: {some(paths)}: {wrong}. {fix}")
     for kind in {shard.kind for shard in result.shards if shard.kind.startswith(MEGATRON)}:
         if data.format not in ("auto", (indexed := kind.split()[1]), f"u{indexed}"):
-            findings.warn(f"data.format: it is {data.format}, but the .idx files of {what} say {indexed}, which counts.")
+            findings.warn(
+                f"data.format: it is {data.format}, but the .idx files of {what} say {indexed}, which counts."
+            )
     if total and total == result.indexes:
         findings.add(f"{what}: {pattern} matches only .idx files. Have it match the .bin files, which hold the tokens.")
     if result.unsettled:
@@ -146,6 +148,17 @@ def read_data(workspace: str, data: Data, findings: Findings, progress: Progress
         split: scan(workspace, pattern, data, f"data.{split}", findings, progress)
         for split, pattern in patterns.items()
         if pattern
+    }
+
+
+def pinned_suffixes(scans: dict[str, Scan]) -> dict[str, str]:
+    """Megatron's indexes are pinned beside their shards, and match only if the user's own pattern matched them."""
+    return {
+        split: ".bin"
+        for split, found in scans.items()
+        if not found.indexes
+        and any(shard.kind.startswith(MEGATRON) for shard in found.shards)
+        and all(shard.path.endswith(".bin") for shard in found.shards)
     }
 
 

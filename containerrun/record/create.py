@@ -82,7 +82,7 @@ def write_host_meta(run: RunDir, container: str) -> None:
 def write_seen(run: RunDir, selection: Selection) -> None:
     """What the run's model will have seen. It counts only once the run is promoted."""
     if selection.seen is not None:
-        write_whole(run.path / "seen_shards.jsonl", msgspec.json.Encoder().encode_lines(selection.seen))
+        write_whole(run.seen_shards, msgspec.json.Encoder().encode_lines(selection.seen))
 
 
 def write_shards(run: RunDir, scans: dict[str, Scan], table: str) -> None:

@@ -142,8 +142,10 @@ def fold(events: list[Event]) -> History:
 def effective_plan(run: RunDir, history: History) -> Plan:
     """The plan, with what its stages have found out since: the size of the data, and their checkpoints."""
     last = {event["stage"]: event["path"] for event in history.of_kind("checkpoint")}
+    data = next(reversed(history.of_kind("data")), {})
     return replace(
         run.plan,
+        pinned_suffixes=data.get("pinned_suffixes", run.plan.pinned_suffixes),
         train_tokens=run.plan.train_tokens if history.train_tokens is None else history.train_tokens,
         stage_checkpoints={stage: last.get(stage, "") for stage in history.finished},
     )

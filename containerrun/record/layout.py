@@ -54,6 +54,7 @@ class RunDir:
     build_log = _File("build.log")
     build = _File("build")
     shards = _File("shards.tsv")
+    seen_shards = _File("seen_shards.jsonl")
     git_diff = _File("git.diff")
     git_ignore = _File(".gitignore")
     pinned = _File(PINNED)

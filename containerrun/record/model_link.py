@@ -41,9 +41,10 @@ def _remove_stale(run: RunDir, kept: Path | None, replaced: str) -> None:
     marked = NAME + (f"@{identity.tag}" if identity.tag else "") + links.own_mark(identity)
     ours = re.compile(f"({re.escape(_stem(run))}|{re.escape(marked)})({_SUFFIX})?")
     for link in root.glob(f"{NAME}*"):
-        if link != kept and ours.fullmatch(link.name) and link.is_symlink() and not _is_anothers(link, run):
-            if _run_behind(link) or (replaced and os.readlink(link) == _target(root, replaced)):
-                link.unlink()
+        if link == kept or not ours.fullmatch(link.name) or not link.is_symlink() or _is_anothers(link, run):
+            continue
+        if _run_behind(link) or (replaced and os.readlink(link) == _target(root, replaced)):
+            link.unlink()
 
 
 def point(run: RunDir, checkpoint: str, replaced: str) -> str | None:
