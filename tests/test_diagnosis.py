@@ -172,3 +172,53 @@ def test_a_rank_that_we_end_as_it_dies_of_an_exception_is_blamed(project):
     up = project.run("up", "job").expect(1)
     assert "rank 1 raised an exception" in up.stderr
     assert "| ValueError: the real cause" in up.stderr
+
+
+def test_an_error_that_was_survived_gives_no_cause_by_the_runs_own_step_lines(project):
+    shell = "echo 'RuntimeError: CUDA out of memory'; echo 'tick 5'; exit 3"
+    project.add_run("job", shell=shell, progress_regex=r"tick (?P<step>\d+)")
+    project.run("up", "job").expect(1)
+    failure = project.status()["failure"]
+    assert (failure["message"], failure["cause"]) == ("rank 0 exited with code 3", None)
+
+
+def test_a_program_that_cannot_be_executed_is_known_by_its_code(project):
+    project.write("train.sh", "true\n")
+    project.add_run("job", shell="./train.sh")
+    project.run("up", "job").expect(1)
+    assert "chmod +x" in project.status()["failure"]["hint"]
+
+
+def paste(project, command, cwd):
+    return project.spawn("sh", "-c", command, cwd=cwd).wait().expect(0)
+
+
+def test_commands_in_hints_work_from_another_folder_and_after_a_later_run(project):
+    stages = [{"name": "first", "shell": 'echo "$SAID"; exit 1', "launcher": "per-rank"}, {"name": "z", "shell": ":"}]
+    project.add_run("job", stages=stages)
+    commands = []
+    for said in ("Connection closed by peer", "No space left on device"):
+        project.run("up", "job", "--tag", "t", "--set", f"env.SAID={said}").expect(1)
+        commands += re.findall("`(containerrun .*?)`", project.status()["failure"]["hint"])
+    logs, prune = commands
+    assert "Connection closed by peer" in paste(project, logs, project.home).stdout
+    assert "Nothing to remove" in paste(project, prune, project.home).stderr
+
+
+def test_the_ways_on_work_from_another_folder_and_shell(project):
+    project.script(
+        "train",
+        """
+        [ "$2" != --load ] || { echo "$1|$4|$SIZE loaded"; exit; }
+        echo 'step 20/50 | loss 2.5'; echo weights >"$CR_RUN_DIR/ckpt_20"; echo 'CUDA out of memory'; exit 1
+        """,
+    )
+    keys = {"checkpoint_glob": "${run_dir}/ckpt_*", "resume_args": "--load ${checkpoint}"}
+    project.add_run("job", command="./train ${env.CORPUS}", **keys)
+    start = ("up", "job:t", "--node-rank", "0", "--set", "env.SIZE=it's big", "--", "two words")
+    project.run(*start, env={"CORPUS": "a $b"}).expect(1)
+    said = project.ok("status", cwd=project.home).stdout
+    for label in ("to continue", "with changes"):
+        paste(project, re.search(f"{label}: +(.*)", said)[1], project.home)
+        assert "a $b|two words|it's big loaded" in project.log()
+    assert len(project.run_dirs()) == 2

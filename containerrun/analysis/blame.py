@@ -1,40 +1,83 @@
 """Who failed first, and why: from the supervisors' journals and the ranks' logs."""
 
+import os
 import re
 import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
+from shlex import join
+from typing import NamedTuple
+from urllib.parse import quote
 
 from containerrun.analysis import hints
-from containerrun.record.history import STOPPED, Failure, Outcome
+from containerrun.analysis.error_lines import Found, read_error
+from containerrun.analysis.error_lines import relevant_lines as relevant_lines
+from containerrun.analysis.progress import parser_for
+from containerrun.plan import suggested
+from containerrun.record.history import STOPPED, Failure, Outcome, read_history
 from containerrun.record.journal import LAUNCHER, Exit, Journal
 from containerrun.record.layout import BUILD, RunDir, text_of
-from containerrun.record.logs import read_end, screen_lines
+from containerrun.text import printable
 
-_TRACEBACK = "Traceback (most recent call last)"
-_CHAINED = re.compile("During handling of the above exception|The above exception was the direct cause")
 _OUR_SIGNALS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
-
-
-def relevant_lines(log: Path, not_before: int = 0, count: int = 10) -> list[str]:
-    """The log's last lines, reaching back to the start of a Python traceback that ends near them."""
-    lines = screen_lines(read_end(log, 1 << 17, not_before))
-    start = max(0, len(lines) - count)
-    tracebacks = [index for index, line in enumerate(lines) if _TRACEBACK in line]
-    if tracebacks:
-        first = tracebacks.pop()
-        frames = [index for index in range(first, len(lines)) if 'File "' in lines[index]]
-        while tracebacks and any(_CHAINED.search(line) for line in lines[max(0, first - 3) : first]):
-            first = tracebacks.pop()
-        if len(lines) - max(frames, default=first) < 60:
-            start = min(start, first)
-    return [line if len(line) < 2000 else line[:2000] + "..." for line in lines[start:]]
+_CANNOT_EXECUTE = 126
+_LINE_LENGTH = 300
 
 
 def with_hint(failure: Failure, text: str = "") -> Failure:
     found = hints.explain(f"{failure.message}\n{text}")
     return failure._replace(hint=found.hint, cause=found.cause) if found and not failure.hint else failure
+
+
+def without_secrets(line: str, secrets: dict[str, str]) -> str:
+    parts = {part.strip() for value in secrets.values() for part in value.splitlines()} - {""}
+    forms = {form for part in parts for form in (printable(part), repr(part)[1:-1], quote(os.fsencode(part), safe=""))}
+    # A short value, such as 1, is only taken for the secret where it stands alone.
+    patterns = [
+        re.escape(form) if len(form) >= 4 else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"
+        for form in sorted(filter(None, forms), key=len, reverse=True)
+    ]
+    return re.sub("|".join(patterns), "[secret]", line) if patterns else line
+
+
+class _Logs(NamedTuple):
+    """What a stage's processes printed in this attempt."""
+
+    run: RunDir
+    stage: str
+    offsets: dict[int, int]
+    secrets: dict[str, str] | None
+
+    def error(self, log: Path, rank: int | None) -> Found:
+        parser = None if self.stage == BUILD else parser_for(self.run, self.stage)
+        return read_error(log, self.offsets.get(-1 if rank is None else rank, 0), parser)
+
+    def explained(self, failure: Failure, found: Found) -> Failure:
+        """With the hint for the error, and the error's own line."""
+        config, line = self.run.plan.config, found.line
+        checkpoint = read_history(self.run).stages.get(self.stage, {}).get("checkpoint") or ""
+        if known := hints.explain(found.context, found.error, os.path.basename(checkpoint)):
+            failure = because(failure, known.cause)
+            line = line or next((text for text in found.context.split("\n") if re.search(known.pattern, text)), "")
+        elif failure.exit_code == _CANNOT_EXECUTE:
+            failure = because(failure, hints.NOT_EXECUTABLE)
+        # Only the driver knows the values that the ranks were given. SIGKILL comes from outside, whatever was printed.
+        if (self.secrets is None and (config.pass_env or config.env_file)) or failure.signal == "SIGKILL":
+            return failure
+        line = " ".join(without_secrets(line, self.secrets or {}).split())
+        line = line if len(line) <= _LINE_LENGTH else line[: _LINE_LENGTH - 3] + "..."
+        return failure._replace(message=f"{failure.message}: {line}") if line else failure
+
+
+def _with_whole_commands(run: RunDir, failure: Failure) -> Failure:
+    """A hint is stored, so its commands must mean this run from any folder, and after later runs."""
+    stage = ["--stage", failure.stage] if failure.stage and run.plan.pipeline else []
+    logs = join(["containerrun", "logs", str(run.path), *stage, "--all"])
+    prune = suggested.command(run.plan.file, "prune", "--checkpoints", anywhere=True)
+    return failure._replace(
+        hint=failure.hint and failure.hint.replace(hints.PRUNE, prune).replace(hints.ALL_LOGS, logs)
+    )
 
 
 def because(failure: Failure, cause: str) -> Failure:
@@ -60,7 +103,8 @@ def _signal_name(code: int | None) -> str | None:
     return None
 
 
-def _exit_failure(run: RunDir, stage: str, node: int, end: Exit, oom: bool, offsets: dict[int, int]) -> Failure:
+def _exit_failure(logs: _Logs, node: int, end: Exit, oom: bool) -> tuple[Failure, Found]:
+    run, stage = logs.run, logs.stage
     rank = None if end.who == LAUNCHER or stage == BUILD else int(end.who)
     log = run.launcher_log(stage, node) if end.who == LAUNCHER else run.rank_log(stage, int(end.who))
     name = _signal_name(end.code)
@@ -71,39 +115,36 @@ def _exit_failure(run: RunDir, stage: str, node: int, end: Exit, oom: bool, offs
     message = f"{subject(run, stage, node, rank)} {how}"
     shown_stage = None if stage == BUILD else stage
     failure = Failure(kind, message, shown_stage, node, rank, end.code, name, log=str(log.relative_to(run.path)))
-    if oom:
-        return because(failure, hints.HOST_MEMORY)
-    return with_hint(failure, "\n".join(relevant_lines(log, offsets.get(-1 if rank is None else rank, 0), 40)))
+    found = logs.error(log, None if end.who == LAUNCHER else int(end.who))
+    return because(failure, hints.HOST_MEMORY) if oom else logs.explained(failure, found), found
 
 
-def _is_its_own(run: RunDir, failure: Failure, end: Exit, not_before: int) -> bool:
+def _is_its_own(failure: Failure, found: Found, end: Exit) -> bool:
     """Whether an exit that came after our SIGTERM was on its way already."""
     if end.who == LAUNCHER or end.after_kill:
         return False
     crashed = failure.signal not in (None, "SIGTERM", "SIGINT") or failure.cause is not None
-    raised = any(_TRACEBACK in line for line in relevant_lines(run.path / (failure.log or ""), not_before))
-    return crashed or raised or end.code not in (1, 130, *_OUR_SIGNALS)
+    return crashed or found.raised or end.code not in (1, 130, *_OUR_SIGNALS)
 
 
-def _raised_first(run: RunDir, stage: str, journals: dict[int, Journal], offsets: dict[int, int]) -> list[Failure]:
+def _raised_first(logs: _Logs, journals: dict[int, Journal]) -> list[Failure]:
     """Ranks that we ended while they were dying of an exception. Python hangs up on its peers well before it exits."""
-    found = []
+    run, stage, failures = logs.run, logs.stage, []
     for node, journal in journals.items():
         for end in journal.exits:
             if end.who != LAUNCHER and end.after_term and end.code in _OUR_SIGNALS:
                 rank = int(end.who)
                 log = run.rank_log(stage, rank)
-                text = "\n".join(relevant_lines(log, offsets.get(rank, 0)))
+                found = logs.error(log, rank)
                 message = f"{subject(run, stage, node, rank)} raised an exception, and was stopped before it had exited"
-                failure = with_hint(
-                    Failure("exit", message, stage, node, rank, log=str(log.relative_to(run.path))), text
-                )
-                if _TRACEBACK in text and "KeyboardInterrupt" not in text and failure.cause != hints.PEER_LOST:
-                    found.append(failure)
-    return found
+                failure = Failure("exit", message, stage, node, rank, log=str(log.relative_to(run.path)))
+                if found.raised and "KeyboardInterrupt" not in found.error:
+                    failures.append(logs.explained(failure, found))
+    return [failure for failure in failures if failure.cause != hints.PEER_LOST]
 
 
-def _vanished(run: RunDir, stage: str, node: int, attempt: int, journal: Journal) -> Failure:
+def _vanished(logs: _Logs, node: int, attempt: int, journal: Journal) -> Failure:
+    run, stage = logs.run, logs.stage
     said = " ".join(text_of(run.job(attempt, stage, node).supervisor_log).split()[-40:])
     where = f"the supervisor on {node_name(run, node)}" if run.plan.config.nodes > 1 else "the supervisor"
     shown_stage = None if stage == BUILD else stage
@@ -111,7 +152,7 @@ def _vanished(run: RunDir, stage: str, node: int, attempt: int, journal: Journal
         log = run.launcher_log(stage, node)
         message = f"{subject(run, stage, node, None)} stopped its workers"
         failure = Failure("exit", message, stage, node, log=str(log.relative_to(run.path)))
-        return with_hint(failure, "\n".join(relevant_lines(log, count=40)))
+        return logs.explained(failure, logs.error(log, None))
     if journal.stopping == "lease":
         return Failure("node_lost", f"{where} lost its Slurm job, and stopped its ranks", shown_stage, node)
     if journal.started:
@@ -122,12 +163,20 @@ def _vanished(run: RunDir, stage: str, node: int, attempt: int, journal: Journal
 
 
 def blame(
-    run: RunDir, stage: str, attempt: int, journals: dict[int, Journal], offsets: dict[int, int], gone: set[int]
+    run: RunDir,
+    stage: str,
+    attempt: int,
+    journals: dict[int, Journal],
+    offsets: dict[int, int],
+    gone: set[int],
+    secrets: dict[str, str] | None = None,
 ) -> Outcome | None:
     """Why the stage did not succeed, or None if nothing went wrong by itself. Ranks that we stopped are not failures.
 
-    `gone` are the nodes whose supervisors had ended before we asked them to.
+    `gone` are the nodes whose supervisors had ended before we asked them to. `secrets` are those that the ranks were
+    given: without them, the message of a run that has any quotes nothing.
     """
+    logs = _Logs(run, stage, offsets, secrets)
     first: list[Failure] = []
     echoes: list[Failure] = []
     late: list[Failure] = []
@@ -135,21 +184,21 @@ def blame(
         for end in journal.exits:
             if end.code == 0 or (end.code == _OUR_SIGNALS[0] and (end.after_term or journal.stopping == "signal")):
                 continue
-            failure = _exit_failure(run, stage, node, end, end.who in journal.out_of_memory, offsets)
+            failure, found = _exit_failure(logs, node, end, end.who in journal.out_of_memory)
             # A launcher also exits when the node that holds its rendezvous does.
             if not end.after_term:
                 (echoes if failure.cause == hints.PEER_LOST or end.who == LAUNCHER else first).append(failure)
-            elif failure.cause != hints.PEER_LOST and _is_its_own(run, failure, end, offsets.get(failure.rank or 0, 0)):
+            elif failure.cause != hints.PEER_LOST and _is_its_own(failure, found, end):
                 late.append(failure)
     vanished = [
-        _vanished(run, stage, node, attempt, journal)
+        _vanished(logs, node, attempt, journal)
         for node, journal in journals.items()
         if journal.stopping in ("launcher", "lease", "supervisor") or (node in gone and not journal.done)
     ]
     if not first and any(journal.stopping == "signal" for journal in journals.values()):
         return STOPPED
     if not (first or late) and any(failure.cause == hints.PEER_LOST for failure in echoes):
-        late = _raised_first(run, stage, journals, offsets)
+        late = _raised_first(logs, journals)
     own_launcher = [failure for failure in echoes if failure.cause != hints.PEER_LOST]
     if not (failures := first or vanished or (echoes and (late or own_launcher or echoes))):
         return None
@@ -158,4 +207,4 @@ def blame(
         # A full disk also keeps the message that would say so out of the log.
         if not failure.cause and shutil.disk_usage(run.path).free < 1 << 18:
             failure = because(failure, hints.DISK)
-    return Outcome("failed", failure)
+    return Outcome("failed", _with_whole_commands(run, failure))

@@ -4,15 +4,20 @@ import re
 from typing import NamedTuple
 
 GPU_MEMORY, PEER_LOST, HOST_MEMORY, DISK = "gpu-memory", "peer-lost", "host-memory", "disk"
-CHECKPOINT_CAUSES = ("bad-magic", "shard-on-resume")
+BAD_CHECKPOINT, SHARD_ON_RESUME, NOT_EXECUTABLE = "bad-checkpoint", "shard-on-resume", "not-executable"
+CHECKPOINT_CAUSES = (BAD_CHECKPOINT, "bad-magic", SHARD_ON_RESUME)
 """Those that an older checkpoint may cure. After any other known cause, a run does not fall back."""
 TIME_LIMIT, PREEMPTION = "time-limit", "preemption"
+PRUNE, ALL_LOGS = "containerrun prune --checkpoints", "containerrun logs --all"
+"""Commands in hints, which are completed for the run that failed."""
 
 
 class Signature(NamedTuple):
     cause: str
     pattern: str
     hint: str
+    needs_error: bool = False
+    """Programs often print it and go on, so it counts only in the error itself."""
 
 
 SIGNATURES = [
@@ -20,6 +25,45 @@ SIGNATURES = [
         "no-toolkit",
         r"could not select device driver.*gpu|failed to discover GPU vendor",
         "Docker cannot hand out GPUs. Install the NVIDIA Container Toolkit, then restart dockerd.",
+    ),
+    Signature(
+        "no-cdi",
+        r"unresolvable CDI devices",
+        "The engine has no CDI description of these GPUs. As root, run `nvidia-ctk cdi generate "
+        "--output=/etc/cdi/nvidia.yaml`.",
+    ),
+    Signature(
+        "runtime-hook",
+        r"invoking the NVIDIA Container Runtime Hook directly",
+        'This machine hands out GPUs only through NVIDIA\'s runtime. Set docker.options.runtime = "nvidia".',
+    ),
+    Signature(
+        "driver-mismatch",
+        r"(?i)driver/library version mismatch",
+        "The NVIDIA driver was upgraded, but the old kernel module is still loaded. Reboot the machine.",
+    ),
+    Signature(
+        "fabric-manager",
+        r"system not yet initialized",
+        "The GPUs are waiting for Fabric Manager. Start the nvidia-fabricmanager service, of the same version as the "
+        "driver.",
+    ),
+    Signature(
+        "forward-compatibility",
+        r"forward compatibility was attempted",
+        "The image's CUDA is newer than the host's driver, and this card cannot use the compatibility libraries. Use "
+        "an older CUDA image, or upgrade the driver.",
+    ),
+    Signature(
+        "ptx-toolchain",
+        r"PTX was compiled with an unsupported toolchain",
+        "The driver is too old for this compiler's PTX. Compile for the card itself (for llm.c, set "
+        "env.GPU_COMPUTE_CAPABILITY), use an older CUDA image, or upgrade the driver.",
+    ),
+    Signature(
+        "cuda-13",
+        r"\bcudaMemLocation\b",
+        "This code does not compile with CUDA 13, which changed cudaMemAdvise. Use a CUDA 12 image.",
     ),
     Signature(
         "old-driver",
@@ -37,11 +81,35 @@ SIGNATURES = [
         "The program was not compiled for this GPU. Use a newer CUDA image, or a torch build that supports the card.",
     ),
     Signature(
+        "gpu-fault",
+        r"uncorrectable (ECC|NVLink) error",
+        "A GPU has a hardware fault. Find it with `nvidia-smi -q`, and have it reset or replaced. Until then, leave "
+        "it out of `gpus` or gpu_pool.",
+    ),
+    Signature(
+        "illegal-access",
+        r"illegal memory access",
+        "A kernel used memory that is not its own, which is usually a bug or an index out of range. Set "
+        'env.CUDA_LAUNCH_BLOCKING = "1" to see where. If it happens on only one card, suspect the card.',
+    ),
+    Signature(
+        "gpu-uuid",
+        r"invalid literal for int\(\) with base 10: .(GPU|MIG)-",
+        "The program takes CUDA_VISIBLE_DEVICES for numbers, and it holds UUIDs. Under Docker, which shows only the "
+        "run's cards, put `unset CUDA_VISIBLE_DEVICES` in `prelude`. Elsewhere, export the cards' numbers there.",
+    ),
+    Signature(
+        "breakpoint",
+        r"\bBdbQuit\b",
+        'The script reached a breakpoint, and ranks have no terminal. Remove it, or set env.PYTHONBREAKPOINT = "0".',
+    ),
+    Signature(
         GPU_MEMORY,
         # llm.c prints "[CUDA ERROR] at file ...:", and the error on the next line.
         r"(?i)\b(cuda|cublas|nccl)\b.{0,500}\s{0,3}out of memory|torch\.(cuda\.)?OutOfMemoryError"
         r"|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED",
         "The GPU ran out of memory. Lower the micro batch size or the sequence length, or recompute activations.",
+        needs_error=True,
     ),
     Signature(
         HOST_MEMORY,
@@ -50,7 +118,8 @@ SIGNATURES = [
     ),
     Signature(
         "shared-memory",
-        r"Error while creating shared memory segment|insufficient shared memory|write to file </torch_",
+        r"Error while creating shared memory segment|insufficient shared memory|write to file </torch_"
+        r"|DataLoader worker .{0,30} is killed by signal: Bus error",
         "/dev/shm is too small. Raise docker.options.shm_size, or remove it and ipc_mode to use the host's.",
     ),
     Signature(
@@ -94,14 +163,15 @@ SIGNATURES = [
         'llm.c was left to start by MPI. Use launcher = "llmc" and no -pi, so that it gets -pi fs.',
     ),
     Signature(
-        "shard-on-resume",
+        SHARD_ON_RESUME,
         r"shard_num_samples == loader->shard_num_samples",
-        "llm.c cannot resume here when shards differ in size. Resume again, which tries the checkpoint before.",
+        "llm.c cannot resume here when shards differ in size. Start a new run from the weights, by giving -e the "
+        "checkpoint's model file, and make the shards equal so that later runs can resume.",
     ),
     Signature(
         DISK,
         r"No space left on device|Disk quota exceeded",
-        "The disk is full. Make room (`containerrun prune --checkpoints`), and set min_free_disk to refuse early.",
+        f"The disk is full. Make room (`{PRUNE}`), and set min_free_disk to refuse early.",
     ),
     Signature(
         TIME_LIMIT,
@@ -114,10 +184,66 @@ SIGNATURES = [
         "Slurm pre-empted the job. Set slurm.requeue = true, or resume it.",
     ),
     Signature(
+        "file-system",
+        r"Stale (NFS )?file handle|Transport endpoint is not connected|transport endpoint shutdown",
+        "A network file system has gone away. Check its mount on that machine, then resume. To outlast an outage, "
+        "raise retries and retry_delay.",
+        needs_error=True,
+    ),
+    Signature(
+        BAD_CHECKPOINT,
+        r"PytorchStreamReader failed|UnpicklingError|EOFError: Ran out of input|Invalid magic number; corrupt"
+        r"|Error while deserializing header|unexpected EOF, expected \d+ more bytes"
+        r'|torch/serialization\.py", line \d+, in _?(legacy_)?load\b[\s\S]{0,2000}'
+        r"(EOFError|Errno 22|storages|\.tar format)"
+        r"|Error: (Unexpected end of file|Partial read) at (?!\S*(dataloader|tokenizer)\.h)|Assertion .state_header",
+        "A checkpoint or model file did not load: it is cut short, or not what the program expects. If the run was "
+        "resuming from it, the next attempt takes an older checkpoint. Otherwise replace the file.",
+        needs_error=True,
+    ),
+    Signature(
+        "io-error",
+        r"Input/output error|Error: File read error at",
+        "A file could not be read or written. Check the disk or the file server (`dmesg`), then resume. To outlast an"
+        " outage, raise retries and retry_delay.",
+        needs_error=True,
+    ),
+    Signature(
+        "missing-data",
+        r"FileNotFoundError|Error: Failed to open file|Error: (no files found matching|failed to glob)"
+        r"|Error: (Unexpected end of file|Partial read) at \S*dataloader\.h|Error: file size is not as expected",
+        "A file that the run needs is missing or cut short. Check the path, that its file system is mounted, and that"
+        " a container can see it (`mounts`).",
+        needs_error=True,
+    ),
+    Signature(
+        "download",
+        r"\b(requests\.exceptions|urllib3\.exceptions|botocore\.exceptions|aiohttp[\w.]*|httpx|httpcore)"
+        r"\.\w*(Connect|Timeout|Retry|Protocol|Chunked|Payload)\w*|urllib\.error\.URLError|IncompleteRead\("
+        r"|\b(429|50[0234]) (Client|Server) Error|HTTP Error (429|50[0234])|Could not resolve host"
+        r"|ConnectionError: Couldn.t reach|We couldn.t connect to",
+        "A download failed. Check that machine's network and proxy, or fetch the data beforehand. To outlast an "
+        "outage, raise retries and retry_delay.",
+        needs_error=True,
+    ),
+    Signature(
         PEER_LOST,
         r"(?i)connection (reset|closed) by (remote )?peer|remote process exited|ncclRemoteError|DistNetworkError"
         r"|Watchdog caught collective operation timeout|connection was likely closed|gloo.{0,300}Broken pipe",
-        "This rank lost a peer. Look at the other ranks' logs (`logs --all`), and at the network between the nodes.",
+        f"This rank lost a peer. Look at the other ranks' logs (`{ALL_LOGS}`), and at the network between the nodes.",
+    ),
+    Signature(
+        "nccl-system",
+        r"unhandled system error|ncclSystemError",
+        "A system call failed inside NCCL, often for a small /dev/shm or the wrong network interface. Set "
+        'env.NCCL_DEBUG = "INFO" to see which.',
+    ),
+    Signature(
+        NOT_EXECUTABLE,
+        r"cannot execute binary file|Exec format error",
+        "A program was found but could not be run. Check that it is executable (chmod +x), that it is built for this "
+        "machine, and that your user may read it: an image's Python under /root is closed to others.",
+        needs_error=True,
     ),
     # Last, since scripts often go on after it.
     Signature(
@@ -128,9 +254,31 @@ SIGNATURES = [
 ]
 
 
+_FILE_CAUSES = ("io-error", "missing-data")
+_OF_A_CHECKPOINT = re.compile(
+    # In the file's name, or in that of a function on the way to it.
+    r"(?:Error|Errno)\b.{0,300}(?:ckpt|checkpoint|safetensors|(?:state|model|optim|meta|rng|weights)[\w.-]*\.\w+['\"])"
+    r"|, in \w*(?:(?:load|restore)\w*(?:checkpoint|ckpt|state)|resume)|read error at (?!\S*dataloader)",
+    re.IGNORECASE,
+)
+
+
 def signature(cause: str) -> Signature:
-    return next(one for one in SIGNATURES if one.cause == cause)
+    return next(known for known in SIGNATURES if known.cause == cause)
 
 
-def explain(text: str) -> Signature | None:
-    return next((one for one in SIGNATURES if re.search(one.pattern, text, re.MULTILINE)), None)
+def explain(text: str, error: str | None = None, checkpoint: str = "") -> Signature | None:
+    """`error` is the part of the text that is the error itself. `checkpoint` names the one that was to be loaded."""
+    error = text if error is None else error
+    # A missing part of a checkpoint is no outage: with another cause, the run would not fall back.
+    is_of_checkpoint = _OF_A_CHECKPOINT.search(error) or (checkpoint and checkpoint in error)
+    matching = [
+        known
+        for known in SIGNATURES
+        if not (is_of_checkpoint and known.cause in _FILE_CAUSES)
+        and re.search(known.pattern, error if known.needs_error else text, re.MULTILINE)
+    ]
+    # Nor may a warning above it hide that a checkpoint did not load.
+    if any(known.cause in CHECKPOINT_CAUSES and re.search(known.pattern, error) for known in matching):
+        matching = [known for known in matching if re.search(known.pattern, error, re.MULTILINE)]
+    return next(iter(matching), None)

@@ -1,18 +1,18 @@
 """A run's status and events, in words."""
 
 import os
-from shlex import join
 
 from containerrun.analysis import hints
 from containerrun.analysis.blame import node_name
-from containerrun.config.file import find_config
-from containerrun.plan.resuming import can_resume
+from containerrun.analysis.training import NOT_RESUMED
+from containerrun.plan.resuming import first_to_resume
+from containerrun.plan.suggested import start_command
 from containerrun.record import links
 from containerrun.record.events import Event
 from containerrun.record.layout import BUILD, RunDir
 from containerrun.record.logs import read_end, screen_lines
 from containerrun.status.model import Status
-from containerrun.text import duration
+from containerrun.text import duration, printable
 
 
 def step_text(status: Status) -> str:
@@ -22,37 +22,35 @@ def step_text(status: Status) -> str:
 
 def _progress_text(status: Status) -> str:
     progress, parts = status.progress or {}, [f"step {step}" for step in [step_text(status)] if step]
+    metrics = progress.get("metrics") or {}
     parts += [
         f"{name.replace('_', ' ')} {progress[name]:.4f}"
         for name in ("loss", "val_loss")
         if progress.get(name) is not None
     ]
+    parts += [f"{printable(name)} {value:.4g}" for name, value in metrics.items() if value is not None]
     parts += [f"{duration(eta)} to go" for eta in [status.eta_seconds] if eta is not None]
     return ", ".join(parts)
 
 
 def resume_command(run: RunDir, checkpoint: str = "") -> str:
-    """`--resume` remembers the run's overrides. A new run from its checkpoint must be given them again."""
-    plan = run.plan
-    words = ["containerrun", "up", plan.name, *(["--from-checkpoint", checkpoint] if checkpoint else ["--resume"])]
-    tag = plan.tag
-    if plan.node_rank is not None:
-        tag = (tag or "").removesuffix(f"node{plan.node_rank}").removesuffix("-")
-        words += ["--node-rank", str(plan.node_rank)]
-    words += ["--tag", tag] if tag else []
-    words += ["-c", plan.file] if str(find_config(None)) != plan.file else []
-    if checkpoint:
-        words += [word for override in plan.overrides for word in ("--set", override)]
-        words += ["--", *plan.args] if plan.args else []
-    return join(words)
+    return start_command(run.plan, "up", *(["--from-checkpoint", checkpoint] if checkpoint else ["--resume"]))
 
 
 def _ways_on(status: Status) -> list[tuple[str, str | None]]:
     run, checkpoint, failure = status.run, status.history.checkpoint, status.failure
     if status.is_live or status.state == "succeeded" or (failure and failure.kind == "nan"):
         return []
-    can_load = checkpoint and can_resume(run.plan, run.plan.stage(checkpoint["stage"]))
-    new_run = resume_command(run, status.checkpoint) if status.checkpoint and can_load else None
+    # --from-checkpoint is for one stage of a pipeline, which must not be given another's weights.
+    loader = first_to_resume(run.plan)
+    own = status.checkpoint if checkpoint and loader and loader.name == checkpoint["stage"] else None
+    path = own if checkpoint else run.plan.from_checkpoint
+    new_run = resume_command(run, path) if path else None
+    if failure and failure.cause == NOT_RESUMED:
+        # As things are, --resume would fail again, and it refuses a change of resume_args.
+        return [("to check", start_command(run.plan, "plan")), ("once mended", new_run)]
+    if failure and failure.cause == hints.SHARD_ON_RESUME:
+        return []  # the hint has the ways on
     latest = links.linked(run.path.parent, links.LATEST, run.plan.identity)
     if latest and latest.id != run.id:
         return [("to continue", new_run)]  # --resume would continue the later run
@@ -110,7 +108,7 @@ def hook_problem(status: Status) -> str | None:
 
 
 def explain(status: Status) -> str:
-    """One screen: how the run is going or how it ended. A failure ends with its last lines and the log's path."""
+    """One screen: how the run is going or how it ended. A failure ends with the error's lines and the log's path."""
     run, history, failure = status.run, status.history, status.failure
     headline = f"{run.label} {'is ' if status.is_live or status.state == 'lost' else ''}{status.state}"
     headline += f" {'for' if status.is_live else 'after'} {duration(status.elapsed_seconds)}"
@@ -138,7 +136,7 @@ def explain(status: Status) -> str:
     rows += _ways_on(status)
     lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]
     if failure:
-        lines += ["", failure.message + "."]
+        lines += ["", failure.message + ("" if failure.message.endswith((".", "!", "?")) else ".")]
         lines += [f"hint: {failure.hint}"] if failure.hint else []
         if failure.log:
             lines += [f"  | {line}" for line in status.failure_lines] or ["  (it printed nothing)"]

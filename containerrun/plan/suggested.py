@@ -1,0 +1,28 @@
+"""The commands that we suggest, complete enough to be pasted."""
+
+import os
+from shlex import join, quote
+
+from containerrun.config.file import find_config
+from containerrun.plan.model import Plan
+
+
+def command(file: str, *words: str, anywhere: bool = False) -> str:
+    """A command about the runs of `file`. `anywhere`: it is stored, and may be read in another folder."""
+    config = ["-c", file] if anywhere or str(find_config(None)) != file else []
+    return join(["containerrun", *words, *config])
+
+
+def start_command(plan: Plan, verb: str, *options: str) -> str:
+    """`up` or `plan` for this run. `--resume` remembers its overrides and arguments; a new run needs them again."""
+    words, tag = [verb, plan.name, *options], plan.tag
+    if plan.node_rank is not None:
+        tag = (tag or "").removesuffix(f"node{plan.node_rank}").removesuffix("-")
+        words += ["--node-rank", str(plan.node_rank)]
+    words += ["--tag", tag] if tag else []
+    is_new = "--resume" not in options
+    words += [word for override in plan.overrides for word in ("--set", override)] if is_new else []
+    args = f" -- {join(plan.args)}" if is_new and plan.args else ""
+    # runs.toml is read again, and means the same only with the variables that it read then.
+    variables = [f"{name}={quote(value)} " for name, value in plan.environment.items() if os.environ.get(name) != value]
+    return "".join(variables) + command(plan.file, *words) + args
