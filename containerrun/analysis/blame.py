@@ -13,7 +13,6 @@ from urllib.parse import quote
 from containerrun.analysis import hints
 from containerrun.analysis.error_lines import Found, read_error
 from containerrun.analysis.error_lines import relevant_lines as relevant_lines
-from containerrun.analysis.progress import parser_for
 from containerrun.plan import suggested
 from containerrun.record.history import STOPPED, Failure, Outcome, read_history
 from containerrun.record.journal import LAUNCHER, Exit, Journal
@@ -50,6 +49,8 @@ class _Logs(NamedTuple):
     secrets: dict[str, str] | None
 
     def error(self, log: Path, rank: int | None) -> Found:
+        from containerrun.analysis.progress import parser_for  # it imports this module, through divergence
+
         parser = None if self.stage == BUILD else parser_for(self.run, self.stage)
         return read_error(log, self.offsets.get(-1 if rank is None else rank, 0), parser)
 
