@@ -22,6 +22,7 @@ from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress
+from containerrun.plan.suggested import command
 from containerrun.record import index
 from containerrun.record.history import effective_plan
 from containerrun.record.layout import RunDir
@@ -108,9 +109,10 @@ class Admission:
             if status.state == "unreachable" and status.found:
                 raise Unreachable(f"{run.label} may still be running: {status.reason}")
             if status.is_live:
+                attach, down = (command(plan.file, name, str(plan.identity)) for name in ("attach", "down"))
                 raise AlreadyLive(
-                    f"{run.label} is already {status.state}. Watch it with `containerrun attach {plan.identity}`, "
-                    "stop it with `down`, or run a second one with --tag."
+                    f"{run.label} is already {status.state}. Watch it with `{attach}`, "
+                    f"stop it with `{down}`, or run a second one with --tag."
                 )
         return status
 
@@ -132,7 +134,7 @@ class Admission:
                 raise
             raise Error(
                 f"run_root: cannot record the run in {error.filename2 or error.filename or plan.config.run_root}: "
-                f"{error.strerror}. Make room: try `containerrun prune --checkpoints`."
+                f"{error.strerror}. Make room: try `{command(plan.file, 'prune', '--checkpoints')}`."
             ) from None
         finally:
             lock.release()

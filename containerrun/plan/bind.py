@@ -180,8 +180,11 @@ class Binding:
         stage, topology = self.stage, self.topology(node)
         extra = list(self.plan.args) if stage.name == self.plan.main_stage.name else []
         assumed = self.plan.assumed_for(stage)
-        resume = self.words(scope, "resume_args") or [scope.text(word, "trainer") for word in assumed.resume_args]
-        extra = [scope.text(word, "trainer") for word in assumed.args] + (resume if topology.resuming else []) + extra
+        own = self.words(scope, "resume_args")
+        # The trainer's come last, or `-- --init_from=gpt2` would undo every retry.
+        theirs = [] if own else [scope.text(word, "trainer") for word in assumed.resume_args]
+        extra = own + extra + theirs if topology.resuming else extra
+        extra = [scope.text(word, "trainer") for word in assumed.args] + extra
         if stage.shell:
             return [*BASH, stage.shell, stage.name, *extra]
         words = self.words(scope, "command") + extra
