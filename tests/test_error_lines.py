@@ -4,7 +4,7 @@ import pytest
 
 from containerrun.analysis import hints
 from containerrun.analysis.blame import without_secrets
-from containerrun.analysis.error_lines import find_error
+from containerrun.analysis.error_lines import find_error, read_error
 
 STEP = "step 10/100 | loss 2.5\n"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -67,6 +67,8 @@ LOGS = {
     ),
     "survived, then silence": (raised(OOM) + STEP, "", None),
     "survived, then another": (raised(OOM) + STEP + raised("ValueError: x"), "ValueError: x", None),
+    "survived by a second try": ("[CUDA ERROR] at file a.cu:2:\nout of memory\n" + STEP, "", None),
+    "survived a restart": (raised(OOM, 0) + STEP + raised("KeyError: 1", 1) + summary(), "KeyError: 1", None),
     "survived with no step": (raised(OOM) + "halving\n" + raised("ValueError: x"), "ValueError: x", None),
     "survived a warning": ("CUDA out of memory, halving\n" + raised("ValueError: x"), "ValueError: x", None),
     "survived under a bar": (raised(OOM) + BAR.format(1) + BAR.format(2), "", None),
@@ -141,3 +143,9 @@ def test_a_file_of_the_checkpoint_is_no_outage_whatever_its_name():
 )
 def test_secrets_are_taken_out(value, line, kept):
     assert without_secrets(line, {"TOKEN": value}) == kept
+
+
+def test_a_launchers_log_gives_its_last_attempts_error(tmp_path):
+    log = tmp_path / "launcher_node0.log"
+    log.write_text(raised("KeyError: 1") + summary() + raised("KeyError: 2"))
+    assert read_error(log).line == "KeyError: 2"

@@ -16,7 +16,7 @@ _NEAR = 40
 _FAR = 60
 """A process that printed so many lines after an error has outlived it."""
 _STEPS_AHEAD = 10
-"""So many step lines may follow an error that is surely fatal, from ranks that have not noticed yet."""
+"""So many step lines may follow a fatal error in a shared log, from ranks that have not noticed yet."""
 
 # As torch, torchrun --tee, mpirun --tag-output and srun --label mark a rank's lines.
 _RANK_PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]:|\[\d+,\d+\]<std\w+>:| {0,3}\d{1,4}:(?= |$))+ ?")
@@ -157,7 +157,7 @@ def _lost_a_peer(block: _Block, lines: list[str]) -> bool:
 
 def _worker_exit(lines: list[str], start: int) -> _Block | None:
     """torchrun's word on a worker that left none itself."""
-    for number in range(start, len(lines)):
+    for number in reversed(range(start, len(lines))):
         if found := _WORKER_EXIT.search(lines[number]):
             return _Block("line", "", [number], f"a worker {found[0]}", number)
     return None
@@ -175,7 +175,7 @@ def _worker_killed(lines: list[str], start: int) -> _Block | None:
 def _choose(blocks: list[_Block], lines: list[str], signs: list[int], *, shared: bool) -> _Block | None:
     healthy = signs[0] if signs else 0
     ahead = signs[_STEPS_AHEAD] if len(signs) > _STEPS_AHEAD else 0
-    recent = [block for block in blocks if block.line_number >= (ahead if block.is_fatal else healthy)]
+    recent = [block for block in blocks if block.line_number >= (ahead if shared and block.is_fatal else healthy)]
     wrappers = [block for block in recent if _LAUNCHER_EXCEPTION.match(block.line)]
     recent = [block for block in recent if block.kind != "ignored" and block not in wrappers]
     if not (shared or wrappers):
@@ -186,8 +186,8 @@ def _choose(blocks: list[_Block], lines: list[str], signs: list[int], *, shared:
         # One process: it outlived all but its last exception, though it may crash as it then exits.
         last = max((n for n, block in enumerate(errors) if block.kind == "traceback"), default=0)
         errors = errors[last:]
-    elif any(block.is_fatal for block in errors):
-        errors = [block for block in errors if block.is_fatal]
+    else:
+        errors.sort(key=lambda block: (block.line_number < healthy, not block.is_fatal))
     own = (block for block in errors if not _lost_a_peer(block, lines))
     others = [*errors, *reversed(recent), _worker_exit(lines, healthy), *reversed(wrappers)]
     return next(own, None) or _worker_killed(lines, healthy) or next(filter(None, others), None)
@@ -212,13 +212,17 @@ def _without_bar(line: str) -> str:
     return line[bar.end() :] if bar and "%" in bar[0] and "Error" not in bar[0] else line
 
 
-def find_error(data: bytes, parser: ProgressParser | None = None, count: int = 10) -> Found:
-    """Only what follows the last step line counts. Where no error is found, the last `count` lines are shown."""
+def find_error(data: bytes, parser: ProgressParser | None = None, count: int = 10, *, alone: bool = False) -> Found:
+    """Only what follows the last step line counts. Where no error is found, the last `count` lines are shown.
+
+    `alone`: the log is known to be one process's at a time.
+    """
     screen = screen_lines(data)[-_READ_LINES:]
     lines = [_without_bar(line) for line in screen]
     signs = _signs_of_health(data.removesuffix(b"\n").split(b"\n")[-_READ_LINES:], parser or ProgressParser())
     healthy, blocks = signs[0] if signs else 0, _blocks(lines)
     shared = len({block.rank for block in blocks} - {""}) > 1 or any(map(_LAUNCHER_LINE.match, lines[healthy:]))
+    shared = shared and not alone
     if not (block := _choose(blocks, lines, signs, shared=shared)):
         said = lines[max(healthy, len(lines) - _NEAR) :]
         return Found(screen[-count:], "", "\n".join(said[-10:]), "\n".join(said))
@@ -239,7 +243,8 @@ def find_error(data: bytes, parser: ProgressParser | None = None, count: int = 1
 
 
 def read_error(log: Path, not_before: int = 0, parser: ProgressParser | None = None, count: int = 10) -> Found:
-    return find_error(read_end(log, _READ_BYTES, not_before), parser, count)
+    # A launcher's log has no offset at which the attempt began, so its last error counts and not its first.
+    return find_error(read_end(log, _READ_BYTES, not_before), parser, count, alone=log.name.startswith("launcher_"))
 
 
 def relevant_lines(log: Path, not_before: int = 0, count: int = 10, parser: ProgressParser | None = None) -> list[str]:
