@@ -1,7 +1,160 @@
 """The Hugging Face Trainer."""
 
-from containerrun.trainers.base import Trainer
+import glob
+import json
+import os
+import re
+
+from msgspec.structs import replace
+
+from containerrun.errors import Error
+from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
+from containerrun.trainers.files import File, inside
+from containerrun.trainers.hooked import GIVING_CHECKPOINT, HookedReader, hook_files, saved_files
+from containerrun.trainers.lines import Reading
+from containerrun.trainers.python_scripts import (
+    all_words,
+    folder_option,
+    imports,
+    option,
+    trains_repeatedly,
+    words_of,
+    written_folder,
+)
+from containerrun.trainers.wholeness import is_whole
+
+_STATE = "trainer_state.json"
+_FLAG = "--resume_from_checkpoint"
+_PARSER = re.compile(r"\b(?:HfArgumentParser|TrlParser)\b")
+# Every other bar but an evaluation's has a description: "Loading weights", "Map", "Writing model shards".
+_BAR = re.compile(r" *\d+%\|[^|]*\| *(\d{1,15})/(\d{1,15}) \[")
+_WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*|global_step\d+")
+_TAIL_BYTES = 4096
+
+
+class HuggingFaceReader(HookedReader):
+    _total: int | None = None
+    """The training bar's. It is the first to be drawn, and the one that is drawn again after a loss."""
+
+    def read_own(self, line: str) -> Reading | None:
+        if "{'loss'" in line or "{'eval_loss'" in line:
+            self._total = None if "{'loss'" in line else self._total
+            return super().read_own(line[line.index("{'") :])
+        if not (bar := _BAR.match(line)):
+            return None
+        given = option(self.words, "max_steps") or ""
+        self._total = int(given) if re.fullmatch(r"[1-9]\d{0,14}", given) else self._total or int(bar[2])
+        return Reading(int(bar[1]), self._total) if int(bar[2]) == self._total else None
+
+
+def _step(state: File, setup: Setup) -> int | None:
+    """None unless the file is complete."""
+    try:
+        with setup.files.open(state.path) as stream:
+            head = stream.read(_TAIL_BYTES)
+            # It holds the whole log, so it may be large. Its keys are sorted, and only its last brace has no indent.
+            if state.size > _TAIL_BYTES and (match := re.search(rb'\n  "global_step": (\d{1,15}),', head)):
+                stream.seek(state.size - 8)
+                return int(match[1]) if stream.read().rstrip().endswith(b"\n}") else None
+            step = json.loads(head + stream.read())["global_step"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return step if type(step) is int else None
 
 
 class HuggingFace(Trainer):
     name = "hf"
+    finds_checkpoints = True
+    line_reader = HuggingFaceReader
+
+    def __init__(self) -> None:
+        self._whole: set[File] = set()
+
+    def recognises(self, command: Command) -> bool:
+        uses_trainer = imports(command.source, "transformers|trl") and re.search(r"Trainer\b", command.source)
+        is_lightning = imports(command.source, "lightning|pytorch_lightning")
+        return bool((uses_trainer and not is_lightning) or option(words_of(command), "per_device_train_batch_size"))
+
+    def assume(self, command: Command) -> Assumed:
+        words, source = words_of(command), command.source
+        folder = written_folder(source, r"output_dir *=|TrainingArguments\(")
+        is_real, has_parser = imports(source, "transformers|trl"), bool(_PARSER.search(source))
+        # The examples read a settings file only if it is their one word, and a shell need not pass words on.
+        is_settings_file = len(words) > 1 and words[-2].endswith(".py") and words[-1].endswith((".json", ".yaml"))
+        takes_words = not is_settings_file and ("$@" in command.shell or not command.shell)
+        is_placed = option(words, "output_dir|config") is not None or re.search(r"output_dir *[:=]", source)
+        args = ["--output_dir", "${run_dir}"] if takes_words and has_parser and not is_placed else []
+        assumed = Assumed(args=args, checkpoint_folder=folder)
+        if "CR_CHECKPOINT" in source:
+            return assumed
+        if takes_words and (has_parser or _FLAG in source or not is_real):
+            is_ignored = "trainer.train()" in source and "resume_from_checkpoint" not in source
+            fix = "trainer.train(resume_from_checkpoint=training_args.resume_from_checkpoint)"
+            notes = [f"the script ignores {_FLAG}, so a retry will fail. Have it call {fix}"] if is_ignored else []
+            return replace(assumed, resume_args=[_FLAG, "${checkpoint}"], notes=notes)
+        if trains_repeatedly(source, "train"):
+            note = "the script trains more than once, so it must read $CR_CHECKPOINT to resume"
+            return replace(assumed, resumes=False, notes=[note])
+        note = "when resuming, the first Trainer.train() gets the checkpoint"
+        return replace(assumed, env=GIVING_CHECKPOINT, notes=[note])
+
+    def python_files(self) -> dict[str, str]:
+        return hook_files("hf")
+
+    def check(self, argv: list[str], inputs: Inputs) -> None:
+        words, warn = all_words(argv), inputs.findings.warn
+        strategy = option(words, "save_strategy") or "steps"
+        steps, every = option(words, "max_steps") or "", option(words, "save_steps") or ""
+        if strategy == "no":
+            warn("command: with --save_strategy no there is no checkpoint, so a retry starts again from step 0.")
+        elif strategy == "steps" and steps.isdecimal() and every.isdecimal() and float(every) >= float(steps) > 0:
+            warn(f"command: --save_steps {every} saves only at the end of {steps} steps. Lower it for retries.")
+        if (value := option(words, "save_only_model")) is not None and value.lower() not in ("false", "no", "0"):
+            warn("command: --save_only_model leaves out the optimizer, so a resumed run will not train as it would.")
+
+    def checkpoint_folder(self, argv: list[str]) -> str | None:
+        return folder_option(argv, "output_dir")
+
+    def candidates(self, setup: Setup) -> list[File]:
+        saved = saved_files(setup)
+        # A folder that is written in the script is every run's, so there the hook's list counts.
+        own = setup.folder if saved is None or self.checkpoint_folder(setup.argv) else None
+        folders = {os.path.dirname(state.path) for state in saved or ()}
+        above = {os.path.dirname(folder) for folder in folders} | ({own} if own else set())
+        return [
+            file
+            for folder in sorted(above)
+            for name, file in inside(setup.files, folder, "checkpoint-*").items()
+            if re.fullmatch(r"checkpoint-\d+", name) and (folder == own or file.path in folders)
+        ]
+
+    def inspect(self, file: File, setup: Setup) -> Checkpoint | None:
+        return self._read(file.path, setup, setup.world_size) if file.is_folder else super().inspect(file, setup)
+
+    def _read(self, folder: str, setup: Setup, world_size: int) -> Checkpoint | None:
+        files = inside(setup.files, folder)
+        if _STATE not in files or (step := _step(files[_STATE], setup)) is None:
+            return None
+        # Rank 0 writes the state last of its own files, but does not wait for the other ranks' random states.
+        ranks = {name for name in files if re.fullmatch(r"rng_state_\d+\.pth", name)}
+        if ranks and not ranks >= {f"rng_state_{rank}.pth" for rank in range(max(2, world_size))}:
+            return None
+        for file in set(files.values()) - self._whole:
+            if file.path.endswith((".pt", ".pth", ".bin", ".safetensors")) and is_whole(file, setup.files) is False:
+                return None
+            self._whole.add(file)
+        has_weights = any(map(_WEIGHTS.fullmatch, files))
+        return Checkpoint(folder, step, files[_STATE].modified, (folder,), proven=has_weights)
+
+    def given_checkpoint(self, path: str, setup: Setup) -> Checkpoint:
+        if not setup.files.glob(glob.escape(path)):  # it may be on the hosts alone
+            return super().given_checkpoint(path, setup)
+        if found := self._read(path, setup, 1):  # it may be of a run with fewer ranks
+            return found
+        within = (self._read(file.path, setup, 1) for file in inside(setup.files, path, "checkpoint-*").values())
+        if newest := max(filter(None, within), key=lambda checkpoint: checkpoint.step or 0, default=None):
+            return newest
+        raise Error(
+            f"--from-checkpoint: {path} is not a whole Hugging Face checkpoint. Give a checkpoint-N folder with "
+            f"{_STATE} and every rank's files. To start from weights alone, give them to the script as its model."
+        )

@@ -84,7 +84,7 @@ class Bed:
 
     @property
     def torch(self) -> Path:
-        """A virtual environment with torch and accelerate. Mounted at its own path, it works in the python image."""
+        """A virtual environment with torch and the trainers. Mounted at its own path, it works in the python image."""
         return provide("torch")
 
     @property

@@ -1,0 +1,70 @@
+"""Our side of the hooks in in_rank/: their files, their step lines, and their list of saved checkpoints."""
+
+import glob
+import json
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from containerrun.trainers.base import Setup
+from containerrun.trainers.files import File
+from containerrun.trainers.in_rank.rank import GIVE_CHECKPOINT, GREETING, PREFIX, SAVED_LIST
+from containerrun.trainers.lines import LineReader, Reading
+
+GIVING_CHECKPOINT = {GIVE_CHECKPOINT: "1"}
+_NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|nan|inf)"
+_STEP = re.compile(rf"{PREFIX}step (\d{{1,15}})(?:/(\d{{1,15}}))?((?: \| [^|\s]+ {_NUMBER})*)$")
+
+
+@cache
+def hook_files(*libraries: str) -> dict[str, str]:
+    places = {name: f"containerrun_hooks/{name}.py" for name in ("__init__", "rank", *libraries)}
+    places["sitecustomize"] = "sitecustomize.py"
+    return {place: (Path(__file__).with_name("in_rank") / f"{name}.py").read_text() for name, place in places.items()}
+
+
+class HookedReader(LineReader):
+    """Reads the hook's lines. The program's own count only where the hook is not there to print any."""
+
+    _is_hooked = False
+
+    def may_match(self, text: str) -> bool:
+        return PREFIX in text or super().may_match(text)
+
+    def read(self, line: str) -> Reading | None:
+        if match := _STEP.search(line):
+            self._is_hooked = True
+            values = {name: float(value) for name, value in map(str.split, match[3].split(" | ")[1:])}
+            loss, val_loss = values.pop("loss", None), values.pop("val_loss", None)
+            return Reading(int(match[1]), int(match[2]) if match[2] else None, loss, val_loss, metrics=values or None)
+        self._is_hooked |= line.endswith(PREFIX + GREETING)
+        return None if self._is_hooked or PREFIX in line else self.read_own(line)
+
+    def read_own(self, line: str) -> Reading | None:
+        return super().read(line)
+
+
+def saved_files(setup: Setup) -> list[File] | None:
+    """What the ranks have saved, wherever that is, unless it has been written again since. None if no hook ran."""
+    try:
+        with setup.files.open(f"{setup.python_folder}/{SAVED_LIST}") as stream:
+            lines = stream.read().splitlines()
+    except OSError:
+        return None
+    times: dict[str, float] = {}
+    for line in lines:
+        with suppress(ValueError, TypeError):  # the rank was killed in mid-line
+            path, modified = json.loads(line)
+            times[path] = float(modified)
+    # A long run has saved thousands, whose names differ only in their numbers.
+    folders = {folder: setup.host_path(folder or "/") for folder in {path.rpartition("/")[0] for path in times}}
+    on_host, patterns = {}, set()
+    for path, modified in times.items():
+        folder, _, name = path.rpartition("/")
+        if found := folders[folder]:
+            on_host[f"{found}/{name}"] = modified
+            above, _, last = found.rpartition("/")
+            patterns.add(glob.escape(above) + re.sub(r"\d+", "[0-9]*", glob.escape(f"/{last}/{name}")))
+    files = (file for pattern in sorted(patterns) for file in setup.files.glob(pattern))
+    return [file for file in files if file.path in on_host and abs(file.modified - on_host[file.path]) < 1]

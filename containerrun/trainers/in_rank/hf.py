@@ -1,0 +1,74 @@
+"""Follows the Hugging Face Trainer from inside a rank."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from typing import Any
+
+from . import rank
+
+_NAMES = {"loss": "loss", "grad_norm": "grad_norm", "learning_rate": "lr", "eval_loss": "val_loss"}
+
+
+class StepCallback:
+    """It has no state to export, so it is in no checkpoint."""
+
+    def __init__(self) -> None:
+        self._lines = rank.StepLines()
+        self._has_loss = False
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+    @rank.harmless
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        is_due = self._lines.is_due(state.global_step, state.max_steps)
+        if state.is_world_process_zero and is_due and not control.should_log:
+            self._lines.print(state.global_step, state.max_steps, {}, model)
+
+    @rank.harmless
+    def on_log(self, args: Any, state: Any, control: Any, model: Any, logs: dict[str, Any], **_: Any) -> None:
+        values = {
+            _NAMES.get(name, name): float(value)
+            for name, value in logs.items()
+            if isinstance(value, (int, float))
+            and (name in _NAMES or (name.startswith("eval_") and not name.endswith(("_runtime", "_per_second"))))
+            and (name in ("loss", "grad_norm") or math.isfinite(value))
+        }
+        if not self._has_loss and logs.get("train_loss"):  # the run was shorter than logging_steps
+            values["loss"] = logs["train_loss"]
+        self._has_loss |= "loss" in values
+        if state.is_world_process_zero and values.keys() & {"loss", "val_loss"}:
+            self._lines.print(state.global_step, state.max_steps, values, model)
+
+    @rank.harmless
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.should_save:
+            rank.note_saved(os.path.join(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json"))
+
+    @rank.harmless
+    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            self._lines.finish(state.global_step, state.max_steps, model)
+
+
+@rank.harmless
+def _add_callback(trainer: Any) -> None:
+    if not any(isinstance(callback, StepCallback) for callback in trainer.callback_handler.callbacks):
+        trainer.add_callback(StepCallback())
+
+
+def attach(module: Any) -> None:
+    original = module.Trainer.train
+
+    @functools.wraps(original)
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        _add_callback(self)
+        return original(self, rank.checkpoint_to_give() or resume_from_checkpoint, *args, **kwargs)
+
+    module.Trainer.train = train
+    rank.greet()

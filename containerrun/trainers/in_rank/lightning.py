@@ -1,0 +1,104 @@
+"""Follows Lightning from inside a rank, under either of its names."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import os
+import re
+import signal
+from importlib import import_module
+from typing import Any
+
+from . import rank
+
+_TRAIN_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
+_VALIDATION = re.compile(r"val(?:id|idation)?[_/](\w+?)(?:_epoch)?(?:/dataloader_idx_0)?")
+
+
+def _total(trainer: Any) -> int | None:
+    if len(trainer.optimizers) > 1:  # each one's steps count, and the estimate knows only of batches
+        return int(trainer.max_steps) if trainer.max_steps > 0 else None
+    total = trainer.estimated_stepping_batches
+    return int(total) if 0 < total < math.inf else None
+
+
+def _loss(trainer: Any, model: Any, outputs: Any) -> dict[str, float]:
+    loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+    if loss is not None:
+        return {"loss": loss.item() * (trainer.accumulate_grad_batches if model.automatic_optimization else 1)}
+    logged = [value for name, value in trainer.callback_metrics.items() if _TRAIN_LOSS.fullmatch(name)]
+    return {"loss": float(logged[0])} if logged else {}
+
+
+class _Steps:
+    """A callback with no state, so it is in no checkpoint."""
+
+    def __init__(self) -> None:
+        self._lines = rank.StepLines()
+
+    @rank.harmless
+    def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        if trainer.is_global_zero and self._lines.is_due(trainer.global_step, total := _total(trainer)):
+            self._lines.print(trainer.global_step, total, _loss(trainer, model, outputs), model)
+
+    @rank.harmless
+    def on_validation_end(self, trainer: Any, model: Any) -> None:
+        metrics = trainer.callback_metrics  # on every rank, as it may have to be reduced
+        if trainer.is_global_zero and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            named = ((_VALIDATION.fullmatch(name), value) for name, value in metrics.items())
+            values = {f"val_{match[1]}": float(value) for match, value in named if match and math.isfinite(value)}
+            if values:
+                self._lines.print(trainer.global_step, _total(trainer), values, model)
+
+    @rank.harmless
+    def on_train_end(self, trainer: Any, model: Any) -> None:
+        if trainer.is_global_zero:
+            self._lines.finish(trainer.global_step, _total(trainer), model)
+
+    def on_exception(self, trainer: Any, model: Any, exception: Any) -> None:
+        if type(exception).__name__ == "SIGTERMException":
+            exception.code = 128 + signal.SIGTERM  # it would exit 0, like a run that has finished
+
+
+@rank.harmless
+def _prepare(trainer: Any, callback: type) -> None:
+    if not any(isinstance(known, _Steps) for known in trainer.callbacks):
+        trainer.callbacks.insert(0, callback())
+    started, expected = os.environ.get("WORLD_SIZE"), trainer.num_nodes * trainer.num_devices
+    if started and "LOCAL_RANK" in os.environ and int(started) != expected:
+        rank.say(
+            f"warning: the run has a world size of {started}, but the Trainer's num_nodes x devices is {expected}. "
+            'Make them agree, or set launcher = "per-node" to have Lightning start the ranks.'
+        )
+
+
+def attach(module: Any) -> None:
+    package = module.__name__.rsplit(".", 2)[0]
+    # ddp_spawn pickles the callbacks, so the class needs a name in this module.
+    name = "Steps" if package == "lightning.pytorch" else "StandaloneSteps"
+    bases = (_Steps, import_module(f"{package}.callbacks").Callback)
+    callback = globals()[name] = type(name, bases, {"__module__": __name__})
+    original_fit, original_save = module.Trainer.fit, module.Trainer.save_checkpoint
+    position = list(inspect.signature(original_fit).parameters).index("ckpt_path")
+
+    @functools.wraps(original_fit)
+    def fit(*args: Any, **kwargs: Any) -> Any:
+        if not any(getattr(known, "_early_exit", False) for known in args[0].callbacks):  # else it is the Tuner's trial
+            _prepare(args[0], callback)
+            if (checkpoint := rank.checkpoint_to_give()) and len(args) > position:
+                args = (*args[:position], checkpoint, *args[position + 1 :])
+            elif checkpoint:
+                kwargs["ckpt_path"] = checkpoint
+        return original_fit(*args, **kwargs)
+
+    @functools.wraps(original_save)
+    def save_checkpoint(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original_save(self, filepath, *args, **kwargs)
+        if self.is_global_zero and not os.path.basename(str(filepath)).startswith("."):  # the Tuner's are hidden
+            rank.note_saved(str(filepath))
+        return result
+
+    module.Trainer.fit, module.Trainer.save_checkpoint = fit, save_checkpoint
+    rank.greet()

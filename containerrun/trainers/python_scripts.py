@@ -1,0 +1,67 @@
+"""What a Python script's text and arguments say of how it trains. The script is parsed, never run."""
+
+import ast
+import re
+import shlex
+import warnings
+
+from containerrun.trainers.base import Command
+
+_LOOPS = (ast.For, ast.While, ast.ListComp)
+
+
+def all_words(words: list[str]) -> list[str]:
+    """With those of any shell text among them."""
+    try:
+        return [part for word in words for part in (shlex.split(word, True) if " --" in word else [word])]
+    except ValueError:
+        return words
+
+
+def words_of(command: Command) -> list[str]:
+    return all_words([*command.shell.split(), *command.words])
+
+
+def option(words: list[str], name: str) -> str | None:
+    """The last value of `--NAME VALUE`, `--NAME=VALUE` or Hydra's `NAME=VALUE`. `name` is a regular expression."""
+    value = None
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        key, equals, rest = word.partition("=")
+        if (equals or key.startswith("--")) and re.fullmatch(name, key.lstrip("-+").replace("-", "_")):
+            value = rest.strip("'\"") if equals else following
+    return value
+
+
+def written_folder(source: str, before: str) -> str:
+    """A plain path that follows this regular expression in the script; empty if there is none."""
+    match = re.search(rf"""\b(?:{before})\s*["']([\w./-]+)["']\s*[,)]""", source)
+    return match[1] if match else ""
+
+
+def folder_option(argv: list[str], name: str) -> str | None:
+    """None too for one that a shell or Hydra has yet to fill in."""
+    folder = option(all_words(argv), name)
+    return folder if folder and not re.search(r"\$(?!\{run_dir\})", folder) else None
+
+
+def imports(source: str, packages: str) -> bool:
+    return bool(re.search(rf"^[ \t]*(?:from|import) +(?:{packages})\b", source, re.MULTILINE))
+
+
+def trains_repeatedly(source: str, method: str) -> bool:
+    """Whether a trainer's method may be called more than once, so that a checkpoint could be of any of the calls."""
+
+    def most(node: ast.AST) -> int:
+        if isinstance(node, ast.If):  # only one branch runs
+            return max(sum(map(most, branch)) for branch in (node.body, node.orelse))
+        is_call = isinstance(node, ast.Call) and re.fullmatch(
+            rf"(?is).*trainer\w*(\(.*\))?\.{method}", ast.unparse(node.func)
+        )
+        return bool(is_call) + sum(map(most, ast.iter_child_nodes(node))) * (2 if isinstance(node, _LOOPS) else 1)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the script's own, such as for a bad escape
+            return most(ast.parse(source)) > 1
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # it may be for a later Python
+        return len(re.findall(rf"(?i)trainer\w*\.{method}\(", source)) > 1
