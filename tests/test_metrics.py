@@ -146,3 +146,14 @@ def test_without_the_extra(project, module):
     assert f"report needs {module}" in said
     assert f"pip install -e '{CHECKOUT}[report]'" in said
     project.ok("metrics", "--help", env=env)
+
+
+def test_named_metrics(project, report):
+    shell = "echo 'step 1 loss 3 lr 0.5 acc 0.25'; echo 'step 2 loss 2 lr 0.125'; echo 'held-out acc 0.75'"
+    project.add_run("job", shell=shell, progress_regex=r"acc (?P<accuracy_on_the_rest>\S+)")
+    project.ok("up", "job")
+    expected = {"lr": 0.125, "accuracy_on_the_rest": 0.75}
+    assert project.status()["progress"]["metrics"] == expected
+    assert project.ok("metrics", "--json").json()["stages"][0]["metrics"] == expected
+    assert "  accuracy_on_the_rest: 0.75" in project.ok("metrics").stdout
+    assert re.findall(r'aria-label="(.*?)"', report()) == ["Loss", *expected]

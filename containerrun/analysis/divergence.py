@@ -1,6 +1,7 @@
 """Whether training has diverged."""
 
 import math
+from collections import deque
 
 from containerrun.analysis.blame import subject
 from containerrun.record.history import Failure
@@ -24,7 +25,7 @@ class Divergence:
         self._first_bad: Reading | None = None
         self._certain: Reading | None = None
         self._bad_count = 0
-        self._bad_steps: set[int] = set()
+        self._bad_steps: deque[int] = deque(maxlen=2)
         self._is_validated = False
         self._norm = 0.0
         self._loss: float | None = None
@@ -72,7 +73,7 @@ class Divergence:
         if self._certain or reading.step in self._bad_steps:
             return
         if reading.step is not None:
-            self._bad_steps.add(reading.step)
+            self._bad_steps.append(reading.step)
         self._first_bad = self._first_bad or reading._replace(step=step)
         self._bad_count += 1
         if self._bad_count >= max(SEVERAL, 2 * self._refresh_steps + 1):

@@ -92,14 +92,15 @@ class Tracker:
         return grew
 
     def _read(self, rank: int, log: _Log, lines: bytes) -> None:
-        reading = None
+        reading, had_advanced = None, self.advanced
         for reading in log.parser.skim(lines):
             if rank <= self.values.get("rank", rank):
                 self._take(rank, reading)
             log.divergence.add(reading, self._step if reading.step is None else reading.step)
         if reading:
             now = time.monotonic()
-            self._longest_pause, self._read_at = max(self._longest_pause, now - self._read_at), now
+            pause = now - self._read_at if had_advanced else 0  # start-up says nothing of the steps' pace
+            self._longest_pause, self._read_at = max(self._longest_pause, pause), now
         if self._unread_figures < _FIGURES_OF_TRAINING:
             self._unread_figures += sum(bool(_FIGURE.search(line)) for line in lines[-4096:].splitlines())
 
@@ -164,7 +165,8 @@ class Tracker:
         now = time.monotonic()
         warnings = self._blindness_warning() if now - self._started_at > _PATIENCE_SECONDS else []
         pause = self._grew_at - self._read_at
-        if self.advanced and not self._told_of_standstill and pause > max(_PATIENCE_SECONDS, 10 * self._longest_pause):
+        limit = max(self._settings.stall_timeout or _PATIENCE_SECONDS, 10 * self._longest_pause)
+        if self.advanced and not self._told_of_standstill and pause > limit:
             self._told_of_standstill = True
             warnings.append(
                 f"{self._subject} still prints, but has shown no step for {duration(pause)}. stall_timeout counts any "
@@ -175,7 +177,7 @@ class Tracker:
     def closing_warnings(self) -> list[str]:
         """What the user should be told once the stage's ranks have all exited 0."""
         warnings, step, total = self._blindness_warning(), self.log_step, self.values.get("total")
-        has_trained = self.values.keys() & {"loss", "val_loss"}
+        has_trained = self.values.keys() & {"loss", "val_loss"} and not self._settings.background
         # A script that prints every so many steps may take that many more, and may count from 0.
         if has_trained and step is not None and total and step + self._stride + 1 < 0.9 * total:
             warnings.append(

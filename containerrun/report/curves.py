@@ -1,6 +1,7 @@
 """Each stage's loss and throughput, from the whole of the log that gives its progress."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,13 +30,13 @@ class Losses:
     last: Loss | None = None
     lowest: Loss | None = None
 
-    def add(self, step: int, value: float) -> None:
+    def add(self, step: int, value: float, *, draws: bool) -> None:
         self.last = Loss(step, value)
         if math.isfinite(value):
-            self.series.add(step, value)
-            self.first = self.first or self.last
+            if draws:
+                self.series.add(step, value)
             if not self.lowest or value < self.lowest.value:
-                self.lowest = self.last
+                self.first, self.lowest = self.first or self.last, self.last
 
 
 @dataclass
@@ -43,10 +44,12 @@ class Stretch:
     """A stage's progress in one attempt."""
 
     attempt: int
+    draws: bool
+    """Whether the series are kept, which only charts need."""
     train: Losses = field(default_factory=Losses)
     val: Losses = field(default_factory=Losses)
     rate: Series = field(default_factory=Series)
-    metrics: dict[str, Series] = field(default_factory=dict)
+    metrics: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
     last_metrics: dict[str, float] = field(default_factory=dict)
     rate_count: int = 0
     token_seconds: float = 0
@@ -58,22 +61,22 @@ class Stretch:
     has_ended: bool = True
 
     def record(self, step: int, reading: Reading) -> None:
-        if reading.loss is not None:
-            self.train.add(step, reading.loss)
+        _, _, loss, val_loss, rate, metrics = reading
+        if loss is not None:
+            self.train.add(step, loss, draws=self.draws)
         # A bar shows the latest validation loss again at every step.
-        is_repeat = reading.loss is not None and self.val.last and self.val.last.value == reading.val_loss
-        if reading.val_loss is not None and not is_repeat:
-            self.val.add(step, reading.val_loss)
-        if rate := reading.tokens_per_second:  # llm.c's first line says 0
-            self.rate.add(step, rate)
+        if val_loss is not None and not (loss is not None and self.val.last and self.val.last.value == val_loss):
+            self.val.add(step, val_loss, draws=self.draws)
+        if rate:  # llm.c's first line says 0
             self.rate_count, self.token_seconds = self.rate_count + 1, self.token_seconds + 1 / rate
-        for name, value in reading.metrics.items() if reading.metrics else ():
-            if name not in self.metrics:
-                if len(self.metrics) == MOST_METRICS:
-                    continue
-                self.metrics[name] = Series()
-            self.metrics[name].add(step, value)
-            self.last_metrics[name] = value
+            if self.draws:
+                self.rate.add(step, rate)
+        if metrics:
+            self.last_metrics.update(metrics)
+            while len(self.last_metrics) > MOST_METRICS:
+                self.last_metrics.popitem()
+            for name in metrics.keys() & self.last_metrics.keys() if self.draws else ():
+                self.metrics[name].add(step, metrics[name])
         self.divergence.add(reading, step)
 
 
@@ -82,6 +85,8 @@ class Curves:
     stage: str
     stretches: list[Stretch]
     checkpoint_steps: list[int]
+    diverged_rank: Stretch | None
+    """The last attempt of the rank that diverged, if it is not the one that gives the progress."""
 
     def losses(self, kind: str) -> Losses:
         """`train` or `val`, over all attempts, without the series."""
@@ -99,7 +104,8 @@ class Curves:
 
     @property
     def diverged_at(self) -> int | None:
-        verdicts = (stretch.divergence.verdict(ended=stretch.has_ended) for stretch in self.stretches)
+        stretches = filter(None, [*self.stretches, self.diverged_rank])
+        verdicts = (stretch.divergence.verdict(ended=stretch.has_ended) for stretch in stretches)
         return next((reading.step for reading in verdicts if reading), None)
 
     @property
@@ -115,15 +121,15 @@ def _readings(parser: ProgressParser, log: Path, start: int, end: int, final: bo
         yield from parser.read_all(progress_lines(follower, data, final=final))
 
 
-def _read_stretch(attempt: int, readings: Iterator[Reading]) -> Stretch:
+def _read_stretch(attempt: int, readings: Iterator[Reading], *, draws: bool) -> Stretch:
     """Steps that start again within an attempt, as a bar for each epoch does, are counted on."""
-    stretch, printed, before = Stretch(attempt), None, 0
+    stretch, printed, before = Stretch(attempt, draws), None, 0
     held: list[Reading] = []
     for reading in readings:
         has_loss = stretch.train.last is not None
-        if has_loss and reading.is_aside(stretch.total):
+        if reading.loss is None and has_loss and reading.is_aside(stretch.total):
             continue
-        if reading.step is not None and reading.is_training:
+        if reading.step is not None and (reading.loss is not None or reading.is_training):
             if printed is not None and reading.step < printed and has_loss:
                 before += printed
             printed = reading.step
@@ -150,7 +156,7 @@ def _read_stretch(attempt: int, readings: Iterator[Reading]) -> Stretch:
     return stretch
 
 
-def _stage_curves(status: Status, stage: str) -> Curves:
+def _stage_curves(status: Status, stage: str, *, draws: bool) -> Curves:
     run, history = status.run, status.history
     attempt, starts, lead = 0, [], None
     for event in history.events:
@@ -167,18 +173,30 @@ def _stage_curves(status: Status, stage: str) -> Curves:
     offsets = [at.get(str(lead), 0) for _, at in starts]
     size, growing = size_of(log), status.is_live and stage in history.active
     stretches = [
-        _read_stretch(attempt, _readings(parser.fresh(), log, start, end, final=not growing or end < size))
+        _read_stretch(attempt, _readings(parser.fresh(), log, start, end, final=not growing or end < size), draws=draws)
         for (attempt, _), start, end in zip(starts, offsets, [*offsets[1:], size], strict=True)
     ]
     stretches[-1].has_ended = not growing
     saved = {event["step"] for event in history.of_kind("checkpoint") if event["stage"] == stage} - {None}
     read = [
-        stretch for stretch in stretches if stretch.train.last or stretch.val.last or stretch.rate or stretch.metrics
+        stretch
+        for stretch in stretches
+        if stretch.train.last or stretch.val.last or stretch.rate_count or stretch.last_metrics
     ]
-    return Curves(stage, read, sorted(saved))
+    failure, elsewhere = status.failure, None
+    if (
+        failure
+        and (failure.kind, failure.stage) == ("nan", stage)
+        and failure.rank is not None
+        and failure.rank != lead
+    ):
+        log = run.rank_log(stage, failure.rank)
+        readings = _readings(parser.fresh(), log, starts[-1][1].get(str(failure.rank), 0), size_of(log), final=True)
+        elsewhere = _read_stretch(attempt, readings, draws=False)
+    return Curves(stage, read, sorted(saved), elsewhere)
 
 
-def read_curves(status: Status) -> list[Curves]:
+def read_curves(status: Status, *, draws: bool) -> list[Curves]:
     """In the stages' order. Stages that printed no loss or metric are left out."""
     started = [stage.name for stage in status.run.plan.stages if stage.name in status.history.stages]
-    return [curves for stage in started if (curves := _stage_curves(status, stage)).stretches]
+    return [curves for stage in started if (curves := _stage_curves(status, stage, draws=draws)).stretches]

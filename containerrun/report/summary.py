@@ -22,9 +22,9 @@ class Summary:
     usage: Usage
 
     @classmethod
-    def of(cls, status: Status) -> "Summary":
+    def of(cls, status: Status, *, draws: bool = False) -> "Summary":
         attempts = read_attempts(status)
-        return cls(status, attempts, read_curves(status), read_usage(status, attempts))
+        return cls(status, attempts, read_curves(status, draws=draws), read_usage(status, attempts))
 
     def as_json(self) -> dict[str, Any]:
         status, cards = self.status.as_json(), self.usage.cards

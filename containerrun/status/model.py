@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from containerrun import errors
-from containerrun.analysis.blame import relevant_lines
-from containerrun.analysis.progress import Snapshot, current_progress, stage_offsets
+from containerrun.analysis.error_lines import relevant_lines
+from containerrun.analysis.progress import Snapshot, current_progress, parser_for, stage_offsets
 from containerrun.record import events
 from containerrun.record.history import Failure, History, Outcome
 from containerrun.record.layout import BUILD, RunDir
@@ -80,7 +80,9 @@ class Status:
         stage, log = failure.stage or BUILD, self.run.path / failure.log
         offsets = stage_offsets(self.history, stage) if stage in self.history.stages else {}
         start = next((offset for rank, offset in offsets.items() if self.run.rank_log(stage, rank) == log), 0)
-        return relevant_lines(log, start, 20 if stage == BUILD else 10)
+        if stage == BUILD:
+            return relevant_lines(log, start, 20)
+        return relevant_lines(log, start, 10, parser_for(self.run, stage))
 
     @cached_property
     def progress(self) -> Snapshot | None:

@@ -50,6 +50,8 @@ class Layout(NamedTuple):
     rate: slice | None = None
     metrics: tuple[tuple[str, slice], ...] = ()
     is_bar: bool = False
+    is_plain: bool = False
+    """Whether `int` and `float` can take the numbers as they stand, which is much quicker."""
 
 
 class _Field(NamedTuple):
@@ -151,10 +153,7 @@ def _layout(step: slice | None, total: slice | None, named: dict[str, _Field]) -
     return Layout(step, total, loss, val_loss, rate, tuple(places.items()))
 
 
-@lru_cache(maxsize=2048)
-def layout_of(zeroed: bytes) -> Layout | None:
-    """`zeroed` is a line in lower case with 0 for each digit. A log has few such shapes, so each is judged once."""
-    shape = zeroed.decode()
+def _judge(shape: str) -> Layout | None:
     fields, bar = _fields(shape), _BAR.search(shape)
     named: dict[str, _Field] = {}
     for field in fields:
@@ -181,3 +180,14 @@ def layout_of(zeroed: bytes) -> Layout | None:
     if "'eval_loss'" in shape and "val_loss" in named and not named["val_loss"].is_finite:
         return None  # Hugging Face's is NaN for a batch without labels, which is no harm
     return _layout(step, total, named)
+
+
+@lru_cache(maxsize=2048)
+def layout_of(zeroed: bytes) -> Layout | None:
+    """`zeroed` is a line in lower case with 0 for each digit. A log has few such shapes, so each is judged once."""
+    shape = zeroed.decode()
+    if not (layout := _judge(shape)):
+        return None
+    counts = [shape[place] for place in (layout.step, layout.total, layout.rate) if place]
+    is_plain = "0,0" not in shape and all(count.isdigit() and len(count) < 18 for count in counts)
+    return layout._replace(is_plain=is_plain)

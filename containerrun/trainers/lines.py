@@ -3,7 +3,7 @@
 import math
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -60,6 +60,11 @@ def _whole(text: str | None) -> int | None:
     return int(number) if number is not None and 0 <= number < 1e18 else None
 
 
+_Converters = tuple[Callable[[str], int | None], Callable[[str], float]]
+_PLAIN: _Converters = int, float
+_WITH_COMMAS: _Converters = _whole, lambda text: float(text.replace(",", ""))
+
+
 def _own_reading(match: re.Match[str]) -> Reading:
     groups, line = match.groupdict(), match.string
     rate = _RATE.search(line, max(0, at - 24)) if (at := line.find("tok/s")) >= 0 else None
@@ -98,17 +103,18 @@ class LineReader:
     def read(self, line: str) -> Reading | None:
         if not (layout := layout_of(line[:_MOST_CHARACTERS].encode().translate(_ZEROED))):
             return None
-        step, total, loss, val_loss, rate, metrics, is_bar = layout
-        count = step and _whole(line[step])
+        step, total, loss, val_loss, rate, places, is_bar, is_plain = layout
+        whole, number = _PLAIN if is_plain else _WITH_COMMAS
+        count = step and whole(line[step])
         if is_bar and not count:  # before the first step a loss is only a placeholder
-            return Reading(count, _whole(line[total])) if total else None
+            return Reading(count, whole(line[total])) if total else None
         return Reading(
             count,
-            total and _whole(line[total]),
-            loss and float(line[loss].replace(",", "")),
-            val_loss and float(line[val_loss].replace(",", "")),
-            rate and _whole(line[rate]),
-            {name: float(line[place].replace(",", "")) for name, place in metrics} or None,
+            total and whole(line[total]),
+            loss and number(line[loss]),
+            val_loss and number(line[val_loss]),
+            rate and whole(line[rate]),
+            {name: number(line[place]) for name, place in places} if places else None,
         )
 
 
@@ -153,7 +159,9 @@ class ProgressParser:
         if not (own or has_samples or may_match(text)):
             return []
         text = _STYLE.sub("", text) if "\x1b" in text else text
-        lines = [line[: limits.LOG_LINE_BYTES] for line in text.replace("\r", "\n").split("\n") if line]
+        lines = list(filter(None, text.replace("\r", "\n").split("\n")))
+        if max(map(len, lines), default=0) > limits.LOG_LINE_BYTES:
+            lines = [line[: limits.LOG_LINE_BYTES] for line in lines]
         wanted = (lambda line: own.search(line) or may_match(line)) if own else may_match
         return list(filter(wanted, self._without_samples(lines) if has_samples else lines))
 

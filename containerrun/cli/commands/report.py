@@ -53,7 +53,7 @@ def command(runs: tuple[str, ...], output: str | None) -> None:
     observer = Observer()
     chosen = {os.path.realpath(run.path): run for run in (select_run(name, observer) for name in runs or [None])}
     path = os.path.abspath(os.path.expanduser(output)) if output else next(iter(chosen.values())).path / "report.html"
-    page = render([Summary.of(observer.status(run)) for run in chosen.values()])
+    page = render([Summary.of(observer.status(run), draws=True) for run in chosen.values()])
     try:
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)
