@@ -133,13 +133,12 @@ def test_the_demo_ends_with_the_same_weights_however_it_is_interrupted(project):
     project.ok("up", "demo:killed", "--resume")
     assert starts(project, folder("killed")) == ["", f"model_{(step - 1) // 10 * 10:08}.bin"]
 
-    # Checkpoint 40 is incomplete, and 30 does not load.
+    # Checkpoint 40 is incomplete, and 30 is cut short.
     up("damaged", FAULT="0:45:segv", FAULT_ONCE="crashed").expect(1)
     (folder("damaged") / "state_00000040_00001.bin").unlink()
     os.truncate(folder("damaged") / "model_00000030.bin", 2000)
-    project.run("up", "demo:damaged", "--resume").expect(1)
     project.ok("up", "demo:damaged", "--resume")
-    assert starts(project, folder("damaged")) == ["", "model_00000030.bin", "model_00000020.bin"]
+    assert starts(project, folder("damaged")) == ["", "model_00000020.bin"]
 
     up("forked", "--from-checkpoint", folder("alone") / "model_00000050.bin").expect(0)
     assert "resuming from step 50" in project.log(run_dir=folder("forked"))

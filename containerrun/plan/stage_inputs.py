@@ -30,6 +30,9 @@ class StageInputs:
         self.gpus_per_node = gpus if isinstance(gpus, int) else len(gpus)
         # An earlier stage may make what a later one reads.
         self.files_are_ready = stage == plan.stages[0]
+        self.folders_are_ready = self.files_are_ready and not (plan.config.hosts or stage.prelude.strip())
+        self.image = stage.image if stage.runtime != "host" else ""
+        self.master_addr, self.skip_checks = plan.config.master_addr, stage.skip_checks
         self.build_words: list[str] | None = None
         if build := plan.config.build:
             scope = binding.scope()
@@ -39,7 +42,7 @@ class StageInputs:
             )
 
     def refuse(self, check: str, message: str) -> None:
-        if check not in self._binding.stage.skip_checks:
+        if check not in self.skip_checks:
             self.findings.add(f'{message} To let this through: skip_checks = ["{check}"]')
 
     def host_path(self, path: str, what: str, may_be_in_image: bool = False) -> str | None:

@@ -83,6 +83,12 @@ class Inputs(Protocol):
     gpus_per_node: int
     build_words: list[str] | None
     files_are_ready: bool
+    folders_are_ready: bool
+    """Whether what this machine lacks now is also missing when the ranks start: no prelude, and no other hosts."""
+    image: str
+    master_addr: str
+    """The key, which is resolved to an address if the trainer needs one."""
+    skip_checks: list[str]
 
     def refuse(self, check: str, message: str) -> None:
         """Refuse the run, unless `skip_checks` names the check. Only for what is sure to fail or be misread."""

@@ -4,169 +4,160 @@ import os
 import re
 
 from containerrun.config.placeholders import Late
-from containerrun.launchers.llmc import flag_words, flags_of
-from containerrun.text import counted, some
+from containerrun.launchers.llmc import flag_words, unpaired
+from containerrun.text import counted
+from containerrun.trainers import llmc_file_checks
 from containerrun.trainers.base import Inputs
-from containerrun.trainers.token_files import GPT2, HEADER_BYTES, MODEL_MAGIC, Shard, first_three
+from containerrun.trainers.llmc_flags import Flags, is_shell
 
-_INTEGERS = ("-b", "-t", "-d", "-x", "-v", "-m", "-s", "-n", "-nk", "-nm", "-u", "-y", "-g", "-pn", "-pr", "-pg")
-_DEFAULTS = {"-b": 4, "-t": 1024, "-d": -1, "-x": -1, "-v": 20, "-u": 0, "-n": 0}
-_MODEL_VERSIONS = {3: "FP32", 5: "BF16"}
-_LARGEST_SHARD = 2**31 - 1
+NAMES = (
+    *("flags", "values", "ranks", "batch", "sequence", "steps", "paths"),
+    *("model", "precision", "shards", "vocabulary", "sampling", "unequal-shards", "resume"),
+)
+# Each with its least value.
+_INTEGERS = dict.fromkeys(("-v", "-s", "-n", "-nk", "-nm", "-u", "-y", "-g", "-pr"), 0)
+_INTEGERS |= dict.fromkeys(("-b", "-t", "-pn", "-pg"), 1) | dict.fromkeys(("-d", "-x", "-m"), -1)
+_INTEGERS |= dict.fromkeys(("-a", "-f", "-w", "-z", "-r", "-h", "-ge", "-lg"), -(2**31))
+_REALS = ("-l", "-q", "-c", "-sl", "-sg")
+_TEXTS = ("-i", "-j", "-e", "-o", "-k", "-pi", "-pf", "-ps")
+_KNOWN = {*_INTEGERS, *_REALS, *_TEXTS}
+_MEANT = {"-pm": "-pi", "-pp": "-pf", "-lr": "-l", "-wd": "-c"}
+_SCHEDULES = ("cosine", "linear", "constant", "wsd")
 
 
 def check(argv: list[str], inputs: Inputs) -> None:
-    words = flag_words(argv)
-    for flag, value in zip(words[::2], [*words[1::2], None], strict=False):
-        if not re.fullmatch(r"-[a-z]{1,2}", flag) or value is None or re.fullmatch(r"-[a-z]{1,2}", value):
-            inputs.findings.add(f"command: llm.c takes only `-x VALUE` pairs, and {flag!r} does not start one.")
-            return
-    flags = flags_of(argv)
-    numbers = _integers(flags, inputs)
-    _check_ranks(flags, numbers, inputs)
-    _check_paths(flags, numbers, inputs)
-    _check_model(flags, numbers, inputs)
-    if numbers.get("-v") == 0:
-        inputs.findings.add("command: -v 0 makes llm.c divide by zero. Give at least 1, as in ${max(1, ...)}.")
-    micro_batch = 0
-    if {"-b", "-t", "-pn"} <= numbers.keys():
-        micro_batch = numbers["-b"] * numbers["-t"] * numbers["-pn"]
-        if numbers.get("-d", -1) != -1 and (numbers["-d"] < micro_batch or numbers["-d"] % micro_batch):
-            below = max(1, numbers["-d"] // micro_batch) * micro_batch
-            inputs.findings.add(
-                f"command: -d {numbers['-d']} is not a multiple of -b {numbers['-b']} x -t {numbers['-t']} x "
-                f"{counted(numbers['-pn'], 'rank')} = {micro_batch}. "
-                f"Set total_batch_size to {below} or {below + micro_batch}, or change -b."
-            )
-    train = _checked_shards(flags, "-i", micro_batch, inputs)
-    _checked_shards(flags, "-j", micro_batch, inputs)
-    _check_steps(numbers, train, micro_batch, inputs)
+    if is_shell(argv):
+        return
+    flags, words = Flags(argv), flag_words(argv)
+    if (stray := unpaired(words)) is not None:
+        if flags.are_all_seen or "-pr" in words:
+            inputs.refuse("flags", f"command: llm.c takes only `-x VALUE` pairs, and {stray!r} does not start one.")
+        return
+    if "-bs" in words[::2]:
+        inputs.findings.warn("command: llm.c has no -bs, and reads it as -b. Write -b.")
+    _check_names(flags, inputs)
+    _check_values(flags, inputs)
+    _check_ranks(argv, flags, inputs)
+    _check_batch(flags, inputs)
+    _check_paths(flags, inputs)
+    _check_build(inputs)
+    _check_steps(flags, llmc_file_checks.check(flags, inputs), inputs)
 
 
-def _integers(flags: dict[str, str], inputs: Inputs) -> dict[str, int]:
-    """The integer flags whose values are known and sound."""
-    numbers = {flag: value for flag, value in _DEFAULTS.items() if flag not in flags}
-    for flag in _INTEGERS:
-        if flag not in flags or isinstance(value := flags[flag], Late):
-            continue
-        least = 1 if flag in ("-b", "-t", "-pn", "-pg") else -1 if flag in ("-d", "-x", "-m") else 0
-        if not re.fullmatch(r"-?\d{1,18}", value):
-            misread = re.match(r"-?\d*", value)
-            read = misread[0] if misread and misread[0].strip("-") else "0"
-            inputs.findings.add(f"command: llm.c would read {flag} {value!r} as {read}. Write a plain whole number.")
-        elif not least <= int(value) < 2**31:
-            inputs.findings.add(f"command: {flag} {value} is out of range. Give {least} to {2**31 - 1}.")
+def _check_names(flags: Flags, inputs: Inputs) -> None:
+    for flag in (flag for flag in flags.given if flag not in _KNOWN):
+        fix = f"You may mean {_MEANT[flag]}." if flag in _MEANT else "Remove it."
+        if flag in ("-pm", "-pp"):
+            what = f"{flag} is in llm.c's usage text, but the flag is {_MEANT[flag]}. Remove it."
+        elif flag[:2] in _KNOWN and flag[1] not in "nls":
+            what = f"llm.c reads only the first letter of {flag}, and so takes it for {flag[:2]}. {fix}"
         else:
-            numbers[flag] = int(value)
-    return numbers
+            what = f"llm.c has no flag {flag}, and exits on it. {fix}"
+        inputs.refuse("flags", f"command: {what}")
 
 
-def _check_ranks(flags: dict[str, str], numbers: dict[str, int], inputs: Inputs) -> None:
-    if 0 < inputs.gpus_per_node < numbers.get("-pg", 0):
-        inputs.findings.add(
-            f"ranks_per_node: {numbers['-pg']} ranks on {counted(inputs.gpus_per_node, 'GPU')}, but llm.c needs a GPU "
-            "for each rank. Lower ranks_per_node, or add to gpus."
-        )
-    if flags["-pi"] not in ("fs", "tcp"):
-        inputs.findings.add(f"command: -pi {flags['-pi']} cannot work without mpirun. Remove it, and we add -pi fs.")
-    for wrong, right in (("-pm", "-pi"), ("-pp", "-pf")):
-        if wrong in flags:
-            inputs.findings.add(f"command: {wrong} is in llm.c's usage text, but the flag is {right}. Remove it.")
-
-
-def _check_paths(flags: dict[str, str], numbers: dict[str, int], inputs: Inputs) -> None:
-    for flag, most in (("-pf", 255), ("-o", 399)):
-        if (length := inputs.length_when_filled(flags.get(flag, ""))) > most:
-            inputs.findings.add(
-                f"run_root: the path for {flag} would be {length} bytes long, and llm.c takes at most {most}. "
-                "Choose a shorter one."
+def _check_values(flags: Flags, inputs: Inputs) -> None:
+    known = {flag: value for flag, value in flags.given.items() if not isinstance(value, Late)}
+    for flag, value in known.items():
+        if flag in _INTEGERS and (number := flags.number(flag)) is None:
+            read = found[0] if (found := re.match(r"-?\d+", value)) else "0"
+            inputs.refuse(
+                "values", f"command: llm.c would read {flag} {value!r} as {read}. Write a plain whole number."
             )
-    if flags.get("-pf") and not isinstance(flags["-pf"], Late):
+        elif flag in _INTEGERS and number is not None and not _INTEGERS[flag] <= number < 2**31:
+            inputs.refuse("values", f"command: {flag} {value} is out of range. Give {_INTEGERS[flag]} to {2**31 - 1}.")
+        elif flag in _REALS:
+            found = re.match(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf)", value, re.IGNORECASE)
+            if not found or value not in (found[0], found[0] + "f"):
+                read = found[0] if found else "0"
+                inputs.refuse("values", f"command: llm.c would read {flag} {value!r} as {read}. Write a plain number.")
+    if known.get("-k", "cosine") not in _SCHEDULES:
+        inputs.refuse("values", f"command: llm.c has no schedule -k {known['-k']!r}. Give {' or '.join(_SCHEDULES)}.")
+    if flags.number("-v") == 0:
+        inputs.refuse("values", "command: -v 0 makes llm.c divide by zero. Give at least 1, as in ${max(1, ...)}.")
+    if flags.number("-m") == 0:
+        inputs.findings.warn("command: with -m 0 llm.c prints a NaN validation loss, which is ignored. -m -1 is all.")
+
+
+def _check_ranks(argv: list[str], flags: Flags, inputs: Inputs) -> None:
+    if 0 < inputs.gpus_per_node < (ranks := flags.number("-pg") or 0) and ranks <= (flags.number("-pn") or 0):
+        inputs.refuse(
+            "ranks",
+            f"ranks_per_node: {ranks} ranks on {counted(inputs.gpus_per_node, 'GPU')}, but llm.c needs a GPU "
+            "for each rank. Lower ranks_per_node, or add to gpus.",
+        )
+    method = flags.given.get("-pi", "fs")
+    has_mpi = any(os.path.basename(word) in ("mpirun", "mpiexec", "srun") for word in argv)
+    if method not in ("fs", "tcp") and not isinstance(method, Late) and not (method == "mpi" and has_mpi):
+        inputs.refuse("ranks", f"command: -pi {method} cannot work without mpirun. Remove it, and we add -pi fs.")
+    address = flags.given.get("-ps", "")
+    is_ours = isinstance(address, Late) or address == inputs.master_addr
+    if method == "tcp" and not (is_ours or re.fullmatch(r"\d{1,3}(\.\d{1,3}){3}", address)):
+        inputs.refuse("ranks", f"command: -ps {address!r} is no IPv4 address. Remove it, and set master_addr.")
+
+
+def _check_batch(flags: Flags, inputs: Inputs) -> None:
+    micro_batch, total, length = flags.micro_batch(), flags.number("-d"), flags.number("-t")
+    if micro_batch and total not in (None, -1) and (flags.batch() < micro_batch or flags.batch() % micro_batch):
+        below = max(1, flags.batch() // micro_batch) * micro_batch
+        inputs.refuse(
+            "batch",
+            f"command: -d {total} is not a multiple of -b {flags.number('-b')} x -t {length} x "
+            f"{counted(flags.number('-pn') or 1, 'rank')} = {micro_batch}. "
+            f"Set total_batch_size to {below} or {below + micro_batch}, or change -b.",
+        )
+    if length and length % 4:
+        message = f"command: -t {length} is not a multiple of 4, which llm.c's own attention needs. Round it."
+        if "USE_CUDNN=1" in (inputs.build_words or ()):
+            inputs.findings.warn(message)
+        else:
+            inputs.refuse("sequence", message)
+
+
+def _check_paths(flags: Flags, inputs: Inputs) -> None:
+    given = flags.given
+    for flag, most in (("-pf", 255), ("-o", 399)):
+        if (length := inputs.length_when_filled(given.get(flag, ""))) > most:
+            inputs.refuse(
+                "paths",
+                f"run_root: the path for {flag} would be {length} bytes long, and llm.c takes at most {most}. "
+                "Choose a shorter one.",
+            )
+    if given.get("-pf") and not isinstance(given["-pf"], Late):
         inputs.findings.warn("command: ranks may read a stale NCCL id from your own -pf. Remove it to get a fresh one.")
-    if "-o" in flags and not isinstance(flags["-o"], Late):
-        inputs.host_path(flags["-o"], "command: -o")
-    if "-o" not in flags and numbers.get("-n"):
+    if isinstance(out := given.get("-o"), Late):
+        lacks_parent = bool(re.fullmatch(r"\$\{run_dir\}/[^/$]+/[^/].*", out))
+    else:
+        path = out and inputs.host_path(out, "command: -o")
+        lacks_parent = bool(path and not os.path.isdir(os.path.dirname(path)))
+    if lacks_parent and inputs.folders_are_ready:
+        inputs.refuse("paths", f"command: llm.c makes only the last folder of -o {out}. Use -o ${{run_dir}}.")
+    if out is None and flags.number("-n"):
         inputs.findings.warn("command: without -o, llm.c writes no checkpoints. Add -o ${run_dir}.")
-    if flags.get("-h") == "1":
+    if given.get("-h") == "1":
         path = inputs.host_path("dev/data/hellaswag/hellaswag_val.bin", "command: -h")
         if path and not os.path.exists(path):
             inputs.findings.warn(f"command: -h 1, but {path} is missing, so llm.c will skip HellaSwag.")
 
 
-def _check_model(flags: dict[str, str], numbers: dict[str, int], inputs: Inputs) -> None:
-    model = flags.get("-e")
-    if model is None or isinstance(model, Late) or not inputs.files_are_ready:
-        return
-    if not model.endswith(".bin"):
-        if not re.fullmatch(r"(gpt2:)?d\d+|gpt3:c\d+", model):
-            inputs.findings.add(f"command: -e {model!r} is neither a .bin file nor a descriptor such as d12.")
-        elif numbers.get("-t", 0) > (longest := 2048 if model.startswith("gpt3") else 1024):
-            inputs.findings.add(
-                f"command: -t {numbers['-t']} is over {model}'s sequence length. Give at most {longest}."
-            )
-        return
-    if not (path := inputs.host_path(model, "command: -e")):
-        return
-    try:
-        with open(path, "rb") as file:
-            header = file.read(HEADER_BYTES)
-    except OSError as error:
-        inputs.findings.add(f"command: -e: cannot read the model {path}: {error.strerror}. Put it there, or change -e.")
-        return
-    magic, version, longest = first_three(header.ljust(12, b"\0"))
-    if magic != MODEL_MAGIC or version not in _MODEL_VERSIONS or len(header) < HEADER_BYTES:
-        inputs.findings.add(f"command: -e: {path} is not an llm.c GPT-2 model (bad magic or version). Export it again.")
-        return
-    if numbers.get("-t", 0) > longest:
-        inputs.findings.add(
-            f"command: -t {numbers['-t']} is over the sequence length of {path}. Give at most {longest}."
-        )
-    built, stored = _precision(inputs.build_words), _MODEL_VERSIONS[version]
-    if built and built != stored:
-        inputs.findings.add(
-            f"command: -e: {path} has precision {stored}, but the build's is {built}. "
-            f"Build with PRECISION={stored}, or use a {built} model."
-        )
+def _check_build(inputs: Inputs) -> None:
+    words = inputs.build_words or []
+    if words and re.search(r"\bnvidia/cuda:(1[3-9]|[2-9]\d)\.", inputs.image):
+        inputs.findings.warn("image: llm.c does not compile with CUDA 13 unless it is patched. Take a CUDA 12 image.")
+    is_remade = {"clean", "-B", "--always-make", "rm"} & set(words)
+    may_be_stale = "USE_CUDNN=1" in words and any("PRECISION=" in word for word in words) and not is_remade
+    if may_be_stale and os.path.exists(llmc_file_checks.in_workspace("build/cudnn_att.o", inputs)):
+        inputs.findings.warn("build: make keeps build/cudnn_att.o even if PRECISION has changed. Use make -B.")
 
 
-def _precision(build_words: list[str] | None) -> str | None:
-    """What the build's PRECISION is, where that can be told."""
-    if not build_words:
-        return None
-    if named := re.findall(r"\bPRECISION=[\"']?(FP32|FP16|BF16)\b", " ".join(build_words)):
-        return str(named[-1])
-    return "BF16" if "make" in build_words and "train_gpt2cu" in build_words else None
-
-
-def _checked_shards(flags: dict[str, str], flag: str, micro_batch: int, inputs: Inputs) -> list[Shard]:
-    if flag not in flags:
-        return []
-    what = f"command: {flag}"
-    if not isinstance(flags[flag], Late) and re.search(r"\*\*|\{.*,.*\}|^~", flags[flag]):
-        inputs.findings.add(f"{what} {flags[flag]}: llm.c's glob knows no **, {{a,b}} or ~. Use * and plain folders.")
-    shards = inputs.shards(flags[flag], what)
-    least = micro_batch + 1
-    if wrong := [f"{shard.path} ({shard.kind})" for shard in shards if shard.kind != GPT2]:
-        inputs.findings.add(f"{what}: {some(wrong)}: train_gpt2cu reads only llm.c GPT-2 shards. Tokenize them for it.")
-    if short := [f"{shard.path} ({shard.tokens:,} tokens)" for shard in shards if shard.tokens < least]:
-        inputs.findings.add(
-            f"{what}: {some(short)}: too short, as each shard needs ranks x -b x -t + 1 = {least:,} tokens. "
-            "Merge or remove it, or lower -b."
-        )
-    if large := [shard.path for shard in shards if shard.size > _LARGEST_SHARD]:
-        inputs.findings.add(f"{what}: {some(large)}: over 2 GiB, which llm.c fails on in mid-run. Split it.")
-    return shards
-
-
-def _check_steps(numbers: dict[str, int], train: list[Shard], micro_batch: int, inputs: Inputs) -> None:
-    steps = numbers.get("-x")
-    if steps == -1:
-        batch = micro_batch if numbers.get("-d") == -1 else numbers.get("-d")
-        steps = sum(shard.tokens for shard in train) // batch if train and batch else None
-    if steps == 0:
-        inputs.findings.add("command: the run has zero steps (-x). Add data, or lower total_batch_size.")
-    elif steps and numbers.get("-u", 0) > steps:
+def _check_steps(flags: Flags, train_tokens: int, inputs: Inputs) -> None:
+    steps, warm_up = flags.steps(train_tokens), flags.number("-u") or 0
+    if steps == 0 and flags.number("-x") == -1:
+        inputs.refuse("steps", "command: the run has zero steps (-x). Add data, or lower total_batch_size.")
+    elif steps == 0:
+        inputs.findings.warn("command: with -x 0 llm.c only evaluates and samples.")
+    elif steps and warm_up > steps:
         inputs.findings.warn(
-            f"command: the warm-up (-u {numbers['-u']}) is longer than the run ({counted(steps, 'step')}), "
+            f"command: the warm-up (-u {warm_up}) is longer than the run ({counted(steps, 'step')}), "
             "so the learning rate never reaches its peak."
         )

@@ -5,7 +5,9 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
+#include "loader.h"
 #include "peers.h"
 #include "util.h"
 
@@ -13,8 +15,24 @@ enum { MODEL_MAGIC = 20240326, STATE_MAGIC = 20240527, STATE_VERSION = 1 };
 #define MODEL_VERSION (strcmp(PRECISION, "FP32") == 0 ? 3 : 5)
 
 // Places in a header. Those from 250 up, which llm.c leaves at zero, are our own.
-enum { MAGIC = 0, VERSION = 1, MAX_SEQ_LEN = 2, WORLD_SIZE = 2, RANK = 3, STEP = 10 };
-enum { SHARD_COUNT = 250, BATCH_SIZE, SEQ_LEN, BODY_BYTES, BODY_CHECKSUM };
+enum { MAGIC, VERSION, MAX_SEQ_LEN, VOCAB_SIZE, LAYERS, HEADS, CHANNELS, PADDED_VOCAB_SIZE };
+enum { WORLD_SIZE = 2, RANK, MASTER_WEIGHTS, SHUFFLED, STEP = 10, SHARD_INDEX = 30, SAMPLE_INDEX = 32 };
+enum { BODY_BYTES = 253, BODY_CHECKSUM, GENERATOR_CHECKSUM };
+
+// The header describes a GPT-2 of one layer and one channel, or under ZeRO one channel a rank.
+enum { GPT2_VOCAB = 50257, GPT2_PADDED_VOCAB = 50304 };
+static int channels(const Options *o) { return o->zero_stage == 1 ? o->world_size : 1; }
+static off_t parameters(int max_seq_len, int channels) {
+    return (off_t)channels * (GPT2_PADDED_VOCAB + max_seq_len + 12 * channels + 13 + 2);
+}
+
+static off_t model_bytes(const Header header) {
+    return sizeof(Header) + parameters(header[MAX_SEQ_LEN], header[CHANNELS]) * (header[VERSION] == 3 ? 4 : 2);
+}
+
+static off_t optimizer_bytes(const State *state, const Options *o) {
+    return sizeof(Header) + parameters(state->max_seq_len, channels(o)) / channels(o) * (o->master_weights ? 12 : 8);
+}
 
 typedef struct {
     char model[512], state[512], done[512];
@@ -28,19 +46,25 @@ static Paths paths_at(int step, const Options *o) {
     return p;
 }
 
-static void save(const char *path, Header header, const void *body, size_t bytes) {
+// Leaves the file open at `end`, having filled it with zeros up to there.
+static FILE *save(const char *path, Header header, const void *body, size_t bytes, off_t end) {
     header[BODY_BYTES] = bytes;
     header[BODY_CHECKSUM] = checksum(body, bytes);
     FILE *file = open_file(path, "wb");
     write_file(file, header, sizeof(Header), path);
     write_file(file, body, bytes, path);
-    close_file(file, path);
+    fseeko(file, end - 1, SEEK_SET);
+    write_file(file, "", 1, path);
+    return file;
+}
+
+static _Noreturn void corrupt(const char *path) {
+    die("Error: '%s' is corrupt, or was not written by the demo trainer", path);
 }
 
 static void load_body(FILE *file, const Header header, void *body, size_t bytes, const char *path) {
     read_file(file, body, bytes, path);
-    if (fgetc(file) != EOF || checksum(body, bytes) != (uint32_t)header[BODY_CHECKSUM])
-        die("Error: '%s' is corrupt, or was not written by the demo trainer", path);
+    if (checksum(body, bytes) != (uint32_t)header[BODY_CHECKSUM]) corrupt(path);
 }
 
 static void load_model(State *state, const char *path, bool may_be_fresh) {
@@ -57,6 +81,8 @@ static void load_model(State *state, const char *path, bool may_be_fresh) {
     bool bare = header[BODY_BYTES] == 0 && ungetc(fgetc(file), file) == EOF;
     if (bare && may_be_fresh) model_init(&state->weights);
     else load_body(file, header, &state->weights, sizeof state->weights, path);
+    struct stat found;
+    if (!bare && (fstat(fileno(file), &found) != 0 || found.st_size < model_bytes(header))) corrupt(path);
     fclose(file);
 }
 
@@ -66,9 +92,14 @@ static void load_optimizer(State *state, const char *path, const Options *o) {
     read_file(file, header, sizeof header, path);
     assert(header[MAGIC] == STATE_MAGIC && header[VERSION] == STATE_VERSION);
     assert(header[WORLD_SIZE] == o->world_size && header[RANK] == o->rank && header[STEP] == state->step);
-    assert(header[SHARD_COUNT] == state->shard_count);
-    assert(header[BATCH_SIZE] == o->batch_size && header[SEQ_LEN] == o->seq_len);
     load_body(file, header, &state->moments, sizeof state->moments, path);
+    if (header[SHUFFLED]) {
+        fseeko(file, optimizer_bytes(state, o), SEEK_SET);
+        Loader loader = loader_at(0, state->shards, o);
+        loader_read(&loader, file, path);
+        if (checksum(&loader.generator, sizeof loader.generator) != (uint32_t)header[GENERATOR_CHECKSUM]) corrupt(path);
+        loader_free(&loader);
+    }
     fclose(file);
 }
 
@@ -120,14 +151,19 @@ void checkpoint_save(const State *state, const Options *o) {
     Paths paths = paths_at(state->step, o);
     if (o->rank == 0) {
         printf("Writing checkpoint at step %d\n", state->step);
-        Header header = {MODEL_MAGIC, MODEL_VERSION, state->max_seq_len, VOCAB};
-        save(paths.model, header, &state->weights, sizeof state->weights);
+        Header header = {MODEL_MAGIC, MODEL_VERSION, state->max_seq_len, GPT2_VOCAB, 1, 1, channels(o), GPT2_PADDED_VOCAB};
+        close_file(save(paths.model, header, &state->weights, sizeof state->weights, model_bytes(header)), paths.model);
     }
+    Loader loader = loader_at(state->step, state->shards, o);
     Header header = {
-        STATE_MAGIC, STATE_VERSION, [WORLD_SIZE] = o->world_size, [RANK] = o->rank, [STEP] = state->step,
-        [SHARD_COUNT] = state->shard_count, [BATCH_SIZE] = o->batch_size, [SEQ_LEN] = o->seq_len,
+        STATE_MAGIC, STATE_VERSION, o->world_size, o->rank, o->master_weights, o->overfit != 1, [STEP] = state->step,
+        [SHARD_INDEX] = loader.shard, [SAMPLE_INDEX] = loader.sample,
+        [GENERATOR_CHECKSUM] = checksum(&loader.generator, sizeof loader.generator),
     };
-    save(paths.state, header, &state->moments, sizeof state->moments);
+    FILE *file = save(paths.state, header, &state->moments, sizeof state->moments, optimizer_bytes(state, o));
+    if (header[SHUFFLED]) loader_write(&loader, file, paths.state);
+    close_file(file, paths.state);
+    loader_free(&loader);
     peers_barrier();  // DONE says that every rank's file is whole
     if (o->rank == 0) close_file(open_file(paths.done, "w"), paths.done);
     delete_old(state->step, o);

@@ -1,11 +1,13 @@
-// Models and checkpoints, with llm.c's file names and headers. The bodies are this model's own, always in float32.
+// Models and checkpoints, with llm.c's file names, headers and sizes. This model's own numbers, always in float32,
+// are at the start of the room that llm.c's would take.
 #pragma once
 #include "optimizer.h"
 
 typedef struct {
     Weights weights;
     Moments moments;
-    int step, max_seq_len, shard_count;
+    const Shards *shards;
+    int step, max_seq_len;
 } State;
 
 // Begins at step 0 from -e: a descriptor, a model file, or just the header of one, which means fresh weights.

@@ -54,9 +54,9 @@ static void read_flags(Options *o, int argc, char **argv) {
         {"-pf", "a folder that all ranks share, for -pi fs", .text = &o->sync_dir},
         {"-ps", "rank 0's IPv4 address, for -pi tcp", .text = &o->server_ip},
         {"-f", .help = "ignored (TF32)"},
-        {"-w", .help = "ignored (master weights)"},
+        {"-w", "1: leave room for master weights in the state files", .integer = &o->master_weights},
         {"-ge", .help = "ignored (GELU fusion)"},
-        {"-z", .help = "ignored (ZeRO stage)"},
+        {"-z", "1: lay the state files out as ZeRO does", .integer = &o->zero_stage},
         {"-r", .help = "ignored (recomputation)"},
         {"-lg", .help = "ignored (GPU logging)"},
     };
@@ -78,7 +78,7 @@ Options options_parse(int argc, char **argv) {
         .load = "gpt2_124M_bf16.bin",
         .batch_size = 4, .seq_len = 1024, .total_batch_size = -1, .max_steps = -1,
         .val_every = 20, .val_batches = 20, .sample_every = 20, .sample_length = 64,
-        .schedule = "cosine", .learning_rate = 3e-4f, .final_lr_frac = 1,
+        .schedule = "cosine", .learning_rate = 3e-4f, .final_lr_frac = 1, .master_weights = 1,
         .world_size = 1, .ranks_per_node = 8, .meet_by = "mpi", .sync_dir = "", .server_ip = "",
     };
     read_flags(&o, argc, argv);

@@ -1,4 +1,4 @@
-// Reading llm.c token shards. A step's tokens follow from its number alone, so there is no position to save.
+// Reading llm.c token shards. A step's tokens follow from its number alone.
 #pragma once
 #include <glob.h>
 #include <stdint.h>

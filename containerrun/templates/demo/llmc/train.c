@@ -42,7 +42,7 @@ static bool load(void) {
     micro_batches = options.total_batch_size / (options.batch_size * options.seq_len * options.world_size);
     if (options.val_batches == -1) options.val_batches = val_shards.batches;
 
-    state.shard_count = train_shards.files.gl_pathc;
+    state.shards = &train_shards;
     bool resumed = options.resume == 1 && checkpoint_resume(&state, &options);
     if (!resumed) checkpoint_start(&state, &options);
     if (options.seq_len > state.max_seq_len)
