@@ -81,6 +81,7 @@ class Inputs(Protocol):
 
     findings: Findings
     gpus_per_node: int
+    world_size: int
     build_words: list[str] | None
     files_are_ready: bool
     folders_are_ready: bool
