@@ -34,7 +34,7 @@ GLOB = {"checkpoint_glob": "${run_dir}/*.pt"}
     ("keys", "why"),
     [
         ({"command": "true"}, "no checkpoints are known"),
-        ({"command": "true", **GLOB}, "not told of the checkpoint"),
+        ({"command": "true", **GLOB}, "not told of a checkpoint"),
         ({"shell": "true", "resume_args": "${checkpoint}", **GLOB}, 'Add "$@"'),
         ({"command": "true ${checkpoint or 'none'}", **GLOB}, None),
     ],

@@ -54,7 +54,9 @@ def submit(script: str, *, test_only: bool = False) -> str:
     except Unreachable:
         raise
     except Error as error:
-        raise Error(f"{error}\nCorrect the run's [slurm] table; `containerrun plan` prints the batch script.") from None
+        raise Error(
+            f"{error}\nCorrect the run's [slurm] table; `plan`, with the same words, prints the batch script."
+        ) from None
     # A site's wrapper may add lines, or not pass --parsable on.
     ids = re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?$", output)
     if not (ids or test_only):

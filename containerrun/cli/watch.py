@@ -13,6 +13,7 @@ from containerrun.driver import interrupts
 from containerrun.driver.observe import Observer
 from containerrun.driver.stopping import request_stop, settle, stop
 from containerrun.errors import STOPPED
+from containerrun.plan.suggested import command
 from containerrun.record.layout import RunDir
 from containerrun.status.model import Status
 
@@ -65,7 +66,8 @@ def watch(
     enough: Callable[[Status], bool] = lambda _: False,
 ) -> int:
     """The exit code. If `owns_run`, SIGTERM stops the run; closing the terminal never does."""
-    detached = f"{run.label} goes on. Watch it with `containerrun attach {run.plan.identity}`, stop it with `down`."
+    attach, down = (command(run.plan.file, name, run.label) for name in ("attach", "down"))
+    detached = f"{run.label} goes on. Watch it with `{attach}`, stop it with `{down}`."
     status: Status | None = None
     must_stop, code = owns_run, STOPPED
     try:

@@ -9,6 +9,7 @@ from containerrun.driver.allocation import Allocation
 from containerrun.driver.lifecycle import drive
 from containerrun.errors import Findings
 from containerrun.plan.make import load_secrets
+from containerrun.plan.suggested import start_command
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.status.model import Status
@@ -21,7 +22,8 @@ def main(run_dir: str) -> int:
     while (history := read_history(run)).slurm_job != job and time.monotonic() < deadline:
         time.sleep(0.1)
     if history.slurm_job != job or history.outcome:
-        print(f"containerrun: job {job} is no longer this run's. To continue the run, use `up --resume`.")
+        resume = start_command(run.plan, "up", "--resume")
+        print(f"containerrun: job {job} is no longer this run's. To continue the run, use `{resume}`.")
         return 1
     drive(run, SlurmSteps(run.plan), load_secrets(run.plan, Findings()), Allocation(run, ours=True))
     return Status(run, read_history(run)).exit_code

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 from functools import cached_property
+from shlex import quote
 from typing import TYPE_CHECKING
 
 from containerrun.errors import Unreachable
@@ -91,7 +92,8 @@ class Observer:
             if (ended := _ended(run, history, None)).state != "lost":
                 return ended
             raise Unreachable(
-                f"it was started on {driver.host}, which has gone silent. Look there, or give it up with `down`."
+                f"it was started on {driver.host}, which has gone silent. Look there, or give it up with "
+                f"`containerrun down {quote(str(run.path))}`."
             )
         if self.orphan(run).running_jobs(history):
             history.unreachable.clear()

@@ -37,6 +37,7 @@ class Running:
         self.stopped: list[Job] = []
         self.journals: dict[int, Journal] = {job.node: Journal() for job in jobs}
         self._folders = {job.node: job.folder for job in jobs}
+        self._secrets: dict[str, str] | None = None
         self._saved: Snapshot | None = None
         self._next_save = self._next_checkpoint_look = 0.0
         self._copier: ThreadPoolExecutor | None = None
@@ -51,6 +52,7 @@ class Running:
         self.tracker = Tracker(self.run, self.name, self.offsets, earlier)
 
     def start(self, secrets: dict[str, str]) -> None:
+        self._secrets = secrets
         for job in self.jobs:
             write_job(job)
         events.append(
@@ -152,7 +154,7 @@ class Running:
         ]
         # A supervisor that had yet to start its ranks may have been ended by our own SIGTERM.
         gone = {job.node for job in self.jobs if job not in self.stopped or self.journals[job.node].started} - {*lost}
-        outcome = blame.blame(run, self.name, self.jobs[0].attempt, self.journals, self.offsets, gone)
+        outcome = blame.blame(run, self.name, self.jobs[0].attempt, self.journals, self.offsets, gone, self._secrets)
         failure = outcome and outcome.failure
         if lost and (not outcome or (failure and (failure.cause == hints.PEER_LOST or failure.rank is None))):
             return Outcome("failed", node_lost(run, lost[0], stage))

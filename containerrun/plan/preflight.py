@@ -12,6 +12,7 @@ from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import parse_mount
 from containerrun.plan.shards import Progress, Scan
 from containerrun.plan.stage_inputs import StageInputs
+from containerrun.plan.suggested import command
 from containerrun.text import size
 
 
@@ -105,7 +106,6 @@ def _check_run_root(plan: Plan, findings: Findings) -> None:
     if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
         findings.add(f"run_root: cannot write in {existing}. Choose another run_root, or mend its permissions.")
     elif (free := shutil.disk_usage(existing).free) < max(config.min_free_disk, 1 << 18):
+        prune = command(plan.file, "prune", "--checkpoints")
         wanted = f"min_free_disk: it is {size(config.min_free_disk)}" if config.min_free_disk else "run_root: no space"
-        findings.add(
-            f"{wanted}, but {existing} has {size(free)} free. Make room: try `containerrun prune --checkpoints`."
-        )
+        findings.add(f"{wanted}, but {existing} has {size(free)} free. Make room: try `{prune}`.")

@@ -27,6 +27,8 @@ TEMPLATES = {
         "llm.c every night on new shards, from the last good model", "nightly", "name your shards and first model"
     ),
     "torchrun": Template("a PyTorch script, on one machine or several", "train", "name your image and script"),
+    "hf": Template("a Hugging Face Trainer script, with retries", "train", "name your image and script"),
+    "lightning": Template("a Lightning script, with retries", "train", "name your image and script"),
     "pipeline": Template("stages in order: prepare, train, evaluate", "pipeline", "write your stages' commands"),
     "slurm": Template("a PyTorch script under Slurm, with requeueing", "train", "name your partition and script"),
 }

@@ -9,6 +9,7 @@ from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
 from containerrun.driver.observe import Observer
 from containerrun.errors import Error
+from containerrun.plan import suggested
 from containerrun.record.layout import BUILD
 from containerrun.status.model import Status
 from containerrun.text import suggestion
@@ -61,7 +62,8 @@ def command(
     first = BUILD if build else _choose_stage(status, stream, stage, ranks)
     stream.add(first, tail)
     if not (build or follow) and first not in status.history.stages:
-        hint = " `logs --build` shows the build." if status.run.plan.config.build else ""
+        see_build = suggested.command(status.run.plan.file, "logs", status.run.label, "--build")
+        hint = f" `{see_build}` shows the build." if status.run.plan.config.build else ""
         Messages().say(f"{status.run.label} has not started those ranks.{hint}")
     one_stage = build or stage is not None
     while True:

@@ -12,13 +12,13 @@ from containerrun.text import size
 @click.command("prune", epilog=options.example("prune --dry-run", "prune codegpt-nightly --checkpoints"))
 @click.argument("name", required=False, shell_complete=options.complete_name)
 @click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
-@click.option("--checkpoints", is_flag=True, help="Also remove all but the last checkpoint of older runs.")
+@click.option("--checkpoints", is_flag=True, help="Also thin the numbered checkpoints of older runs.")
 @options.common
 def command(name: str | None, dry_run: bool, checkpoints: bool) -> None:
     """Remove finished runs beyond `keep`, and containers of ours that have outlived their runs.
 
     NAME or NAME:TAG limits it to that run; otherwise it covers every run of the file. It never touches a live run,
-    the last success, the promoted run, or a run that a live one started from.
+    the last success, the promoted run, or a run that a live or resumable one names.
     """
     messages, findings = Messages(), Findings()
     only = pruning.current_plan(options.request_of(name).identity) if name else None
