@@ -170,7 +170,7 @@ class Tracker:
             self._told_of_standstill = True
             warnings.append(
                 f"{self._subject} still prints, but has shown no step for {duration(pause)}. stall_timeout counts any "
-                "output as life: look at `containerrun logs`, and set `timeout` to end such a run."
+                "output as life: look at its log, and set `timeout` to end such a run."
             )
         return warnings
 

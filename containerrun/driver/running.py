@@ -101,6 +101,8 @@ class Running:
             self._saved, self._next_save = snapshot, now + 1
             with suppress(OSError):
                 write_whole(self.run.progress, json.dumps(snapshot))
+        for warning in self.tracker.live_warnings():
+            events.append(self.run, "warning", message=warning)
         if self.checkpoints and self.checkpoints.are_local and now >= self._next_checkpoint_look:
             spent = time.thread_time()
             self._look_for_checkpoint()
