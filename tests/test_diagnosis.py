@@ -1,11 +1,13 @@
 """What `status` and a failed `up` say of why a run died."""
 
+import json
 import re
 import shlex
 import sys
 
 import pytest
 from support import CHECKOUT
+from support.waiting import wait_until
 
 from containerrun.analysis import hints
 
@@ -222,3 +224,61 @@ def test_the_ways_on_work_from_another_folder_and_shell(project):
         paste(project, re.search(f"{label}: +(.*)", said)[1], project.home)
         assert "a $b|two words|it's big loaded" in project.log()
     assert len(project.run_dirs()) == 2
+
+
+def test_a_hook_gets_the_errors_line_and_no_secret(project):
+    project.write(".env", "FROM_FILE=file-s3cret\n")
+    project.write(
+        "train.py",
+        """
+        import os
+        os.remove(".env")
+        raise ValueError(f"refused {os.environ['TOKEN']} \\x1b[31m{os.environ['FROM_FILE']} " + "x" * 5000)
+        """,
+    )
+    keys = {"pass_env": ["TOKEN", "UNSET"], "env_file": ".env", "on_failure": "cat >told"}
+    project.add_run("job", command=[sys.executable, "train.py"], **keys)
+    project.run("up", "job", env={"TOKEN": "env-s3cret"}).expect(1)
+    told = project.dir / "told"
+    message = json.loads(wait_until(lambda: told.exists() and told.read_text(), "the hook"))["failure"]["message"]
+    assert message.startswith("rank 0 exited with code 1: ValueError: refused [secret] [secret] xxx")
+    assert len(message) < 400
+    assert "s3cret" not in (project.run_dirs()[0] / "events.jsonl").read_text()
+
+
+def test_a_later_stages_checkpoint_is_not_offered_to_an_earlier_one(project):
+    keys = {"checkpoint_glob": "${run_dir}/sft_*", "resume_args": "${checkpoint}"}
+    shell = 'echo weights >"$CR_RUN_DIR/sft_20"; echo "CUDA out of memory"; exit 1'
+    base = {"name": "base", "shell": ":", **keys, "checkpoint_glob": "${run_dir}/base_*"}
+    project.add_run("job", stages=[base, {"name": "sft", "shell": shell, **keys}])
+    said = project.run("up", "job").expect(1).stderr
+    assert "/sft_20" in said
+    assert "--from-checkpoint" not in said
+
+
+def test_named_metrics_are_in_the_progress_row(project):
+    regex = r"tick (?P<step>\d+) acc (?P<accuracy>\S+)"
+    project.add_run("job", shell="echo tick 5 acc 0.75", progress_regex=regex)
+    project.ok("up", "job")
+    assert re.search(r"progress: +step 5, accuracy 0.75\n", project.ok("status").stdout)
+
+
+def test_a_script_that_ignores_its_checkpoint_is_not_sent_to_resume_again(project):
+    project.script(
+        "train",
+        """
+        if [ -e mended ]; then echo "given $*"; exit; fi
+        echo '  2%|          | 1/50 [00:01<00:49, 1.0it/s]'; echo "{'loss': 2.5}"
+        folder=$CR_RUN_DIR/out/checkpoint-20; mkdir -p "$folder"
+        echo weights >"$folder/pytorch_model"; echo '{"global_step": 20}' >"$folder/trainer_state.json"
+        exit 1
+        """,
+    )
+    project.add_run("job", command="./train --output_dir ${run_dir}/out", trainer="hf", retries=1, retry_delay=0)
+    said = project.run("up", "job").expect(1).stderr
+    assert project.status()["failure"]["cause"] == "not-resumed"
+    assert "up job --resume" not in said
+    paste(project, re.search("to check: +(.*)", said)[1], ".")
+    project.write("mended")
+    paste(project, re.search("once mended: +(.*)", said)[1], ".")
+    assert f"{project.run_dirs()[0]}/out/checkpoint-20" in project.log()
