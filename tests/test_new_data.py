@@ -228,3 +228,15 @@ def test_shards_that_a_stage_makes_are_new_only_once(project):
     project.shard("incoming/b.bin", 100)
     silent(project.run("up", "job", "--cron"))
     assert learned(project) == list("ab")
+
+
+def test_a_shard_too_small_for_llmc_waits(project):
+    # -b grows with the data, so leaving a shard out changes what the others need.
+    command = "true -e d12 -i ${train_pattern} -b ${train_tokens // 1000} -t 64 -x 1"
+    project.add_run("job", launcher="llmc", command=command, data={"train": "*.bin", "settle": "10m"})
+    settled(project.shard("scrap.bin", 64))
+    assert "skipped: nothing to train on" in project.ok("up", "job", "--set", "command=true -i ${train_pattern}").stderr
+    settled(project.shard("whole.bin", 3990))
+    plan = project.ok("plan", "job", "--json").json()
+    assert plan["values"]["train_tokens"] == 3990
+    assert "left out scrap.bin (64 tokens), as the trainer needs 257 tokens" in plan["warnings"][0]

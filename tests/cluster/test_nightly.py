@@ -35,6 +35,9 @@ def test_a_week(project, bed):
     def started_from(run_dir):
         return (run_dir / "command_rank0.txt").read_text().split(" -e ")[1].split()[0]
 
+    def trained_on(run_dir):
+        return sorted(int(link.stem[-6:]) for link in (run_dir / ".containerrun/pinned/train").iterdir())
+
     # Monday: the first run.
     result, hooks, monday, promoted = night()
     silent(result)
@@ -59,21 +62,26 @@ def test_a_week(project, bed):
     assert (hooks, promoted) == ([("succeeded", True, 1)], thursday)
     assert started_from(thursday).endswith(f"{monday.name}/model_00000010.bin")
 
-    # Friday: a worse model.
+    # Friday: more data, and a worse model.
+    settled(project.shard(SHARDS.format(3), 2_000_000))
     result, hooks, friday, promoted = night("weight_decay=2000")
     silent(result)
     assert (hooks, promoted) == ([("succeeded", False, 1)], thursday)
     assert heard[-1]["progress"]["val_loss"] > heard[-2]["progress"]["val_loss"]
 
-    # Saturday: a crash mid-run.
+    # Saturday: Friday's shard is still new, a scrap of one has to wait, and there is a crash mid-run.
+    settled(project.shard(SHARDS.format(4), 2_000_000))
+    settled(project.shard(SHARDS.format(5), 1_000))
     result, hooks, saturday, promoted = night("env.DEMO_FAULT=1:10:segv", "env.DEMO_FAULT_ONCE=crashed")
     silent(result)
     assert (hooks, promoted) == ([("succeeded", True, 2)], saturday)
-    assert started_from(saturday).endswith(f"{thursday.name}/model_00000015.bin")
+    assert started_from(saturday).endswith(f"{thursday.name}/model_00000005.bin")
     assert "resuming from step 8" in project.log(run_dir=saturday)
+    assert [trained_on(run_dir) for run_dir in (monday, thursday, friday, saturday)] == [[1], [2], [3], [3, 4]]
+    assert (root / "promoted_model.bin").resolve() == saturday / "model_00000020.bin"
 
     # Sunday: new data, but the GPUs stay busy.
-    settled(project.shard(SHARDS.format(3), 1_000_000))
+    settled(project.shard(SHARDS.format(6), 1_000_000))
     bed.gpus("node1").set(*range(7), pid=4242)
     result, *rest = night(words=["--wait-gpus", "1s"])
     assert (result.code, result.stdout) == (75, "")
@@ -168,3 +176,15 @@ def test_prune_removes_only_our_own_orphaned_containers(new_project, bed):
     assert ours["Id"] in running()
     assert alice.ok("prune").stdout == f"removed container {name}\n"
     assert running() == {theirs["Id"], live["Id"], lookalike.id}
+
+
+@pytest.mark.on("login")
+def test_a_host_with_its_own_disk_gets_only_the_new_shards(project, bed):
+    data = {"train": "*.bin", "only_new": True}
+    project.add_run("job", hosts=["node1", "node2"], shell="cat $CR_TRAIN_PATTERN | wc -c", data=data)
+    project.shard("a.bin", 100)
+    own = bed.make_private("node2", project.dir)
+    project.ok("up", "job")
+    shutil.copy(project.shard("b.bin", 200), own)
+    project.ok("up", "job")
+    assert [project.log(rank).strip() for rank in (0, 1)] == ["1424"] * 2

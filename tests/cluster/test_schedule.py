@@ -114,3 +114,13 @@ def test_install_refuses_what_would_differ_under_cron(project, bed):
     warnings = project.ok("schedule", "install", "secret", env={"TOKEN": "hush-hush"}).stderr
     assert "cron will not have TOKEN" in warnings
     assert "hush-hush" not in warnings + crontab(project)
+
+
+def test_a_run_with_nothing_new_can_be_scheduled(project):
+    project.shard("a.bin", 100)
+    project.add_run("job", command="echo ${train_pattern}", schedule=NEVER, data={"train": "*.bin", "only_new": True})
+    project.ok("up", "job")
+    project.ok("schedule", "install", "job")
+    project.ok("up", "job", "--cron")
+    assert "skipped" in project.ok("schedule", "list").stdout
+    project.ok("schedule", "remove", "job")
