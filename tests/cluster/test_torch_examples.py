@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 
 import pytest
 from support import wait_until
@@ -111,12 +110,8 @@ def test_nanochat_goes_through_every_stage(project, bed):
     base = project.home / ".cache/nanochat"
     project.write(base / "hold.download")
     project.write(base / "fail.sft@node2")
-    port, address = 8123, "10.77.0.1"
-    server = project.spawn(sys.executable, "-u", "-m", "http.server", "--bind", address, port)
-    wait_until(lambda: "Serving HTTP" in server.stdout, "the server to listen")
     options = settings(
         gpus=2,
-        identity_url=f"http://login:{port}/identity_conversations.jsonl",
         env__PATH=f"{project.dir}/bin:{SYSTEM_PATH}",
         env__STANDIN_VENV=bed.torch,
     )
@@ -147,6 +142,5 @@ def test_nanochat_goes_through_every_stage(project, bed):
         assert places == [(0, 4, "node1"), (1, 4, "node1"), (2, 4, "node2"), (3, 4, "node2")]
     assert "--run=dummy" in happened("pretrain", "end")[0]["args"]
     assert len({re.search(r"done, weight (\S+)", project.log(rank, stage="sft"))[1] for rank in range(4)}) == 1
-    assert [entry["host"] for entry in happened("report", "start")] == ["node1"]
-    server.kill()
+    assert project.events("checkpoint")[-1]["path"] == str(base / "chatsft_checkpoints/d24/model_000005.pt")
     project.assert_nothing_left()

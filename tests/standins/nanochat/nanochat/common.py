@@ -11,7 +11,7 @@ BASE_DIR = Path(os.environ["NANOCHAT_BASE_DIR"])
 HOST = os.uname().nodename
 RANK = int(os.environ.get("RANK", 0))
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
-FIRST_SHARDS, ALL_SHARDS = 8, 370
+FIRST_SHARDS, ALL_SHARDS = 8, 170
 
 
 def say(text):
@@ -53,7 +53,7 @@ def stage(name, needs=()):
 
 
 def shard(index):
-    return f"base_data/shard_{index:05}.parquet"
+    return f"base_data_climbmix/shard_{index:05}.parquet"
 
 
 def produce(path):

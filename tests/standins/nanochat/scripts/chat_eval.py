@@ -6,5 +6,5 @@ parser = argparse.ArgumentParser()
 parser.add_argument("-i", choices=["sft"], required=True)
 parser.parse_args()
 
-with stage("chat-eval", needs=["sft.pt"]):
+with stage("chat-eval", needs=["chatsft_checkpoints"]):
     say0("accuracy: 50.00%")

@@ -1,0 +1,3 @@
+out_dir = "out-tiny"
+eval_interval = 5
+max_iters = 4 * eval_interval
