@@ -88,6 +88,8 @@ HYDRA = "import hydra\nimport lightning\n"
         (HF, "run.py", IN_CODE + "trainer.model.train()\ntrainer.train()", "hook"),
         (HF, "run.py", IN_CODE + "if a: trainer.train(a)\nelse: trainer.train()", "hook"),
         (HF, "run.py", IN_CODE + "for fold in folds: trainer.train()", "never"),
+        (LIGHTNING, "run.py", "import sys, pytorch_lightning as pl", "hook"),
+        (LIGHTNING, "run.py", "from mine import trainer\ntrainer.fit(m)", "hook"),
         (LIGHTNING, "run.py fit", IN_CODE, "--ckpt_path ${checkpoint}"),
         (LIGHTNING, "run.py", IN_CODE + "parser.add_argument('--ckpt-path')", "--ckpt-path ${checkpoint}"),
         (LIGHTNING, "run.py", HYDRA + "trainer.fit(m, ckpt_path=cfg.get('ckpt_path'))", "++ckpt_path='${checkpoint}'"),
@@ -199,7 +201,7 @@ def test_a_rich_bar_that_moves_is_heard_and_the_users_sitecustomize_still_runs(p
         ("hf", "--save_strategy no", "there is no checkpoint"),
         ("hf", "--max_steps 100 --save_steps=500", "saves only at the end"),
         ("lightning", "fit --trainer.enable_checkpointing false", "there is no checkpoint"),
-        ("lightning", "fit --trainer.devices 4", "Make them agree"),
+        ("lightning", "fit --trainer.num_nodes 4", "Make them agree"),
     ],
 )
 def test_plan_tells_of_a_trap(project, trainer, words, warning):

@@ -78,7 +78,8 @@ class HuggingFace(Trainer):
     def assume(self, command: Command) -> Assumed:
         words, source = words_of(command), command.source
         folder = written_folder(source, r"output_dir *=|TrainingArguments\(")
-        is_real, has_parser = imports(source, "transformers|trl"), bool(_PARSER.search(source))
+        is_real = imports(source, "transformers|trl") or "trainer.train(" in source
+        has_parser = bool(_PARSER.search(source))
         # The examples read a settings file only if it is their one word, and a shell need not pass words on.
         is_settings_file = len(words) > 1 and words[-2].endswith(".py") and words[-1].endswith((".json", ".yaml"))
         takes_words = not is_settings_file and ("$@" in command.shell or not command.shell)

@@ -56,7 +56,7 @@ def _resume_args(command: Command, words: list[str]) -> list[str]:
         return []
     if "fit" in words:
         return ["--ckpt_path", "${checkpoint}"]
-    is_real = imports(source, _PACKAGES)
+    is_real = imports(source, _PACKAGES) or "trainer.fit(" in source
     if imports(source, "hydra") or (not source and any(re.match(r"\+*[\w./]+=", word) for word in words)):
         # Unquoted, the = in epoch=1-step=40.ckpt is a syntax error.
         is_read = not is_real or re.search(r"""(cfg|config)(\.|\.get\(["']|\[["'])ckpt_path""", source)
@@ -80,7 +80,8 @@ class Lightning(Trainer):
         # Slurm's tasks are nodes here. This name is Lightning's own way to be told not to count them as ranks.
         env, args, notes = {"SLURM_JOB_NAME": "interactive"}, [], []
         shape = {"num_nodes": command.nodes if command.launcher != "once" else 1}
-        shape |= {"devices": command.ranks_per_node} if command.launcher not in ("per-node", "once") else {}
+        if command.ranks_per_node > 1 and command.launcher not in ("per-node", "once"):  # else it starts its own
+            shape["devices"] = command.ranks_per_node
         for name, count in shape.items():
             if (given := _count(words, name)) and given != count:
                 fix = 'Make them agree, or set launcher = "per-node"' if name == "devices" else "Make them agree"

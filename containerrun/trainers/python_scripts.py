@@ -45,7 +45,7 @@ def folder_option(argv: list[str], name: str) -> str | None:
 
 
 def imports(source: str, packages: str) -> bool:
-    return bool(re.search(rf"^[ \t]*(?:from|import) +(?:{packages})\b", source, re.MULTILINE))
+    return bool(re.search(rf"^[ \t]*(?:from +|import +(?:[\w. ]+, *)*)(?:{packages})\b", source, re.MULTILINE))
 
 
 def trains_repeatedly(source: str, method: str) -> bool:

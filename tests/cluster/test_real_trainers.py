@@ -78,8 +78,9 @@ def test_a_kill_ends_with_an_undisturbed_runs_weights(project, add, trainer, com
     project.assert_nothing_left()
 
 
-def test_lightning_under_slurm_does_not_take_a_task_for_a_rank(project, add):
-    add("lightning", "python plain.py", ranks_per_node=2, slurm={})
+@pytest.mark.parametrize(("words", "ranks"), [("", 2), ("--devices 2", 1)], ids=["ours", "its-own"])
+def test_lightning_has_two_ranks_in_one_slurm_task(project, add, words, ranks):
+    add("lightning", f"python plain.py {words}", ranks_per_node=ranks, slurm={})
     project.ok("up", "job")
     assert_finished(project, 20, attempts=1)
     weights(project, 2)
@@ -106,8 +107,9 @@ def test_a_masked_batch_is_promoted_and_extended_but_nan_weights_fail(project, a
     weights(project, 1)
 
 
-def test_hf_resumes_a_script_that_takes_no_arguments(project, add):
-    add("hf", "python in_code.py")
+def test_hf_resumes_a_script_that_takes_no_arguments(project, bed, add):
+    container = {"runtime": "docker", "image": bed.image("python"), "mounts": [f"{bed.torch}:{bed.torch}:ro"]}
+    add("hf", "python in_code.py", hosts=["node1"], **container)
     project.write("results/checkpoint-500/trainer_state.json", '{"global_step": 500}')  # another run's
     project.ok("up", "job", *fault("kill:13"))
     assert resumed_steps(project) == [10]

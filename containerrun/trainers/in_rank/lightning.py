@@ -63,11 +63,19 @@ class _Steps:
 
 
 @rank.harmless
-def _prepare(trainer: Any, callback: type) -> None:
+def _add_callback(trainer: Any, callback: type) -> None:
     if not any(isinstance(known, _Steps) for known in trainer.callbacks):
         trainer.callbacks.insert(0, callback())
-    started, expected = os.environ.get("WORLD_SIZE"), trainer.num_nodes * trainer.num_devices
-    if started and "LOCAL_RANK" in os.environ and int(started) != expected:
+
+
+@rank.harmless
+def _settle_ranks(trainer: Any) -> None:
+    """Where LOCAL_RANK is set, Lightning waits for the other ranks and does not start them."""
+    environ, expected = os.environ, trainer.num_nodes * trainer.num_devices
+    if environ.get("LOCAL_WORLD_SIZE") == "1" and trainer.num_devices > 1 and "TORCHELASTIC_RUN_ID" not in environ:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            environ.pop(name, None)
+    elif "LOCAL_WORLD_SIZE" in environ and (started := int(environ.get("WORLD_SIZE", expected))) != expected:
         rank.say(
             f"warning: the run has a world size of {started}, but the Trainer's num_nodes x devices is {expected}. "
             'Make them agree, or set launcher = "per-node" to have Lightning start the ranks.'
@@ -80,13 +88,19 @@ def attach(module: Any) -> None:
     name = "Steps" if package == "lightning.pytorch" else "StandaloneSteps"
     bases = (_Steps, import_module(f"{package}.callbacks").Callback)
     callback = globals()[name] = type(name, bases, {"__module__": __name__})
-    original_fit, original_save = module.Trainer.fit, module.Trainer.save_checkpoint
+    original_init, original_fit = module.Trainer.__init__, module.Trainer.fit
+    original_save = module.Trainer.save_checkpoint
     position = list(inspect.signature(original_fit).parameters).index("ckpt_path")
+
+    @functools.wraps(original_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original_init(self, *args, **kwargs)
+        _settle_ranks(self)
 
     @functools.wraps(original_fit)
     def fit(*args: Any, **kwargs: Any) -> Any:
         if not any(getattr(known, "_early_exit", False) for known in args[0].callbacks):  # else it is the Tuner's trial
-            _prepare(args[0], callback)
+            _add_callback(args[0], callback)
             if (checkpoint := rank.checkpoint_to_give()) and len(args) > position:
                 args = (*args[:position], checkpoint, *args[position + 1 :])
             elif checkpoint:
@@ -100,5 +114,5 @@ def attach(module: Any) -> None:
             rank.note_saved(str(filepath))
         return result
 
-    module.Trainer.fit, module.Trainer.save_checkpoint = fit, save_checkpoint
+    module.Trainer.__init__, module.Trainer.fit, module.Trainer.save_checkpoint = init, fit, save_checkpoint
     rank.greet()
