@@ -15,7 +15,7 @@ from containerrun.trainers.token_files import HEADER_BYTES
 
 UNEQUAL_SHARDS_REMEDY = (
     "Make the training shards the same size, or merge them into one; or have llm.c's load_state call "
-    'dataloader_resume before it asserts shard_num_samples, and set skip_checks = ["unequal-shards"].'
+    'dataloader_resume just before it asserts shard_num_samples, and set skip_checks = ["unequal-shards"].'
 )
 _MOST_WITNESSES = 3
 
@@ -97,6 +97,6 @@ def _other_batches(
         was = f"rank {rank} was saved in a shard of {state.loader.batches:,} batches"
         if state.loader.batches in batches:
             why = f"{was}, and llm.c resumes only in one as long as the first that the rank opens, of {wanted:,}."
-            yield "unequal-shards", f"{why} {UNEQUAL_SHARDS_REMEDY}"
+            yield "unequal-shards", f"{why} A new run can take its weights with -e. {UNEQUAL_SHARDS_REMEDY}"
         else:
             yield "resume", f"{was}, and no shard has that many now. llm.c needs the same -b, -t and shards."
