@@ -79,6 +79,12 @@ def test_a_run_is_extended_and_its_checkpoint_is_left_alone(gpt):
     assert (gpt.dir / "out-tiny/ckpt.pt").read_bytes() == before
 
 
+def test_one_rank_under_torchrun_needs_no_nccl(gpt):
+    gpt.script(gpt.bin / "torchrun", 'until [ "$1" = --no_python ]; do shift; done; shift; RANK=0 LOCAL_RANK=0 "$@"')
+    gpt.ok("up", "gpt", "--set", "launcher=torchrun")
+    assert gpt.log().endswith(weight_after(20))
+
+
 def test_a_shell_stage_resumes(gpt):
     gpt.add_run("script", trainer="nanogpt", shell=f'{TINY} --out_dir="$CR_RUN_DIR/my out" "$@"', retries=1)
     gpt.write("kill.step.7")

@@ -81,8 +81,8 @@ class NanoGpt(Trainer):
         if settings.values.get("always_save_checkpoint") is False:
             notes.append("always_save_checkpoint is False, so a retry goes back to the best validation loss.")
         if command.nodes * command.ranks_per_node == 1:
-            # Any other RANK starts NCCL. As an expression it is set for the rank itself, and so also under torchrun.
-            env["RANK"] = "${0 - 1}"
+            # Any RANK but -1 starts NCCL. A value that depends on the rank is set after torchrun has set its own.
+            env["RANK"] = "${rank - 1}"
         return Assumed(
             args=args, resume_args=["--init_from=resume"], env=env, checkpoint_folder=as_template(out_dir), notes=notes
         )
