@@ -12,6 +12,7 @@ HF = (
     "--eval_steps 5 --learning_rate 0.01 --lr_scheduler_type constant"
 )
 CLI = "python with_cli.py fit --trainer.max_epochs 4"
+UNVERSIONED = " --trainer.default_root_dir ${run_dir} --trainer.logger false"
 _UNDISTURBED = {}
 
 
@@ -62,7 +63,7 @@ def undisturbed(project, trainer):
         ("hf", HF, {"launcher": "torchrun", "ranks_per_node": 2}, "kill:13"),
         ("hf", HF, {"ranks_per_node": 2}, "save:15"),
         ("lightning", CLI, {"launcher": "torchrun", "ranks_per_node": 2}, "kill:13"),
-        ("lightning", CLI + " --trainer.default_root_dir ${run_dir}", {"ranks_per_node": 2}, "save:15"),
+        ("lightning", CLI + UNVERSIONED, {"ranks_per_node": 2}, "save:15"),
         ("lightning", "python plain.py --devices 2", {"launcher": "per-node"}, "kill:13"),
         ("lightning", "python plain.py", {"nodes": 2, "ranks_per_node": 1, "slurm": {}}, "kill:13"),
     ],

@@ -63,9 +63,13 @@ class _Steps:
 
 
 @rank.harmless
-def _add_callback(trainer: Any, callback: type) -> None:
+def _prepare(trainer: Any, callback: type) -> None:
     if not any(isinstance(known, _Steps) for known in trainer.callbacks):
         trainer.callbacks.insert(0, callback())
+    # Where the log folder has no version (no logger, or W&B's), LightningCLI refuses the last attempt's config.yaml.
+    for known in trainer.callbacks if int(os.environ.get("CR_ATTEMPT", "1")) > 1 else ():
+        if hasattr(known, "save_config") and hasattr(known, "overwrite"):
+            known.overwrite = True
 
 
 @rank.harmless
@@ -100,7 +104,7 @@ def attach(module: Any) -> None:
     @functools.wraps(original_fit)
     def fit(*args: Any, **kwargs: Any) -> Any:
         if not any(getattr(known, "_early_exit", False) for known in args[0].callbacks):  # else it is the Tuner's trial
-            _add_callback(args[0], callback)
+            _prepare(args[0], callback)
             if (checkpoint := rank.checkpoint_to_give()) and len(args) > position:
                 args = (*args[:position], checkpoint, *args[position + 1 :])
             elif checkpoint:
