@@ -34,6 +34,10 @@ class Busy(Error):
     code = BUSY
 
 
+class NoUsableCheckpoint(Error):
+    """The trainer would reject them all, so no retry can help."""
+
+
 class Findings:
     """What checking has found, gathered so that all of it can be listed at once."""
 

@@ -33,7 +33,13 @@ def test_a_template_plans_once_its_inputs_exist(project, template):
         project.model("gpt2_124M_bf16.bin", "BF16")
         for pattern in (parse_toml(text)["runs"][run]["data"][split] for split in ("train", "val")):
             project.shard(pattern.replace("*", "1"), 600_000)
-    for script in ("prepare.py", "train.py", "evaluate.py"):
+    for script in (
+        "prepare.py",
+        "train.py",
+        "evaluate.py",
+        "config/train_shakespeare_char.py",
+        "scripts/base_train.py",
+    ):
         project.write(script)
     settled = ["--set", "data.settle=false"] * (template == "nightly")
     assert project.run("plan", run, *settled, "--json").json()["stages"][0]["commands"]

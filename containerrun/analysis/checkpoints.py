@@ -10,7 +10,7 @@ from containerrun.analysis.checkpoint_listing import Listing
 from containerrun.analysis.checkpoint_rules import Doubts, Version, version
 from containerrun.analysis.step_names import likeliest_step
 from containerrun.config.schema import Stage
-from containerrun.errors import Error
+from containerrun.errors import Error, NoUsableCheckpoint
 from containerrun.plan.paths import is_within
 from containerrun.plan.resuming import can_resume, first_to_resume
 from containerrun.record import events, index
@@ -170,7 +170,7 @@ class Checkpoints:
             else:
                 accepted.append(checkpoint)
         if not accepted:
-            raise Error(f"cannot resume: the trainer would accept none of the checkpoints. {refusals[0]}")
+            raise NoUsableCheckpoint(f"cannot resume: the trainer would accept none of the checkpoints. {refusals[0]}")
         # Nodes that are started by hand cannot agree to fall back.
         chosen = self._doubts.choose(accepted) if self._plan.node_rank is None else accepted[0]
         if chosen.path != self._plan.from_checkpoint:

@@ -7,6 +7,7 @@ GPU_MEMORY, PEER_LOST, HOST_MEMORY, DISK = "gpu-memory", "peer-lost", "host-memo
 BAD_CHECKPOINT, SHARD_ON_RESUME, NOT_EXECUTABLE = "bad-checkpoint", "shard-on-resume", "not-executable"
 CHECKPOINT_CAUSES = (BAD_CHECKPOINT, "bad-magic", SHARD_ON_RESUME)
 """Those that an older checkpoint may cure. After any other known cause, a run does not fall back."""
+NO_CHECKPOINT = "no-usable-checkpoint"
 TIME_LIMIT, PREEMPTION = "time-limit", "preemption"
 PRUNE, ALL_LOGS = "containerrun prune --checkpoints", "containerrun logs --all"
 """Commands in hints, which are completed for the run that failed."""

@@ -49,8 +49,8 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
     if failure and failure.cause == NOT_RESUMED:
         # As things are, --resume would fail again, and it refuses a change of resume_args.
         return [("to check", start_command(run.plan, "plan")), ("once mended", new_run)]
-    if failure and failure.cause == hints.SHARD_ON_RESUME:
-        return []  # the hint has the ways on
+    if failure and failure.cause in (hints.SHARD_ON_RESUME, hints.NO_CHECKPOINT):
+        return []  # the hint or the message has the ways on
     latest = links.linked(run.path.parent, links.LATEST, run.plan.identity)
     if latest and latest.id != run.id:
         return [("to continue", new_run)]  # --resume would continue the later run

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from containerrun.analysis import hints
 from containerrun.analysis.blame import with_hint
 from containerrun.analysis.checkpoints import Checkpoints, Choice, shown_step
 from containerrun.analysis.progress import saved_progress
@@ -24,7 +25,7 @@ from containerrun.driver.patience import patiently
 from containerrun.driver.promotion import TOO_LITTLE_DATA, seen_shards
 from containerrun.driver.running import Running
 from containerrun.driver.supervision import Over, Supervision
-from containerrun.errors import Error, Findings, Unreachable
+from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable
 from containerrun.gpu import cards
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
@@ -74,6 +75,10 @@ class Attempt:
             self._walk(cause)
         except Over as over:
             outcome = over.outcome
+        except NoUsableCheckpoint as error:
+            before = self._history.verdict and self._history.verdict.failure
+            message = f"{before.message}; and then {error}" if before else str(error)
+            outcome = Outcome("failed", Failure("start", message.rstrip("."), self._stage, cause=hints.NO_CHECKPOINT))
         except (Error, OSError) as error:
             kind = "node_lost" if isinstance(error, Unreachable) and self._plan.config.hosts else "start"
             outcome = Outcome("failed", with_hint(Failure(kind, str(error).rstrip("."), self._stage)))

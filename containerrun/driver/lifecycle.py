@@ -37,7 +37,11 @@ def _retries_used(history: History) -> int:
 
 def _retry_delay(run: RunDir, failure: Failure | None) -> float | None:
     """None if there is to be no retry."""
-    if not failure or failure.kind in _NEVER_RETRIED or failure.cause in (hints.GPU_MEMORY, NOT_RESUMED):
+    if (
+        not failure
+        or failure.kind in _NEVER_RETRIED
+        or failure.cause in (hints.GPU_MEMORY, hints.NO_CHECKPOINT, NOT_RESUMED)
+    ):
         return None
     if run.plan.node_rank is not None and run.plan.config.nodes > 1:
         return None  # a node that starts again alone can only hang

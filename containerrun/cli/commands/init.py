@@ -29,6 +29,8 @@ TEMPLATES = {
     "torchrun": Template("a PyTorch script, on one machine or several", "train", "name your image and script"),
     "hf": Template("a Hugging Face Trainer script, with retries", "train", "name your image and script"),
     "lightning": Template("a Lightning script, with retries", "train", "name your image and script"),
+    "nanogpt": Template("nanoGPT's train.py, with retries from its checkpoint", "gpt", "name your config file"),
+    "nanochat": Template("nanochat, from its data to a chat model", "chat", "choose the depth and the GPUs"),
     "pipeline": Template("stages in order: prepare, train, evaluate", "pipeline", "write your stages' commands"),
     "slurm": Template("a PyTorch script under Slurm, with requeueing", "train", "name your partition and script"),
 }
