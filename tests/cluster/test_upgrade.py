@@ -1,0 +1,124 @@
+"""What the last release left behind goes on when this one is installed over it. It needs the checkout's git history."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import CHECKOUT, wait_until
+from support.slurm import slurm, submit, wait_for_job
+from support.unattended import TELL, silent, told
+
+RELEASE = "fcb805c"
+HOLD = "echo up; until [ -e go ]; do sleep 0.05; done"
+SAVES = '[ $# = 0 ] || { echo "from $1"; exit 0; }; echo >"$CR_RUN_DIR/ckpt_5"; exit 1'
+RESUMES = {"checkpoint_glob": "${run_dir}/ckpt_*", "resume_args": "${checkpoint_step}"}
+
+
+@pytest.fixture
+def upgrade(project):
+    """Gives the project the release as its containerrun, and returns what replaces it in place."""
+    venv = project.root / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    packages = next(venv.glob("lib/*/site-packages"))
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", RELEASE, "containerrun"])
+    subprocess.run(["tar", "-C", packages, "-x"], input=archive, check=True)
+    program = venv / "bin/containerrun"
+    program.write_text(project.program.read_text().replace(str(Path(sys.executable).parent), str(venv / "bin")))
+    program.chmod(0o755)
+    project.program = program
+
+    def install():
+        shutil.rmtree(packages / "containerrun")
+        shutil.copytree(CHECKOUT / "containerrun", packages / "containerrun")
+
+    return install
+
+
+def test_finished_and_failed_runs_see_no_change(project, upgrade):
+    project.copy_demo()
+    project.write("notes.py", "untracked\n")
+    git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.org"]
+    for words in (["init", "-q"], ["add", "Makefile"], ["commit", "-qm", "first"]):
+        project.spawn(*git, *words).wait().expect(0)
+    project.write("Makefile", (project.dir / "Makefile").read_bytes() + b"# edited\n")
+    project.add_run("short", extends="demo", data={"epochs": 1}, requires=["notes.py"], env={"RATE": 0.0})
+    project.add_run("failed", shell=SAVES, **RESUMES)
+    project.ok("up", "short")
+    project.run("up", "failed").expect(1)
+    before = project.status("short")
+
+    upgrade()
+    after = project.status("short")
+    assert {key: after[key] for key in before} == before
+    assert "skipped: nothing has changed" in project.ok("up", "short", "--if-changed").stderr
+    resumed = project.ok("up", "failed", "--resume")
+    assert resumed.stdout == "from 5\n" and "changed" not in resumed.stderr
+
+
+@pytest.mark.parametrize("driver", ["lives", "dies"])
+def test_a_live_pipeline_goes_on(project, runtime, upgrade, driver):
+    stages = [{"name": "first", "shell": HOLD}, {"name": "second", "command": "echo second"}]
+    project.add_run("job", stages=stages, on_success=TELL, keep=1)
+    project.add_run("other", shell="echo up; sleep infinity")
+    for name in ("other", "job"):
+        project.ok("up", name, "-d")
+    project.wait_for_log("up", stage="first")
+
+    upgrade()
+    assert [status["state"] for status in project.ok("ps", "--json").json()] == ["running"] * 2
+    assert project.ok("exec", "job", "--", "printenv", "CR_NAME").stdout == "job\n"
+    project.ok("down", "other")
+    if driver == "dies":
+        project.host.kill(project.driver_pid())
+    project.write("go")
+    if driver == "dies":
+        project.run("wait", "job")
+        project.ok("up", "job", "--resume")
+    project.ok("wait", "job")
+    assert (project.log(stage="first"), project.log(stage="second")) == ("up\n", "second\n")
+    assert [status["state"] for status in told(project)] == ["succeeded"]
+    project.assert_nothing_left()
+
+
+@pytest.mark.on("login")
+def test_queued_and_running_slurm_jobs_go_on(project, bed, upgrade):
+    # The second stage outlasts a lease that is not renewed as the release's supervisor expects.
+    stages = [{"name": "first", "shell": HOLD}, {"name": "second", "shell": "sleep 18; echo $CUDA_VISIBLE_DEVICES"}]
+    project.add_run("live", stages=stages, nodes=2, gpus=1, slurm={}, on_success=TELL)
+    project.add_run("held", shell="sleep 18; echo ran", slurm={"options": ["--hold"]}, on_success=TELL)
+    held = submit(project, "held")
+    wait_for_job(project, submit(project, "live"), "RUNNING")
+    project.wait_for_log("up", rank=1, stage="first")
+
+    upgrade()
+    assert [project.status(name)["state"] for name in ("live", "held")] == ["running", "queued"]
+    slurm(project, "scontrol", "release", held)
+    project.write("go")
+    for name in ("live", "held"):
+        project.ok("wait", name)
+    assert project.ok("logs", "held").stdout == "ran\n"
+    assert project.ok("logs", "live", "--rank", 1).stdout.startswith("GPU-")
+    assert sorted(status["name"] for status in told(project)) == ["held", "live"]
+
+
+def test_the_crontab_line_goes_on(project, bed, upgrade):
+    project.add_run("nightly", command="cat input", requires=["input"], schedule="0 3 * * *", timeout="1h")
+    project.write("input", "first\n")
+    project.ok("schedule", "install", "nightly")
+    (line,) = project.host.output("crontab", "-l").splitlines()
+
+    def night():
+        silent(project.host.run("sh", "-c", line.split(maxsplit=5)[5]))
+
+    night()
+    upgrade()
+    night()
+    assert len(project.run_dirs()) == 1
+    project.write("input", "second\n")
+    night()
+    wait_until(lambda: project.log() == "second\n")
+    assert "already installed" in project.ok("schedule", "install", "nightly").stdout
