@@ -1,1 +1,1 @@
-"""Where a job runs (machines, transports) and in what (runtimes)."""
+"""Where a run is placed: directly on machines, or under Slurm."""

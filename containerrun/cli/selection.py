@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from containerrun.cli.options import optional_config_file
-from containerrun.driver.observe import Observer
 from containerrun.errors import Error, Findings
 from containerrun.plan.model import Identity, Request
 from containerrun.record import index
 from containerrun.record.layout import RunDir
+from containerrun.status.observer import Observer
 from containerrun.text import suggestion
 
 

@@ -5,17 +5,17 @@ import sys
 import time
 from collections.abc import Callable
 
+from containerrun.actions import interrupts
+from containerrun.actions.stop import request_stop, settle, stop
 from containerrun.cli import keyboard
-from containerrun.cli.explain import explain, hook_problem
 from containerrun.cli.messages import Messages
-from containerrun.cli.plain_view import PlainView, View
-from containerrun.driver import interrupts
-from containerrun.driver.observe import Observer
-from containerrun.driver.stopping import request_stop, settle, stop
+from containerrun.cli.views.explain import explain, hook_problem
+from containerrun.cli.views.plain_view import PlainView, View
 from containerrun.errors import STOPPED
 from containerrun.plan.suggested import command
 from containerrun.record.layout import RunDir
 from containerrun.status.model import Status
+from containerrun.status.observer import Observer
 
 
 class _Terminated(BaseException):
@@ -29,7 +29,7 @@ def _terminate(*_: object) -> None:
 
 def full_view(messages: Messages, seen: int, first: Status, *, attaching: bool) -> View:
     if sys.stdout.isatty() and keyboard.can_draw():
-        from containerrun.cli.live_view import LiveView
+        from containerrun.cli.views.live_view import LiveView
 
         return LiveView(messages, seen)
     return PlainView(messages, seen, first, attaching=attaching)

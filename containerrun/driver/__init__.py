@@ -1,1 +1,1 @@
-"""The life of a run: admitting it, driving it, and completing its record."""
+"""The driver: the one detached process that takes a run through its attempts."""

@@ -11,22 +11,22 @@ from containerrun.analysis import hints
 from containerrun.analysis.blame import with_hint
 from containerrun.analysis.checkpoints import Checkpoints, Choice, shown_step
 from containerrun.analysis.progress import saved_progress
-from containerrun.backends.direct import Direct
-from containerrun.backends.job import make_job
-from containerrun.backends.node_checks import check_shards
-from containerrun.backends.runtime import image_name
-from containerrun.backends.transport import Site, Transport
+from containerrun.backends.base import Site, Transport
+from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.host_checks import check_shards
+from containerrun.backends.slurm.allocation import Allocation
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
-from containerrun.driver.allocation import Allocation
-from containerrun.driver.building import Build
-from containerrun.driver.control import Control
+from containerrun.driver.build import Build
+from containerrun.driver.monitor import Over, Supervision
 from containerrun.driver.patience import patiently
-from containerrun.driver.promotion import TOO_LITTLE_DATA, seen_shards
-from containerrun.driver.running import Running
-from containerrun.driver.supervision import Over, Supervision
+from containerrun.driver.signals import Control
+from containerrun.driver.stage import Running
 from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable
+from containerrun.finalize.promotion import TOO_LITTLE_DATA, seen_shards
 from containerrun.gpu import cards
+from containerrun.nodes.runtimes.base import image_name
+from containerrun.nodes.task import make_job
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.model import launcher_of, trainer_of

@@ -1,12 +1,12 @@
-"""The driver, as a Slurm batch script starts it."""
+"""The driver as a Slurm batch script starts it. Stored scripts name it, so its path and argument are frozen."""
 
 import os
 import sys
 import time
 
-from containerrun.backends.slurm_steps import SlurmSteps
-from containerrun.driver.allocation import Allocation
-from containerrun.driver.lifecycle import drive
+from containerrun.backends.slurm.allocation import Allocation
+from containerrun.backends.slurm.executor import SlurmSteps
+from containerrun.driver.main import drive
 from containerrun.errors import Findings
 from containerrun.plan.make import load_secrets
 from containerrun.plan.suggested import start_command

@@ -6,10 +6,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from containerrun.backends.job import build_argv
-from containerrun.backends.runtime import Image
 from containerrun.config.placeholders import Late
 from containerrun.gpu.cards import Gpu
+from containerrun.nodes.runtimes.base import Image
+from containerrun.nodes.task import build_argv
 from containerrun.plan import fingerprint
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, digest

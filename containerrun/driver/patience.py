@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from containerrun.backends.direct import Direct
-from containerrun.backends.transport import Transport
-from containerrun.driver.supervision import Supervision
+from containerrun.backends.base import Transport
+from containerrun.backends.direct.executor import Direct
+from containerrun.driver.monitor import Supervision
 from containerrun.errors import Unreachable
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 import time
 from shlex import join
 
-from containerrun.backends.machine import Machine
 from containerrun.errors import Error
+from containerrun.nodes.machines.base import Machine
 from containerrun.record.layout import PRIVATE, RunDir
 
 WARNING_SECONDS = 1800

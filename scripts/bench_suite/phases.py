@@ -14,7 +14,7 @@ _IMPORTS = {
     "starting Python": "os",
     "importing docker-py": "docker",
     "importing the other libraries": "click, msgspec, pynvml, simpleeval",
-    "importing containerrun": "containerrun.cli.commands.up, containerrun.backends.docker_runtime",
+    "importing containerrun": "containerrun.cli.commands.up, containerrun.nodes.runtimes.docker.runtime",
 }
 
 

@@ -4,7 +4,7 @@ from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
 from containerrun.cli.watch import full_view, watch
-from containerrun.driver.observe import Observer
+from containerrun.status.observer import Observer
 
 
 @click.command("attach", epilog=options.example("attach codegpt"))

@@ -4,9 +4,9 @@ import textwrap
 
 import click
 
+from containerrun.actions.doctor import NOTE, PROBLEM, Finding, examine
 from containerrun.cli import options
 from containerrun.cli.messages import result
-from containerrun.driver.doctor import NOTE, PROBLEM, Finding, examine
 from containerrun.errors import FAILED
 from containerrun.text import counted, some
 

@@ -1,10 +1,10 @@
 import click
 
+from containerrun.actions.stop import settle, stop
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
-from containerrun.driver.observe import Observer
-from containerrun.driver.stopping import settle, stop
+from containerrun.status.observer import Observer
 
 
 @click.command("down", epilog=options.example("down codegpt", "down codegpt:short"))

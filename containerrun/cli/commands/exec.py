@@ -1,10 +1,10 @@
 import click
 
+from containerrun.actions import shell
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
-from containerrun.driver import visit
-from containerrun.driver.observe import Observer
+from containerrun.status.observer import Observer
 
 
 @click.command("exec", epilog=options.example("exec codegpt -- nvidia-smi", "exec nanochat --node 1 -- top"))
@@ -18,4 +18,4 @@ def command(run: str, cmd: tuple[str, ...], node: int | None) -> int:
     It exits with CMD's code. CMD is killed when the run ends.
     """
     observer = Observer()
-    return visit.enter(observer.status(select_run(run, observer)), node, cmd, Messages().warn)
+    return shell.enter(observer.status(select_run(run, observer)), node, cmd, Messages().warn)

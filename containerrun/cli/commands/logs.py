@@ -4,14 +4,14 @@ import time
 import click
 
 from containerrun.cli import options
-from containerrun.cli.log_stream import LogStream, current_stage
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
-from containerrun.driver.observe import Observer
+from containerrun.cli.views.log_stream import LogStream, current_stage
 from containerrun.errors import Error
 from containerrun.plan import suggested
 from containerrun.record.layout import BUILD
 from containerrun.status.model import Status
+from containerrun.status.observer import Observer
 from containerrun.text import suggestion
 
 

@@ -3,8 +3,8 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import result, result_json, table
 from containerrun.cli.selection import select_run
-from containerrun.driver.observe import Observer
 from containerrun.report.summary import Summary, stage_rows
+from containerrun.status.observer import Observer
 
 
 def _text(summary: Summary) -> str:

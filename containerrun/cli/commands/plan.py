@@ -2,10 +2,10 @@ from typing import Any
 
 import click
 
+from containerrun.actions.preview import preview
 from containerrun.cli import options
 from containerrun.cli.messages import Messages, result, result_json
-from containerrun.cli.plan_text import plan_text
-from containerrun.driver.preview import preview
+from containerrun.cli.views.plan_text import plan_text
 from containerrun.errors import Findings
 
 

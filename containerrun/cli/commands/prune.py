@@ -2,9 +2,9 @@ from itertools import chain
 
 import click
 
+from containerrun.actions import prune
 from containerrun.cli import options
 from containerrun.cli.messages import Messages, result
-from containerrun.driver import pruning
 from containerrun.errors import Error, Failed, Findings
 from containerrun.text import size
 
@@ -21,12 +21,12 @@ def command(name: str | None, dry_run: bool, checkpoints: bool) -> None:
     the last success, the promoted run, or a run that a live or resumable one names.
     """
     messages, findings = Messages(), Findings()
-    only = pruning.current_plan(options.request_of(name).identity) if name else None
-    plans = [only] if only else pruning.all_plans(options.config_file(), findings)
-    files = (removal for plan in plans for removal in pruning.files(plan, checkpoints=checkpoints))
+    only = prune.current_plan(options.request_of(name).identity) if name else None
+    plans = [only] if only else prune.all_plans(options.config_file(), findings)
+    files = (removal for plan in plans for removal in prune.files(plan, checkpoints=checkpoints))
     sizes = []
     # Containers first: their run directories are the proof that they are ours.
-    for removal in chain(pruning.containers(plans, only, findings), files):
+    for removal in chain(prune.containers(plans, only, findings), files):
         try:
             if not dry_run:
                 removal.remove()

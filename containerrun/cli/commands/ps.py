@@ -1,11 +1,11 @@
 import click
 
 from containerrun.cli import options
-from containerrun.cli.explain import step_text
 from containerrun.cli.messages import Messages, result, result_json, table
-from containerrun.driver.observe import Observer
+from containerrun.cli.views.explain import step_text
 from containerrun.record import index, links
 from containerrun.status.model import Status
+from containerrun.status.observer import Observer
 from containerrun.text import duration
 
 _HEADER = ["NAME", "ID", "STATE", "STAGE", "STEP", "LOSS", "ETA", "SILENT", "TIME", "DETAIL"]

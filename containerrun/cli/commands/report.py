@@ -11,9 +11,9 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import result
 from containerrun.cli.selection import select_run
-from containerrun.driver.observe import Observer
 from containerrun.errors import Error
 from containerrun.report.summary import Summary
+from containerrun.status.observer import Observer
 
 
 def _how_to_install() -> str:

@@ -7,10 +7,10 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import Messages, result, result_json, table
 from containerrun.config import kinds
-from containerrun.driver import crontab, rehearsal, schedules
-from containerrun.driver.observe import Observer
+from containerrun.cron import crontab, env_check, schedules
 from containerrun.errors import Error, Findings
 from containerrun.plan.model import Identity
+from containerrun.status.observer import Observer
 
 _HEADER = ["NAME", "SCHEDULE", "NEXT START", "LAST START", "OUTCOME", "FILE", "DETAIL"]
 _name = click.argument("name", required=False, shell_complete=options.complete_name)
@@ -119,4 +119,4 @@ def remove(name: str | None, tag: str | None) -> None:
 @options.common
 def resolve(**what: Any) -> None:
     """Private to `install`, which runs it in cron's environment."""
-    result_json(rehearsal.resolve(options.request_of(**what)))
+    result_json(env_check.resolve(options.request_of(**what)))

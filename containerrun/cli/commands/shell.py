@@ -1,9 +1,9 @@
 import click
 
-from containerrun.backends.interactive import has_terminal
+from containerrun.actions import shell
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
-from containerrun.driver import visit
+from containerrun.nodes.machines.interactive import has_terminal
 
 
 @click.command("shell", epilog=options.example("shell codegpt", "shell codegpt --set gpus=0 -- nvcc --version"))
@@ -27,6 +27,6 @@ def command(name: str, cmd: tuple[str, ...], overrides: tuple[str, ...], tag: st
 
     try:
         request = options.request_of(name, overrides, tag)
-        return visit.shell(request, cmd, messages.progress, ready, messages.warn, share=allow_busy_gpus)
+        return shell.shell(request, cmd, messages.progress, ready, messages.warn, share=allow_busy_gpus)
     finally:
         messages.clear()

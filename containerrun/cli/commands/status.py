@@ -1,10 +1,10 @@
 import click
 
 from containerrun.cli import options
-from containerrun.cli.explain import explain
 from containerrun.cli.messages import result, result_json
 from containerrun.cli.selection import select_run
-from containerrun.driver.observe import Observer
+from containerrun.cli.views.explain import explain
+from containerrun.status.observer import Observer
 
 
 @click.command("status", epilog=options.example("status codegpt", "status codegpt/20260301_030000 --json"))

@@ -2,16 +2,16 @@ from typing import Any
 
 import click
 
+from containerrun.actions.start import Admission, AlreadyLive, Options, Skipped
 from containerrun.cli import options
-from containerrun.cli.explain import hook_problem
 from containerrun.cli.messages import Messages
-from containerrun.cli.plain_view import View
+from containerrun.cli.views.explain import hook_problem
+from containerrun.cli.views.plain_view import View
 from containerrun.cli.watch import full_view, watch
-from containerrun.driver import refusal
-from containerrun.driver.admission import Admission, AlreadyLive, Options, Skipped
-from containerrun.driver.observe import Observer
+from containerrun.cron import skipped
 from containerrun.errors import Error
 from containerrun.status.model import Status
+from containerrun.status.observer import Observer
 
 _CRON_WAIT_SECONDS = 3600.0
 
@@ -57,14 +57,14 @@ def command(
         run = admission.start()
     except Skipped as reason:
         if cron:
-            refusal.remember(request.identity, "skipped", str(reason))
+            skipped.remember(request.identity, "skipped", str(reason))
         messages.say(f"skipped: {reason}.")
         return 0
     except Exception as error:
         if cron and isinstance(error, AlreadyLive):
             return 0
         messages.speak_up()
-        if cron and (problem := refusal.report_refusal(request.identity, admission.draft, str(error))):
+        if cron and (problem := skipped.report_refusal(request.identity, admission.draft, str(error))):
             messages.warn(problem)
         raise
     finally:

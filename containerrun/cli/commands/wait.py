@@ -2,10 +2,10 @@ import click
 
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
-from containerrun.cli.plain_view import View
 from containerrun.cli.selection import select_run
+from containerrun.cli.views.plain_view import View
 from containerrun.cli.watch import watch
-from containerrun.driver.observe import Observer
+from containerrun.status.observer import Observer
 
 
 @click.command("wait", epilog=options.example("wait codegpt && ./evaluate.sh"))

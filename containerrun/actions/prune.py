@@ -1,0 +1,171 @@
+"""What `prune` removes: runs beyond `keep`, superseded checkpoints, and containers that have outlived their runs."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from stat import S_ISDIR
+from typing import NamedTuple
+
+from containerrun.analysis.checkpoints import Checkpoints
+from containerrun.config.merge import read_runs
+from containerrun.errors import Error, Findings
+from containerrun.finalize import retention
+from containerrun.nodes.runtimes.docker.request import ORIGIN_LABEL, RUN_DIR_LABEL, UID_LABEL, origin
+from containerrun.plan.draft import Draft
+from containerrun.plan.model import Identity, Plan, Request
+from containerrun.plan.paths import is_within
+from containerrun.record import index, links
+from containerrun.record.layout import RunDir
+from containerrun.status.model import Status
+from containerrun.status.observer import Observer
+
+# The record's own files, which a loose checkpoint_glob may match.
+_RECORD_SUFFIXES = (".log", ".txt", ".csv", ".tsv", ".jsonl", ".diff")
+
+
+class Removal(NamedTuple):
+    what: str
+    size: int | None
+    """In bytes; None for a container."""
+    remove: Callable[[], object]
+
+
+def _newest(identity: Identity) -> RunDir | None:
+    return next(filter(links.identity_of, index.newest_first([index.identity_folder(identity)])), None)
+
+
+def current_plan(identity: Identity) -> Plan:
+    """With the newest run's --set values: they may hold its run_root, or a larger `keep`."""
+    overrides = tuple(run.plan.overrides) if (run := _newest(identity)) else ()
+    findings = Findings()
+    plan = Draft(Request(identity, overrides), findings, lambda _: 1, lambda _: None).plan()
+    findings.refuse()
+    return plan
+
+
+def all_plans(file: Path, findings: Findings) -> list[Plan]:
+    """Every run of the file, and every tag that has been run."""
+    unknown_keys = Findings()
+    names = read_runs(file, unknown_keys)[1]
+    unknown_keys.refuse()
+    plans = []
+    for label in sorted({*names, *(folder.name for folder in index.identity_folders(file))}):
+        name, _, tag = label.partition(":")
+        identity = Identity(str(file), name, tag or None)
+        try:
+            plans.append(current_plan(identity))
+        except Error as error:
+            if _newest(identity):
+                findings.warn(f"{identity} is left alone: {error}")
+    return plans
+
+
+def _size(path: str) -> int:
+    try:
+        stat = os.lstat(path)
+        inside = os.listdir(path) if S_ISDIR(stat.st_mode) else []
+    except OSError:
+        return 0
+    return stat.st_blocks * 512 + sum(_size(os.path.join(path, name)) for name in inside)
+
+
+def _remove_files(paths: tuple[str, ...]) -> None:
+    for path in reversed(paths):  # the file that marks a checkpoint as complete is its last
+        if S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def _link_targets(run: RunDir) -> set[str]:
+    """Of the links in the run's directory, and of those directly in run_root and the workspace."""
+    paths = [os.path.join(folder, name) for folder, folders, names in os.walk(run.path) for name in folders + names]
+    paths += [
+        str(top / name) for top in (run.path.parent, Path(run.plan.config.workspace)) for name in index.listing(top)
+    ]
+    return {os.path.realpath(path) for path in paths if os.path.islink(path)} - {os.path.realpath(run.path)}
+
+
+def _checkpoints(status: Status) -> Iterator[Removal]:
+    run, history, top = status.run, status.history, os.path.realpath(status.run.path)
+    stages = [Checkpoints(run, history, stage) for stage in run.plan.stages if stage.name in history.stages]
+    thinned = [stage.superseded(succeeded=status.state == "succeeded") for stage in stages]
+    # Stages may share a folder, so what one of them keeps stays.
+    kept = [one for stage, going in zip(stages, thinned, strict=True) for one in stage.own() if one not in going]
+    needed = {os.path.realpath(file) for one in kept for file in one.files}
+    needed |= {target for target in _link_targets(run) if is_within(target, top)}
+
+    def may_go(path: str) -> bool:
+        place = os.path.realpath(path)
+        first = os.path.relpath(place, top).partition("/")[0]
+        is_record = first in (".", run.private.name, run.build.name) or place.endswith(_RECORD_SUFFIXES)
+        is_needed = any(is_within(place, other) or is_within(other, place) for other in needed)
+        return is_within(place, top) and not (is_record or is_needed or os.path.islink(path))
+
+    found = {one.path: one for going in thinned for one in going if all(map(may_go, one.files))}
+    for path, one in sorted(found.items(), key=lambda item: (item[1].step, item[0])):
+        if found.keys().isdisjoint(map(str, Path(path).parents)):  # otherwise it goes with its folder
+            yield Removal(f"checkpoint {path}", sum(map(_size, one.files)), partial(_remove_files, one.files))
+
+
+def files(plan: Plan, *, checkpoints: bool) -> Iterator[Removal]:
+    finished = retention.finished_runs(plan.identity, plan.config.run_root)
+    surplus = retention.beyond_keep(finished, plan.config.keep)
+    for run in reversed(surplus):
+        yield Removal(f"run {run.path}", _size(str(run.path)), partial(retention.remove_run, run))
+    for number, (status, protected) in enumerate(finished if checkpoints else []):
+        # `--resume` may have to fall back on any of the newest run's.
+        is_resumable = number == 0 and status.state != "succeeded"
+        if not (protected or is_resumable or status.run in surplus) and status.history.closed:
+            yield from _checkpoints(status)
+
+
+def _is_orphan(labels: dict[str, str], observer: Observer, only: Plan | None) -> bool:
+    run = RunDir(labels[RUN_DIR_LABEL])
+    try:
+        owner = run.plan_file.stat().st_uid
+    except FileNotFoundError:
+        is_meant = not only or str(run.path.parent) == only.config.run_root
+        return is_meant and labels.get(ORIGIN_LABEL) == origin()
+    except OSError:
+        return False
+    identity = links.identity_of(run)
+    if not identity or owner != os.getuid() or run.plan.uid != labels[UID_LABEL]:
+        return False
+    return (not only or identity == only.identity) and not observer.status(run).is_live
+
+
+def _containers_on(host: str, context: str, only: Plan | None) -> list[Removal]:
+    from containerrun.nodes.runtimes.docker.engine import Engine
+    from containerrun.nodes.runtimes.docker.runtime import remove_container
+
+    engine, observer, found = Engine(host, context), Observer(), []
+    # Listed before any run is looked at, so that one that is resumed meanwhile cannot lose its new container.
+    with engine.errors("list containers"):
+        listed = engine.api.containers(all=True, filters={"label": [UID_LABEL, RUN_DIR_LABEL]})
+    for one in listed:
+        name, labels = (one["Names"] or [""])[0].lstrip("/"), one["Labels"]
+        # An image that was committed from one of ours passes its labels on, but not the name.
+        if name.endswith(labels[UID_LABEL]) and _is_orphan(labels, observer, only):
+            what = f"container {name}" + (f" on {host}" if host else "")
+            found.append(Removal(what, None, partial(remove_container, engine, one["Id"], wait=True)))
+    return found
+
+
+def containers(plans: list[Plan], only: Plan | None, findings: Findings) -> Iterator[Removal]:
+    """On this machine's engine, and on those that the plans have been run on."""
+    used = {
+        (host, "" if host else plan.config.docker.context)
+        for plan in plans
+        if any(stage.runtime == "docker" for stage in plan.stages) and not plan.config.slurm
+        if index.identity_folder(plan.identity).exists()
+        for host in plan.config.hosts or [""]
+    }
+    for host, context in sorted(used | {("", "")}):
+        try:
+            yield from _containers_on(host, context, only)
+        except Error as error:
+            if (host, context) in used:
+                findings.warn(f"containers were not looked for: {error}")

@@ -1,0 +1,65 @@
+"""Stopping a run from outside, and waiting for a run's end."""
+
+import time
+from contextlib import suppress
+
+from containerrun.backends.direct.orphan import active_jobs
+from containerrun.backends.slurm import commands as slurm
+from containerrun.errors import Error, Unreachable
+from containerrun.finalize import finalize
+from containerrun.record.history import STOPPED
+from containerrun.record.layout import RunDir
+from containerrun.status.model import Status
+from containerrun.status.observer import Observer
+
+_MARGIN_SECONDS = 20
+
+
+def _stop_jobs(status: Status) -> None:
+    for job in active_jobs(status.run, status.history):
+        with suppress(OSError):
+            job.folder.stop.touch()
+
+
+def settle(observer: Observer, status: Status) -> Status:
+    """The status of a run that has ended, once its record is complete and its hooks have run."""
+    while observer.is_closing(status):
+        time.sleep(0.01)
+        status = observer.status(status.run)
+    if not status.is_live:
+        if status.run.plan.config.slurm and not status.history.outcome:
+            _stop_jobs(status)  # a container outlives a job that was killed
+        finalize.complete(status)
+    return observer.status(status.run)
+
+
+def request_stop(run: RunDir) -> None:
+    try:
+        run.stop_request.touch()
+    except OSError as error:
+        raise Error(f"cannot stop the run: {run.stop_request}: {error.strerror}. Is it another user's?") from None
+
+
+def stop(observer: Observer, run: RunDir) -> Status:
+    """Files carry the request, so it works from any host that shares them, and with or without a driver."""
+    deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS
+    request_stop(run)
+    told = cancelled = False
+    while (status := observer.status(run)).is_live:
+        history, overdue = status.history, time.monotonic() > deadline
+        _stop_jobs(status)
+        driver = history.driver
+        if history.slurm_job:
+            if not cancelled and (status.state == "queued" or overdue):
+                cancelled = True
+                slurm.command(["scancel", history.slurm_job])
+                observer.queue.hurry()
+        elif not (driver and driver.is_alive):
+            if not told:
+                told = True
+                observer.orphan(run).stop(history)
+            if status.state == "unreachable" and (overdue or run.plan.config.hosts):
+                finalize.complete(Status(run, history, STOPPED))
+                raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
+        time.sleep(0.05)
+    return settle(observer, status)

@@ -1,0 +1,1 @@
+"""The backend for this machine, and for `hosts` over ssh."""

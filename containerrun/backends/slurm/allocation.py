@@ -1,0 +1,177 @@
+"""The Slurm job that the driver runs in: its time limit, and the ways in which Slurm ends it."""
+
+import math
+import os
+import re
+import time
+from contextlib import suppress
+
+from containerrun.analysis import hints
+from containerrun.analysis.blame import because
+from containerrun.backends.slurm import commands as slurm
+from containerrun.driver.signals import Control
+from containerrun.driver.stage import Running
+from containerrun.errors import Error, Unreachable
+from containerrun.plan.model import launcher_of
+from containerrun.plan.resuming import can_resume
+from containerrun.record import events
+from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
+from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
+from containerrun.record.logs import read_range
+from containerrun.record.processes import ProcessId
+
+REQUEUED = Outcome("requeued")
+_SIGNAL_LEAD_SECONDS = 120
+_FRUITLESS_REQUEUES = 3
+
+
+def slurm_words(run: RunDir, history: History) -> str:
+    """What the job has printed since it was last submitted or started. Earlier jobs wrote to the same file."""
+    start = max([event.get("slurm_log_size", 0) for event in history.of_kind("submitted", "allocation")], default=0)
+    return os.fsdecode(read_range(run.slurm_log, max(start, size_of(run.slurm_log) - (1 << 16)), 1 << 16))
+
+
+def slurm_ending(log: str, job: str, state: str, stage: str | None) -> Outcome | None:
+    """How Slurm ended the job: by its state or, where that no longer or does not yet say, by its last words."""
+    words = "".join(re.findall(rf"\*\*\* JOB {job} ON .*", log)[-1:]) if state not in slurm.ENDED else ""
+    if state in ("TIMEOUT", "DEADLINE") or "TIME LIMIT" in words:
+        failure = because(Failure("timeout", f"Slurm job {job} reached its time limit", stage), hints.TIME_LIMIT)
+    elif state == "PREEMPTED" or "PREEMPTION" in words:
+        failure = because(Failure("preempted", f"Slurm job {job} was pre-empted", stage), hints.PREEMPTION)
+    elif state in ("NODE_FAIL", "BOOT_FAIL") or "NODE FAILURE" in words:
+        failure = Failure("node_lost", f"a node of Slurm job {job} failed", stage)
+    elif state == "OUT_OF_MEMORY":
+        failure = because(Failure("oom", f"Slurm job {job} ran out of memory", stage), hints.HOST_MEMORY)
+    else:
+        return STOPPED if state == "CANCELLED" or ("CANCELLED" in words and "DUE TO" not in words) else None
+    return Outcome("failed", failure)
+
+
+class Allocation:
+    """`ours` says that we submitted the job, and so may requeue it."""
+
+    def __init__(self, run: RunDir, *, ours: bool) -> None:
+        settings = run.plan.config.slurm
+        assert settings
+        self._run, self._job = run, os.environ["SLURM_JOB_ID"]
+        self._ours, self.restarts = ours, int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        events.append(run, "allocation", job=self._job, restarts=self.restarts, slurm_log_size=size_of(run.slurm_log))
+        self._may_requeue = ours and settings.requeue is not False
+        self._requeue_at_limit = ours and bool(settings.requeue)
+        self._signal, _, self._lead = settings.signal.partition("@")
+        self._first_event = len(read_history(run).events)
+        self._signal_at = self._stop_at = math.inf
+        self._signal_is_past = self._signalled = False
+        self._read_limit()
+
+    def _describe(self) -> dict[str, str]:
+        with suppress(Error):
+            return slurm.describe(self._job)
+        return {}
+
+    def _read_limit(self) -> None:
+        """We keep the time ourselves: Slurm's own --signal may come a minute early."""
+        if not (self._signal or self._requeue_at_limit) or not (fields := self._describe()):
+            return
+        limit, used = (slurm.seconds_of(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
+        end = math.inf if limit is None or used is None else time.monotonic() + limit - used
+        to_stop = min(max(stage.grace for stage in self._run.plan.stages) + 20, (limit or 0) / 4)
+        if self._signal:
+            lead = min(float(self._lead or _SIGNAL_LEAD_SECONDS + to_stop), (limit or 0) * (0.9 if self._lead else 0.5))
+            self._signal_at, to_stop = end - lead, min(to_stop, lead / 2)
+        self._stop_at = end - to_stop
+
+    def must_stop(self, stages: list[Running]) -> bool:
+        if not self._signal_is_past and time.monotonic() >= min(self._signal_at, self._stop_at):
+            self._read_limit()  # it may have been extended
+            if time.monotonic() >= self._signal_at - 2:
+                self._signal_is_past = True
+                for one in filter(self._trains, stages):
+                    self._send_signal(one)
+        return time.monotonic() >= self._stop_at
+
+    def _trains(self, one: Running) -> bool:
+        """A chore has nothing to save, and would die of the signal though it might have finished in time."""
+        stage = one.stage
+        return not stage.background and (
+            stage == self._run.plan.main_stage or launcher_of(stage).starts_ranks or can_resume(self._run.plan, stage)
+        )
+
+    def _send_signal(self, one: Running) -> None:
+        self._signalled = True
+        events.append(self._run, "note", message=f"near the time limit: sending SIG{self._signal} to the ranks")
+        write_whole(one.jobs[0].folder.signal, self._signal + "\n")
+
+    def was_cut_short(self, one: Running) -> bool:
+        """Ranks that exit 0 after our signal have saved and left, unless they had reached their last step."""
+        progress = (one.tracker and one.tracker.values) or {}
+        finished = progress.get("total") is not None and progress.get("step") == progress["total"]
+        return any(journal.signalled for journal in one.journals.values()) and not finished
+
+    def time_is_up(self, stage: str | None) -> Failure:
+        message = f"Slurm job {self._job} neared its time limit"
+        message += f", and the ranks ended after SIG{self._signal} with no last step in their log" * self._signalled
+        failure = because(Failure("timeout", message, stage), hints.TIME_LIMIT)
+        stuck = "A job requeues itself only after a new checkpoint or stage. Raise slurm.time, or save more often."
+        return failure._replace(hint=stuck) if self._requeue_at_limit else failure
+
+    def explain(self, outcome: Outcome, control: Control, stage: str | None) -> Outcome:
+        """The outcome, unless it is only what Slurm's ending of the job looks like from inside."""
+        history = read_history(self._run)
+        if history.driver != ProcessId.of(os.getpid()):
+            raise SystemExit(1)  # we were cut off, and the record now belongs to the job's next start
+        if control.stop_requested and outcome.failure and outcome.failure.kind == "start":
+            outcome = STOPPED
+        # In the user's own job, Slurm's SIGTERM also reaches `up`, which takes it for a request to stop.
+        if outcome.state == "succeeded" or (control.stop_requested and self._ours):
+            return outcome
+        fields = self._describe()
+        state = fields.get("JobState", "")
+        if int(fields.get("Restarts", 0)) > self.restarts or state in slurm.WAITING:
+            if self._ours:
+                return REQUEUED
+            state = "PREEMPTED"
+        elif fields.get("PreemptTime", "None")[:1].isdigit():
+            state = "PREEMPTED"
+        else:  # while the job is completing, only its reason says how it ended
+            state = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}.get(fields.get("Reason", ""), state)
+        if control.terminated or state not in ("RUNNING", ""):
+            return slurm_ending(slurm_words(self._run, history), self._job, state, stage) or STOPPED
+        if self._signalled and outcome.failure and outcome.failure.kind in ("exit", "signal"):
+            return Outcome("failed", self.time_is_up(stage))
+        return outcome
+
+    def _made_headway(self) -> bool:
+        return any(
+            event.get("further") or (event["event"] == "stage_ended" and event["succeeded"] and event["stage"] != BUILD)
+            for event in read_history(self._run).events[self._first_event :]
+        )
+
+    def _is_cured_by_requeue(self, failure: Failure) -> bool:
+        if failure.cause == hints.TIME_LIMIT:
+            return self._requeue_at_limit and self._made_headway()
+        if failure.kind == "node_lost":
+            return self._may_requeue and (self._made_headway() or self.restarts < _FRUITLESS_REQUEUES)
+        return failure.kind == "preempted" and self._may_requeue
+
+    def requeue_after(self, outcome: Outcome) -> bool:
+        """Have the job start again if that is the cure, and say whether it will."""
+        if outcome == REQUEUED:
+            events.append(self._run, "requeued", job=self._job, reason="Slurm requeued the job")
+            return True
+        if not (failure := outcome.failure) or not self._is_cured_by_requeue(failure):
+            return False
+        fields = self._describe()
+        # Only during its notice is a pre-empted job still running. Later, the site has chosen to cancel it.
+        states = ("RUNNING",) if failure.kind == "preempted" else ("RUNNING", "COMPLETING")
+        if fields.get("Requeue") == "0" or fields.get("JobState", "RUNNING") not in states:
+            return False
+        # Recorded first: the requeue ends this process.
+        events.append(self._run, "requeued", job=self._job, reason=failure.message)
+        try:
+            slurm.command(["scontrol", "requeue", self._job])
+        except Error as error:
+            events.append(self._run, "warning", message=str(error))
+            # If it is we who are cut off, Slurm requeues the job by itself.
+            return isinstance(error, Unreachable) or int(self._describe().get("Restarts", 0)) > self.restarts
+        return True

@@ -1,0 +1,140 @@
+"""The batch script: sbatch's directives, and the start of the driver."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from shlex import join, quote
+
+from containerrun.errors import Error, Findings
+from containerrun.plan.model import Plan
+
+# Only a long flag can be tied to its value, so that sbatch cannot read the value as another flag.
+_SHORT = dict(
+    re.findall(
+        r"(\S+) (\S+)",
+        """
+        -a --array  -A --account  -b --begin  -B --extra-node-info  -c --cpus-per-task  -C --constraint
+        -d --dependency  -D --chdir  -e --error  -F --nodefile  -G --gpus  -h --help  -H --hold  -i --input
+        -J --job-name  -k --no-kill  -L --licenses  -m --distribution  -M --clusters  -n --ntasks  -N --nodes
+        -o --output  -O --overcommit  -p --partition  -q --qos  -Q --quiet  -s --oversubscribe  -S --core-spec
+        -t --time  -v --verbose  -V --version  -w --nodelist  -W --wait  -x --exclude
+        """,
+    )
+)
+_RIVALS = {
+    "--gres": ("--gpus", "--gpus-per-node", "--gpus-per-task"),
+    "--mem": ("--mem-per-cpu", "--mem-per-gpu"),
+    "--cpus-per-task": ("--cpus-per-gpu",),
+    "--requeue": ("--no-requeue",),
+    "--no-requeue": ("--requeue",),
+}
+_NOT_ONE_JOB = ("--wrap", "--array", "--wait", "--test-only", "--clusters", "--quiet", "--help", "--usage", "--version")
+_VARIABLE_NAMES = {"--time": "TIMELIMIT", "--mem": "MEM_PER_NODE", "--array": "ARRAY_INX"}
+
+
+def _start_folder() -> str:
+    """`python -m` imports from the working directory, so ours is /, unless containerrun was itself found that way."""
+    home = Path(__file__).parents[3]
+    relative = [entry for entry in os.environ.get("PYTHONPATH", "/").split(":") if not os.path.isabs(entry)]
+    try:
+        return os.getcwd() if any(Path(os.path.abspath(entry)) == home for entry in relative) else "/"
+    except OSError:
+        return "/"
+
+
+START_FOLDER = _start_folder()
+
+
+def overriding_variables(script: str) -> set[str]:
+    """sbatch puts these above the script's directives, so a profile's SBATCH_PARTITION would undo `partition`."""
+    flags = {*re.findall(r"(?m)^#SBATCH (--[a-z0-9-]+)", script)}
+    flags |= {rival for ours, rivals in _RIVALS.items() if flags & {ours, *rivals} for rival in (ours, *rivals)}
+    names = (_VARIABLE_NAMES.get(flag, flag[2:].replace("-", "_").upper()) for flag in (*flags, *_NOT_ONE_JOB))
+    return {f"SBATCH_{name}" for name in names}
+
+
+def _directive(flag: str, value: str | None) -> str:
+    if value is None:
+        return f"#SBATCH {flag}"
+    if "\n" in value:  # a plan.json may have been edited since it was checked
+        raise Error(f"slurm: {flag} would hold a line break. Remove it.")
+    if not re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH {flag}={value}"
+
+
+def _user_options(options: list[str]) -> dict[str, str | None]:
+    """Each option as one flag and at most one value, however it was typed."""
+    parsed: dict[str, str | None] = {}
+    for option in options:
+        found = re.fullmatch(r"(--[a-z][a-z0-9-]*)(?:(?:=|\s+)(.*))?|(-[A-Za-z])\s*(.+)?", option)
+        if not found:
+            last = next(reversed(parsed), None)
+            if last is None or parsed[last] is not None or option.startswith("-"):
+                raise Error(f'slurm.options: {option!r} is not an sbatch flag. Write each as "--flag=value".')
+            parsed[last] = option
+            continue
+        if not (flag := found[1] or _SHORT.get(found[3])):
+            raise Error(
+                f'slurm.options: {found[3]} is not a known sbatch flag. Write its long form, as "--flag=value".'
+            )
+        # sbatch takes any unambiguous start of a flag.
+        if any(flag == other or (len(flag) > 3 and other.startswith(flag)) for other in _NOT_ONE_JOB):
+            raise Error(f"slurm.options: {flag} would not start one job that we can follow. Remove it.")
+        parsed[flag] = found[2] if found[1] else found[4]
+    return parsed
+
+
+def check_request(plan: Plan, findings: Findings) -> None:
+    """`options` win over ours, so they may ask Slurm for something other than the run will use."""
+    config = plan.config
+    assert config.slurm
+    options = _user_options(config.slurm.options)
+    for flag, pattern, key, needed in (
+        ("--nodes", r"(?:\d+-)?(\d+)", "nodes", config.nodes),
+        ("--gres", r"gpu(?::[^:,]+)?:(\d+)", "gpus", config.gpus),
+        ("--gpus-per-node", r"(?:[^:,]+:)?(\d+)", "gpus", config.gpus),
+    ):
+        if (found := re.fullmatch(pattern, options.get(flag) or "")) and isinstance(needed, int):
+            message = f"slurm.options: {flag}={found[0]} asks for {found[1]}, and `{key}` is {needed}"
+            if int(found[1]) < needed:
+                findings.add(f"{message}. Make them agree.")
+            elif int(found[1]) > needed:
+                findings.warn(f"{message}, so the rest will be idle.")
+
+
+def batch_script(plan: Plan, run_dir: str, log: str) -> str:
+    config, slurm = plan.config, plan.config.slurm
+    assert slurm
+    # The values of [slurm] were read as single lines.
+    for key, path in (("workspace", config.workspace), ("run_root", log)):
+        if re.search(r"[\x00-\x1f\x7f]", path):
+            raise Error(f"{key}: a batch script cannot name a path with a control character in it. Choose another.")
+    if "\\" in config.run_root:
+        raise Error("run_root: Slurm cannot write to a path with a backslash in it. Choose another.")
+    settings = {
+        "--job-name": str(plan.identity),
+        "--nodes": config.nodes,
+        "--ntasks-per-node": 1,
+        "--cpus-per-task": slurm.cpus_per_node or max(stage.ranks_per_node for stage in plan.stages),
+        "--gres": f"gpu:{config.gpus}" if config.gpus else "",
+        "--partition": slurm.partition,
+        "--account": slurm.account,
+        "--qos": slurm.qos,
+        "--time": slurm.time,
+        "--mem": slurm.memory,
+        "--constraint": slurm.constraint,
+        "--chdir": config.workspace,
+        "--output": log.replace("%", "%%"),
+        "--open-mode": "append",
+        "--export": "ALL",
+    }
+    ours: dict[str, str | None] = {flag: str(value) for flag, value in settings.items() if value}
+    if slurm.requeue is not None:
+        ours["--requeue" if slurm.requeue else "--no-requeue"] = None
+    theirs = _user_options(slurm.options)
+    kept = {flag: value for flag, value in ours.items() if not theirs.keys() & {flag, *_RIVALS.get(flag, ())}}
+    lines = [_directive(flag, value) for flag, value in (kept | theirs).items()]
+    driver = join([sys.executable, "-m", "containerrun.driver.batch", run_dir])
+    return "\n".join(["#!/bin/sh", *lines, "", f"cd {quote(START_FOLDER)}", f"exec {driver}", ""])

@@ -1,0 +1,122 @@
+"""Slurm's commands: submitting a job, asking after it, and ending it."""
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+from containerrun.backends.slurm.batch_script import overriding_variables
+from containerrun.errors import Error, Unreachable
+
+WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+ENDED = (
+    "COMPLETED",
+    "CANCELLED",
+    "FAILED",
+    "TIMEOUT",
+    "NODE_FAIL",
+    "PREEMPTED",
+    "BOOT_FAIL",
+    "DEADLINE",
+    "OUT_OF_MEMORY",
+)
+_DOWN = re.compile(
+    "Unable to contact slurm controller|Socket timed out|Connection timed out|Zero Bytes were transmitted"
+    "|configuration source|Unable to process configuration|ClusterName needs to be specified"
+)
+
+
+def command(argv: list[str], stdin: str = "", without: Container[str] = ()) -> str:
+    """Run one of Slurm's commands. A refusal is an Error in Slurm's own words."""
+    # These would change what squeue prints, or hide jobs from it.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    env = {name: value for name, value in env.items() if name not in without}
+    try:
+        done = subprocess.run(argv, input=os.fsencode(stdin), capture_output=True, timeout=120, env=env)
+    except FileNotFoundError:
+        raise Unreachable(f"slurm: there is no {argv[0]} here. Use a login node, or add --set slurm=false.") from None
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"slurm: {argv[0]} got no answer. Try again when `sinfo` works.") from None
+    said = os.fsdecode(done.stderr).strip()
+    if done.returncode and _DOWN.search(said):
+        raise Unreachable(f"slurm: Slurm does not answer ({said.splitlines()[-1]}). Try again when `sinfo` works.")
+    if done.returncode:
+        raise Error(f"slurm: {argv[0]} refused:\n" + "\n".join(f"    {line}" for line in said.splitlines()))
+    return os.fsdecode(done.stdout)
+
+
+def submit(script: str, *, test_only: bool = False) -> str:
+    """The job's id."""
+    try:
+        output = command(["sbatch", "--test-only" if test_only else "--parsable"], script, overriding_variables(script))
+    except Unreachable:
+        raise
+    except Error as error:
+        raise Error(
+            f"{error}\nCorrect the run's [slurm] table; `plan`, with the same words, prints the batch script."
+        ) from None
+    # A site's wrapper may add lines, or not pass --parsable on.
+    ids = re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?$", output)
+    if not (ids or test_only):
+        raise Error(f"slurm: sbatch printed no job id, but {output.strip()[-200:]!r}. Look for the job with squeue.")
+    return "".join(ids[-1:])
+
+
+def binds_cpus() -> bool:
+    found = re.search(r"(?m)^TaskPlugin *= *(.*)", command(["scontrol", "show", "config"]))
+    return bool(found and re.search("affinity|cgroup", found[1]))
+
+
+def describe(job: str) -> dict[str, str]:
+    """scontrol's fields, which come before any text of the user's that might imitate them."""
+    fields = re.findall(r"(?:^|\s)(\w+)=(\S*)", command(["scontrol", "-o", "show", "job", job]))
+    return dict(reversed(fields))
+
+
+def seconds_of(text: str) -> float | None:
+    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    return (
+        sum(int(n) * unit for n, unit in zip(found.groups("0"), (86400, 3600, 60, 1), strict=True)) if found else None
+    )
+
+
+class Listed(NamedTuple):
+    state: str
+    reason: str
+
+
+class Queue:
+    """What squeue says. One question covers all the jobs, and it is asked less often while nothing changes."""
+
+    def __init__(self) -> None:
+        self._wanted: set[str] = set()
+        self._answer: dict[str, Listed] | Unreachable = {}
+        self._next_at, self._pause = 0.0, 1.0
+
+    def expect(self, jobs: Iterable[str]) -> None:
+        if new := set(jobs) - self._wanted:
+            self._wanted |= new
+            self.hurry()
+
+    def hurry(self) -> None:
+        self._next_at, self._pause = 0.0, 1.0
+
+    def _ask(self) -> dict[str, Listed] | Unreachable:
+        try:
+            rows = command(["squeue", "-h", "-t", "all", "-j", ",".join(sorted(self._wanted)), "-o", "%i|%T|%r"])
+        except Error as error:
+            return {} if "Invalid job id" in str(error) else Unreachable(str(error))
+        return {job: Listed(state, reason) for job, state, reason in re.findall(r"(?m)^(\d+)\|(\w+)\|(.*)$", rows)}
+
+    def find(self, job: str) -> Listed | None:
+        """None for a job that Slurm has forgotten."""
+        self.expect([job])
+        if time.monotonic() >= self._next_at:
+            answer = self._ask()
+            self._pause = min(30.0, self._pause * 1.5) if str(answer) == str(self._answer) else 1.0
+            self._answer, self._next_at = answer, time.monotonic() + self._pause
+        if isinstance(self._answer, Unreachable):
+            raise self._answer
+        return self._answer.get(job)

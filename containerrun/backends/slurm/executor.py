@@ -1,0 +1,218 @@
+"""The nodes of a Slurm allocation: each stage is one srun."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+import msgspec
+
+from containerrun.backends.base import Site, Transport
+from containerrun.backends.slurm import commands as slurm
+from containerrun.backends.slurm.batch_script import START_FOLDER
+from containerrun.errors import Error
+from containerrun.gpu.cards import Gpu
+from containerrun.nodes.machines.base import Machine
+from containerrun.nodes.machines.local import LocalMachine
+from containerrun.nodes.runtimes.base import Image, image_name
+from containerrun.nodes.task import Job
+from containerrun.plan.model import Plan
+from containerrun.record import events
+from containerrun.record.history import read_history
+from containerrun.record.journal import read_journal
+from containerrun.record.layout import JobFolder, RunDir, text_of
+
+REPORT_MARK = b"containerrun-report "
+_SILENCE_SECONDS = 8
+# They describe the user's own tasks. Ours is one a node, with all that the job has there.
+_TASK_SHAPES = re.compile(
+    r"(SLURM|SRUN)_((CPUS|TRES|GPUS)_PER_TASK|GPUS|GPU_BIND|NTASKS.*|NPROCS|CPU_BIND.*|DISTRIBUTION|LABELIO|EXACT)"
+)
+
+
+class Report(msgspec.Struct):
+    """What one node found while preparing."""
+
+    node: int
+    host: str
+    gpus: list[Gpu] = []
+    images: dict[str, Image] = {}
+    master_addr: str = ""
+    ports: list[int] = []
+    """One for the build and one for each stage, as stages may run at the same time."""
+    error: str = ""
+
+
+def allocated_nodes() -> list[str]:
+    return slurm.command(["scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")]).split()
+
+
+def _last_tick(folder: JobFolder) -> int | None:
+    with suppress(OSError), folder.lease.with_suffix(".seen").open("rb") as file:  # opening it gets past NFS's cache
+        return os.fstat(file.fileno()).st_mtime_ns
+    return None
+
+
+def _outlast_earlier_attempt(run: RunDir, folders: list[JobFolder]) -> None:
+    """A container outlives its job, perhaps on a node that we no longer have. Its supervisor ticks while it lives."""
+    deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + 30
+    ticks = {folder: (_last_tick(folder), time.monotonic()) for folder in folders}
+    while ticks and time.monotonic() < deadline:
+        for folder, (tick, seen) in list(ticks.items()):
+            if tick is None or read_journal(folder).done or time.monotonic() - seen > _SILENCE_SECONDS:
+                del ticks[folder]
+            elif (latest := _last_tick(folder)) != tick:
+                ticks[folder] = latest, time.monotonic()
+        time.sleep(0.1 * bool(ticks))
+    for folder in folders:
+        folder.gone.touch()
+
+
+def _check_images(run: RunDir, reports: list[Report]) -> None:
+    known, first = read_history(run).images, reports[0]
+    # Each node builds a Dockerfile for itself, and no two builds are alike.
+    for name in {image_name(stage) for stage in run.plan.stages if not stage.dockerfile} & first.images.keys():
+        for report in reports:
+            if name in report.images and report.images[name].content != first.images[name].content:
+                raise Error(f"image: {name} differs between {first.host} and {report.host}. Pull it again on both.")
+        if name in known and first.images[name].id not in known[name]["ids"].values():
+            events.append(run, "warning", message=f"the image {name} has changed since the last attempt")
+
+
+class SlurmSteps(Transport):
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.hosts: list[str] = []
+        self._ports: list[int] = []
+        self._steps: dict[Job, subprocess.Popen[bytes]] = {}
+        self._leases: dict[Job, tuple[int, float]] = {}
+        self._looked_at = time.monotonic()
+
+    @cached_property
+    def _unbound(self) -> list[str]:
+        """A site may pin a task to one core, and ours holds every rank. Where none can, srun warns of the flag."""
+        with suppress(Error):
+            return ["--cpu-bind=none"] * slurm.binds_cpus()
+        return ["--cpu-bind=none"]
+
+    def _srun(self, nodes: int, name: str, task: list[str], output: int | None = None) -> subprocess.Popen[bytes]:
+        # No --kill-on-bad-exit: the supervisors stop the ranks, and srun would hide the true exit code behind 143.
+        argv = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--job-name={name}"]
+        argv += [f"--nodelist={','.join(self.hosts[:nodes])}", "--overlap", "--kill-on-bad-exit=0", "--wait=0"]
+        argv += ["--export=ALL", "--input=none", "--mpi=none", "--quiet", f"--chdir={START_FOLDER}", *self._unbound]
+        if "SLURM_GPUS" in os.environ:  # a total for the job, which srun would split unevenly among the tasks
+            argv.append(f"--gpus-per-node={self.plan.config.gpus}" if self.plan.config.gpus else "--gres=none")
+        argv += [sys.executable, "-m", "containerrun.backends.slurm_task", *task]
+        env = {key: value for key, value in os.environ.items() if not _TASK_SHAPES.fullmatch(key)}
+        return subprocess.Popen(
+            argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output and subprocess.STDOUT
+        )
+
+    def _ask_nodes(self, run: RunDir, attempt: int, count: int) -> list[Report]:
+        step = self._srun(count, "prepare", ["prepare", str(run.path), str(attempt), self.hosts[0]], subprocess.PIPE)
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                lines = step.communicate(timeout=0.25)[0].splitlines()
+                break
+            if run.stop_request.exists():  # a pull can take an hour
+                step.terminate()
+                raise Error("stopped while the nodes were getting ready")
+        marked = [line.removeprefix(REPORT_MARK) for line in lines if line.startswith(REPORT_MARK)]
+        reports = sorted((msgspec.json.decode(line, type=Report) for line in marked), key=lambda report: report.node)
+        for report in reports:
+            if report.error:
+                raise Error(f"on {report.host}: {report.error}")
+        if len(reports) < count:
+            said = os.fsdecode(b" ".join([line for line in lines if line and not line.startswith(REPORT_MARK)][-4:]))
+            fix = f" Each node must see {sys.executable}." * ("execve" in said or "No module" in said)
+            raise Error(f"srun could not start containerrun on every node: {said.rstrip('.')}.{fix}")
+        return reports
+
+    def prepare(self, run: RunDir, attempt: int) -> Site:
+        self._steps.clear()
+        self._leases.clear()
+        self.hosts, count = allocated_nodes(), self.plan.config.nodes
+        if len(self.hosts) < count:
+            raise Error(f"nodes: the run needs {count}, but the allocation has {len(self.hosts)}. Lower it.")
+        earlier = [JobFolder(spec.parent) for spec in run.private.glob("attempt*/*/node*/job.json")]
+        earlier = [folder for folder in earlier if not folder.gone.exists()]
+        for folder in earlier:
+            folder.stop.touch()
+        if count > 1 and any(stage.runtime == "apptainer" and "://" in stage.image for stage in self.plan.stages):
+            self._ask_nodes(run, attempt, 1)  # one pull serves every node
+        reports = self._ask_nodes(run, attempt, count)
+        _outlast_earlier_attempt(run, [folder for folder in earlier if not folder.gone.exists()])
+        _check_images(run, reports)
+        self._ports = reports[0].ports
+        # On its own machine a name often resolves to loopback, so another node's answer is the better one.
+        addresses = [report.master_addr for report in reversed(reports) if report.master_addr]
+        address = next((one for one in addresses if not one.startswith("127.")), self.hosts[0])
+        return Site(
+            address if count > 1 else "127.0.0.1",
+            shared=True,
+            gpus={report.node: report.gpus for report in reports},
+            images={report.node: report.images for report in reports},
+            hosts={report.node: report.host for report in reports},
+        )
+
+    def machine(self, node: int) -> Machine:
+        return LocalMachine()
+
+    def free_port(self) -> int:
+        return self._ports.pop(0)
+
+    def start(self, jobs: list[Job], secrets: dict[str, str], started: Callable[[Job], None]) -> None:
+        for job in jobs:
+            job.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(job, files={}), enc_hook=str))
+        first = jobs[0]
+        step = self._srun(len(jobs), first.stage.lstrip("."), ["run", first.run_dir, str(first.attempt), first.stage])
+        for job in jobs:
+            self._steps[job] = step
+            started(job)
+
+    def is_running(self, job: Job) -> bool:
+        step = self._steps.get(job)
+        if step is None or step.poll() is not None or job.folder.gone.exists():
+            self._leases.pop(job, None)
+            return False
+        with suppress(OSError), job.folder.lease.open("rb") as lease:  # opening it gets past NFS's cache
+            renewed = os.fstat(lease.fileno()).st_mtime_ns
+            if self._leases.get(job, (0, 0))[0] != renewed:
+                self._leases[job] = renewed, time.monotonic()
+        return True
+
+    def silent_nodes(self) -> dict[int, float]:
+        # If we were away too, as in a suspended job, the nodes have had no chance to speak.
+        now, before, self._looked_at = time.monotonic(), self._looked_at, time.monotonic()
+        if now - before > _SILENCE_SECONDS / 2:
+            self._leases = {
+                job: (renewed, min(now, seen + now - before)) for job, (renewed, seen) in self._leases.items()
+            }
+        silences = {job.node: time.monotonic() - seen for job, (_, seen) in self._leases.items()}
+        return {node: seconds for node, seconds in silences.items() if seconds > _SILENCE_SECONDS}
+
+    def vanished(self, job: Job) -> bool:
+        return not job.folder.gone.exists()
+
+    def start_error(self, job: Job) -> str:
+        return text_of(job.folder.gone)
+
+    def stop(self, job: Job) -> None:
+        with suppress(OSError):
+            job.folder.stop.touch()
+
+    def kill(self, job: Job) -> None:
+        # A job that ended has been cleared by its own task. Otherwise srun ends the step, and the lease runs out.
+        if self.is_running(job):
+            self._steps[job].terminate()
+
+    def close(self, run: RunDir) -> None:
+        for step in set(self._steps.values()):
+            try:
+                step.wait(2)
+            except subprocess.TimeoutExpired:
+                step.terminate()

@@ -1,0 +1,134 @@
+"""What srun starts on each node of a Slurm job. There it does what the driver does on its own machine.
+
+prepare RUN_DIR ATTEMPT MASTER   print this node's GPUs and images
+run RUN_DIR ATTEMPT STAGE        run this node's job
+"""
+
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from containerrun.backends.slurm.executor import REPORT_MARK, Report
+from containerrun.config.secrets import read_secrets
+from containerrun.errors import Error, Findings
+from containerrun.gpu import cards
+from containerrun.gpu.sampler import Sampler
+from containerrun.nodes.machines.base import supervised_gpus
+from containerrun.nodes.machines.local import LocalMachine
+from containerrun.nodes.node import Node
+from containerrun.nodes.runtimes.base import image_name
+from containerrun.nodes.task import Job
+from containerrun.record.history import read_history
+from containerrun.record.journal import read_journal
+from containerrun.record.layout import RunDir, write_whole
+from containerrun.record.processes import all_pids, command_line
+
+_LEFTOVER_SECONDS = 45
+
+
+def _gpus_of_task(node: Node, *, own_job: bool) -> list[cards.Gpu]:
+    """With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node."""
+    count = node.plan.config.gpus
+    assert isinstance(count, int)
+    if not count:
+        return []
+    found = cards.visible(node.machine.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    if len(found) < count:
+        raise Error(
+            f"gpus: the run needs {count} on each node, but Slurm gave {len(found)}. Ask for more, or lower it."
+        )
+    # Slurm hands a killed job's cards on while its container is still stopping. Runs may also share an allocation.
+    deadline = time.monotonic() + _LEFTOVER_SECONDS
+    while True:
+        users = {uuid: user for pid in all_pids() for uuid, user in supervised_gpus(pid, command_line(pid)).items()}
+        free = [gpu for gpu in found if gpu.uuid not in users]
+        if len(free) >= count:
+            return free[:count]
+        if not own_job:
+            holder = next(users[gpu.uuid] for gpu in found if gpu.uuid in users)
+            raise Error(
+                f"gpus: the run needs {count} of this allocation's, and {holder} leaves {len(free)}. "
+                "Wait for it, or start this run outside the allocation."
+            )
+        if time.monotonic() > deadline:
+            return found[:count]
+        time.sleep(0.5)
+
+
+def prepare(run: RunDir, node: Node, master: str) -> Report:
+    node.clear(run.plan.uid)
+    history, findings = read_history(run), Findings()
+    for stage in node.container_stages:
+        node.runtime(stage.runtime).check(stage, findings)
+        findings.refuse()
+        known = history.images.get(image_name(stage), {})
+        node.get_image(stage, lambda _: None, known.get("ids", {}).get(os.uname().nodename, known.get("id", "")))
+    address = ""
+    with suppress(OSError):
+        address = socket.gethostbyname(master)
+    job = os.environ["SLURM_JOB_ID"]
+    own_job = history.slurm_job == job
+    gpus = _gpus_of_task(node, own_job=own_job)
+    # A port is not taken until the trainer listens, so each job starts looking at its own place, far from the next's.
+    ports = node.machine.free_ports(len(run.plan.stages) + 1, int(job) * 37 if own_job else None)
+    return Report(node.rank, os.uname().nodename, gpus, node.images, address, ports)
+
+
+def run_job(run: RunDir, node: Node, job: Job) -> str:
+    """Returns what went wrong beneath the supervisor, if anything."""
+    stop_requested: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
+    job.folder.lease.touch()
+    node.start(job, read_secrets(run.plan.config))
+    sample = partial(node.machine.sample, job.gpus)
+    sampler = Sampler(run.gpu_metrics(node.rank), sample, run.plan.config.metrics_interval) if job.gpus else None
+    renewed, stopped = 0.0, False
+    while node.is_running(job):
+        if time.monotonic() - renewed > 0.5:
+            renewed = time.monotonic()
+            with suppress(OSError):
+                job.folder.lease.touch()
+        if not stopped and (stop_requested or job.folder.stop.exists()):
+            stopped = True
+            node.stop(job)
+        time.sleep(0.1)
+    # Slurm signals every process at once, so ranks may have died or saved and left before their supervisor hears.
+    if stop_requested and read_journal(job.folder).stopping in ("", "failure"):
+        with job.folder.journal.open("a") as journal:
+            journal.write("stopping signal\n")
+    if sampler:
+        sampler.stop()
+    runtime = node.runtime(job.runtime)
+    interruption = "" if stop_requested else runtime.interruption(job)
+    with suppress(Error):
+        runtime.kill(job)
+    return interruption
+
+
+def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    run = RunDir(run_dir)
+    if not run.plan_file.exists():
+        sys.exit(f"{os.uname().nodename} cannot see {run_dir}. Keep run_root on a file system that the nodes share.")
+    node = Node(run.plan, int(os.environ["SLURM_PROCID"]), LocalMachine())
+    if mode == "prepare":
+        try:
+            report = prepare(run, node, word)
+        except (Error, OSError) as error:
+            report = Report(node.rank, os.uname().nodename, error=str(error))
+        os.write(1, b"\n" + REPORT_MARK + msgspec.json.encode(report) + b"\n")
+    else:
+        folder = run.job(int(attempt), word, node.rank)
+        try:
+            problem = run_job(run, node, msgspec.json.decode(folder.spec.read_bytes(), type=Job))
+        except (Error, OSError) as error:
+            problem = str(error)
+        with suppress(OSError):
+            write_whole(folder.gone, problem and f"on {os.uname().nodename}: {problem}")

@@ -1,0 +1,99 @@
+"""Watching a run on a terminal: one frame that is redrawn in place, with what happens printed above it."""
+
+import math
+import os
+import signal
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+from rich.console import Console
+from rich.text import Text
+
+from containerrun.cli import keyboard
+from containerrun.cli.messages import Messages
+from containerrun.cli.views.live_frame import TO_ASCII, Frame
+from containerrun.cli.views.plain_view import View
+from containerrun.status.model import Status
+
+_FRAME_SECONDS = 0.24
+
+
+class LiveView(View):
+    """It draws by itself: rich's Live hides the cursor, which would stay hidden after Ctrl-Z or a kill."""
+
+    def __init__(self, messages: Messages, seen: int) -> None:
+        super().__init__(messages, seen)
+        plain = bool(os.environ.get("NO_COLOR"))
+        self._console = Console(stderr=True, color_system=None if plain else "standard", force_terminal=True)
+        self._ascii = not sys.stderr.encoding.lower().startswith("utf")
+        self._keys: ExitStack | None = None
+        self._lengths: list[int] = []
+        """Of the lines on the screen. The cursor is at the start of the line below them."""
+        self._drawn, self._drawn_at = "", -math.inf
+        self._was_suspended = False
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_was_suspended", True))
+
+    @staticmethod
+    def _size() -> tuple[int, int]:
+        with suppress(OSError):
+            columns, lines = os.get_terminal_size(2)
+            return columns or 80, lines or 24
+        return 80, 24
+
+    def _to_top(self) -> str:
+        # A window that was made narrower has wrapped the lines.
+        rows = sum(math.ceil(length / self._size()[0]) or 1 for length in self._lengths)
+        return f"\r\x1b[{rows}A" if rows else "\r"
+
+    def _write(self, text: str) -> None:
+        with suppress(OSError):  # the terminal may have been closed
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def _erase(self) -> None:
+        erase = self._to_top() + "\x1b[J" if self._lengths else ""
+        self._lengths, self._drawn, self._drawn_at = [], "", -math.inf
+        self._write(erase)
+
+    def _render(self, line: Text) -> str:
+        with self._console.capture() as captured:
+            self._console.print(line, end="", soft_wrap=True)
+        return captured.get().translate(TO_ASCII) if self._ascii else captured.get()
+
+    def _draw(self, status: Status) -> None:
+        columns, rows = self._size()
+        # Not the last column, where terminals differ on when a line wraps.
+        width = max(2, columns - 1)
+        lines = Frame(status, width, max(1, rows - 1)).lines("Ctrl-C: stop or detach")
+        for line in lines:
+            line.truncate(width, overflow="ellipsis")
+        frame = "".join(f"{self._render(line)}\x1b[K\n" for line in lines)
+        if frame != self._drawn:
+            top, self._lengths = self._to_top(), [line.cell_len for line in lines]
+            self._write(f"{top}{frame}\x1b[J")
+        self._drawn, self._drawn_at = frame, time.monotonic()
+
+    def show(self, status: Status) -> None:
+        ours = not keyboard.in_background()
+        if self._was_suspended or not ours:
+            # After Ctrl-Z, what is above the cursor is the shell's and must not be drawn over.
+            self._was_suspended, self._lengths = False, []
+            self.pause()
+        if ours and not self._keys:
+            # An echoed Enter would move the frame.
+            self._keys = ExitStack()
+            self._keys.enter_context(keyboard.unechoed(2))
+        for text in self.news(status):
+            self._erase()
+            self._messages.say(text)
+        if ours and (not status.is_live or time.monotonic() - self._drawn_at >= _FRAME_SECONDS):
+            self._draw(status)
+        if not status.is_live:
+            self._lengths = []  # the last frame stays
+
+    def pause(self) -> None:
+        self._erase()
+        keys, self._keys = self._keys, None
+        if keys:
+            keys.close()

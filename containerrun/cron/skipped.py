@@ -1,0 +1,63 @@
+"""Unattended starts that made no run: telling someone of a refusal, and remembering it for `schedule list`."""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from containerrun.errors import Error, Findings
+from containerrun.finalize.hooks import run_hook
+from containerrun.plan.bind import Facts
+from containerrun.plan.draft import Draft
+from containerrun.plan.make import load_secrets
+from containerrun.plan.model import FORMAT, Identity, Plan
+from containerrun.record import events, index, links
+from containerrun.record.history import Failure
+from containerrun.record.layout import text_of, write_whole
+from containerrun.status.model import JSON_KEYS
+
+
+class NoStart(NamedTuple):
+    time: str
+    outcome: str
+    """skipped or refused."""
+    reason: str
+
+
+def _note(identity: Identity) -> Path:
+    return index.state_folder() / "cron" / identity.key
+
+
+def remember(identity: Identity, outcome: str, reason: str) -> None:
+    with suppress(OSError):
+        _note(identity).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(_note(identity), json.dumps(NoStart(events.now(), outcome, reason)))
+
+
+def last_no_start(identity: Identity) -> NoStart | None:
+    with suppress(ValueError, TypeError):
+        return NoStart(*json.loads(text_of(_note(identity))))
+    return None
+
+
+def _plan_with_hook(identity: Identity, draft: Draft | None) -> Plan | None:
+    """When runs.toml itself is what is broken, the last run's hook is the best that we have."""
+    with suppress(Error):
+        if draft:
+            return draft.plan_for_hooks()
+    runs = index.newest_first([index.identity_folder(identity)])
+    return next((run.plan for run in runs if links.identity_of(run) == identity), None)
+
+
+def report_refusal(identity: Identity, draft: Draft | None, message: str) -> str | None:
+    """Run `on_failure` with a status that has no run directory. Returns what went wrong with the hook."""
+    remember(identity, "refused", message)
+    if not (plan := _plan_with_hook(identity, draft)) or not plan.config.on_failure:
+        return None
+    status = dict.fromkeys(JSON_KEYS) | {"format": FORMAT, "name": plan.name, "tag": plan.tag, "promoted": False}
+    status |= {"state": "failed", "failure": Failure("start", message)._asdict(), "ended_at": events.now()}
+    plan, nothing = replace(plan, previous_checkpoint=""), Facts(*[""] * len(Facts._fields))
+    return run_hook(plan, "on_failure", nothing, status, load_secrets(plan, Findings()), sys.stderr.fileno())

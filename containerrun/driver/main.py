@@ -1,0 +1,101 @@
+"""The driver's whole life: attempts until there is an outcome, then the record's completion."""
+
+import gc
+import os
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+from containerrun.analysis import hints
+from containerrun.analysis.blame import with_hint
+from containerrun.analysis.training import NOT_RESUMED
+from containerrun.backends.base import Transport
+from containerrun.backends.slurm.allocation import Allocation
+from containerrun.driver.attempt import Attempt
+from containerrun.driver.monitor import record_verdict
+from containerrun.driver.signals import Control
+from containerrun.finalize import finalize
+from containerrun.record import events
+from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
+from containerrun.record.layout import RunDir
+from containerrun.record.processes import ProcessId
+
+_NEVER_RETRIED = ("nan", "build", "timeout", "preempted")
+
+
+def _retries_used(history: History) -> int:
+    """Since the run last got further: a new checkpoint, a finished stage, or a resume."""
+    used = 0
+    for event in history.events:
+        if event["event"] == "resumed" or event.get("further") or event.get("succeeded"):
+            used = 0
+        elif event["event"] == "attempt_ended" and event.get("retry_in") is not None:
+            used += 1
+    return used
+
+
+def _retry_delay(run: RunDir, failure: Failure | None) -> float | None:
+    """None if there is to be no retry."""
+    if (
+        not failure
+        or failure.kind in _NEVER_RETRIED
+        or failure.cause in (hints.GPU_MEMORY, hints.NO_CHECKPOINT, NOT_RESUMED)
+    ):
+        return None
+    if run.plan.node_rank is not None and run.plan.config.nodes > 1:
+        return None  # a node that starts again alone can only hang
+    stage = run.plan.stage(failure.stage) if failure.stage else run.plan.main_stage
+    return stage.retry_delay if _retries_used(read_history(run)) < stage.retries else None
+
+
+def _attempts(
+    run: RunDir, transport: Transport, control: Control, allocation: Allocation | None, secrets: dict[str, str]
+) -> Outcome | None:
+    """None if the Slurm job will start again."""
+    history = read_history(run)
+    cause = "start" if not history.attempt else "requeue" if allocation and allocation.restarts else "resume"
+    while True:
+        outcome = Attempt(run, transport, control, allocation, secrets).make(cause)
+        if allocation and allocation.requeue_after(outcome):
+            return None
+        if (delay := _retry_delay(run, outcome.failure)) is None or control.should_stop:
+            record_verdict(run, outcome)
+            return outcome
+        record_verdict(run, outcome, retry_in=delay)
+        cause, until = "retry", time.monotonic() + delay
+        while time.monotonic() < until and not control.should_stop:
+            control.sleep(min(0.25, until - time.monotonic()))
+        if control.stop_requested or (control.terminated and not allocation):
+            return STOPPED
+
+
+def drive(
+    run: RunDir,
+    transport: Transport,
+    secrets: dict[str, str],
+    allocation: Allocation | None = None,
+    started: Callable[[], object] = lambda: None,
+) -> None:
+    gc.freeze()  # what start-up made is never looked at again, and a week's garbage is collected promptly
+    gc.set_threshold(1000)
+    control = Control(run)
+    try:
+        events.append(run, "driver", process=ProcessId.of(os.getpid())._asdict())
+        started()
+        outcome = _attempts(run, transport, control, allocation, secrets)
+    except Exception as error:
+        if control.directory_is_gone:
+            return
+        with suppress(OSError):
+            traceback.print_exc()
+        message = (
+            f"containerrun's driver failed: {error}"
+            if isinstance(error, OSError)
+            else f"a bug in containerrun: {error!r}"
+        )
+        outcome = Outcome("failed", with_hint(Failure("start", message)))
+    finally:
+        transport.close(run)
+    if outcome and run.plan_file.exists():
+        finalize.close(run, outcome, secrets)

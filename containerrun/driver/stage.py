@@ -1,0 +1,196 @@
+"""A stage, or the build, while its jobs run."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from containerrun.analysis import blame, hints
+from containerrun.analysis.checkpoint_rules import version
+from containerrun.analysis.checkpoints import Checkpoints, Choice
+from containerrun.analysis.progress import Snapshot, Tracker
+from containerrun.analysis.training import training_failure
+from containerrun.backends.base import Transport
+from containerrun.config.schema import Stage
+from containerrun.errors import Error
+from containerrun.nodes.task import Job, write_job
+from containerrun.record import events
+from containerrun.record.history import Failure, Outcome
+from containerrun.record.journal import LAUNCHER, Journal, read_journal
+from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
+from containerrun.trainers.base import Checkpoint
+
+_SURELY_LOADED_SECONDS = 600
+
+
+class Running:
+    def __init__(self, run: RunDir, transport: Transport, name: str, stage: Stage, jobs: list[Job]) -> None:
+        """`stage` has the settings: for the build, the main stage's."""
+        self.run, self.transport, self.name, self.stage, self.jobs = run, transport, name, stage, jobs
+        ranks = [0] if name == BUILD else run.plan.ranks_of(stage)
+        self.offsets = {rank: size_of(run.rank_log(name, rank)) for rank in ranks}
+        self.tracker: Tracker | None = None
+        self.checkpoints: Checkpoints | None = None
+        self.resumed_from: Checkpoint | None = None
+        self.started_at = time.monotonic()
+        self.alive: list[Job] = []
+        self.stopped: list[Job] = []
+        self.journals: dict[int, Journal] = {job.node: Journal() for job in jobs}
+        self._folders = {job.node: job.folder for job in jobs}
+        self._secrets: dict[str, str] | None = None
+        self._saved: Snapshot | None = None
+        self._next_save = self._next_checkpoint_look = 0.0
+        self._copier: ThreadPoolExecutor | None = None
+        self._checkpointed = self._doubts_cleared = False
+
+    def follow(self, checkpoints: Checkpoints, choice: Choice, earlier: Snapshot | None) -> None:
+        self.checkpoints, self.resumed_from, self._doubts_cleared = (
+            checkpoints,
+            choice.checkpoint,
+            choice.doubts_cleared,
+        )
+        self.tracker = Tracker(self.run, self.name, self.offsets, earlier)
+
+    def start(self, secrets: dict[str, str]) -> None:
+        self._secrets = secrets
+        for job in self.jobs:
+            write_job(job)
+        events.append(
+            self.run,
+            "stage_started",
+            stage=self.name,
+            offsets=self.offsets,
+            checkpoint=self.resumed_from and self.resumed_from.path,
+            foreign_checkpoints=sorted(self.checkpoints.foreign or ()) if self.checkpoints else [],
+            doubts_cleared=self._doubts_cleared,
+            checkpoint_step=self.resumed_from and self.resumed_from.step,
+        )
+        self.transport.start(self.jobs, secrets, self._started)
+
+    def _started(self, job: Job) -> None:
+        self.alive.append(job)
+        process = job.process and job.process._asdict()
+        events.append(self.run, "job_started", stage=self.name, node=job.node, process=process, endpoint=job.endpoint)
+
+    def refresh(self) -> None:
+        looked_at, self.alive = self.alive, [job for job in self.alive if self.transport.is_running(job)]
+        self.journals |= {job.node: read_journal(self._folders[job.node]) for job in looked_at}
+
+    @property
+    def in_trouble(self) -> bool:
+        ended = [job for job in self.jobs if job not in self.alive]
+        journals = self.journals
+        return any(one.stopping for one in journals.values()) or not all(journals[job.node].succeeded for job in ended)
+
+    @property
+    def ranks_started(self) -> bool:
+        # A launcher that is started by hand has no ranks until the other nodes have been started too.
+        by_hand = self.run.plan.node_rank is not None
+        return all(one.ready and (by_hand or one.started != [LAUNCHER]) for one in self.journals.values())
+
+    def read_logs(self) -> bool:
+        """Keep the progress and the checkpoints up to date. Returns whether a log grew."""
+        if not self.tracker:
+            return False
+        grew, now = self.tracker.look(final=not self.alive, seconds=0.2 if self.alive else 60), time.monotonic()
+        if (
+            now >= self._next_save
+            and (snapshot := self.tracker.snapshot()) != self._saved
+            and not self.stage.background
+        ):
+            self._saved, self._next_save = snapshot, now + 1
+            with suppress(OSError):
+                write_whole(self.run.progress, json.dumps(snapshot))
+        for warning in self.tracker.live_warnings():
+            events.append(self.run, "warning", message=warning)
+        if self.checkpoints and self.checkpoints.are_local and now >= self._next_checkpoint_look:
+            spent = time.thread_time()
+            self._look_for_checkpoint()
+            # However many files there are, this takes a thousandth of the time.
+            self._next_checkpoint_look = now + min(60, max(1, 1000 * (time.thread_time() - spent)))
+        return grew
+
+    def _look_for_checkpoint(self) -> None:
+        assert self.checkpoints and self.tracker
+        if not (checkpoint := self.checkpoints.record_newest(self.tracker.log_step)):
+            return
+        self._checkpointed, listing = True, self.checkpoints.listing
+        if script := listing.trainer.safe_copy_script(checkpoint, listing.setup):
+            self._copier = self._copier or ThreadPoolExecutor(1)  # a copy may take minutes, and the watch goes on
+            self._copier.submit(self._copy, script)
+
+    def _copy(self, script: str) -> None:
+        try:
+            self.transport.machine(self.jobs[0].node).sh(script, timeout=3600)
+        except Error as error:
+            events.append(self.run, "warning", message=f"cannot keep a safe copy of the checkpoint: {error}")
+
+    @property
+    def training_failure(self) -> Failure | None:
+        step = self.resumed_from.step if self.resumed_from else None
+        return training_failure(self.run, self.stage, self.tracker, step) if self.tracker else None
+
+    def stop(self) -> None:
+        self.refresh()
+        self.stopped = list(self.alive)
+        for job in self.stopped:
+            self.transport.stop(job)
+
+    def kill_the_rest(self) -> None:
+        for job in self.jobs:
+            if job in self.alive or not self.journals[job.node].done:
+                self.transport.kill(job)
+        self.alive = []
+
+    def blame(self, silent: dict[int, float]) -> Outcome | None:
+        """Call it once the jobs have been stopped."""
+        run, transport, stage = self.run, self.transport, None if self.name == BUILD else self.name
+        for job in self.jobs:
+            if problem := transport.start_error(job):
+                kind = "signal" if self.journals[job.node].started else "start"
+                return Outcome("failed", blame.with_hint(Failure(kind, problem, stage, job.node)))
+        lost = [
+            job.node
+            for job in self.jobs
+            if not self.journals[job.node].done and (job.node in silent or transport.vanished(job))
+        ]
+        # A supervisor that had yet to start its ranks may have been ended by our own SIGTERM.
+        gone = {job.node for job in self.jobs if job not in self.stopped or self.journals[job.node].started} - {*lost}
+        outcome = blame.blame(run, self.name, self.jobs[0].attempt, self.journals, self.offsets, gone, self._secrets)
+        failure = outcome and outcome.failure
+        if lost and (not outcome or (failure and (failure.cause == hints.PEER_LOST or failure.rank is None))):
+            return Outcome("failed", node_lost(run, lost[0], stage))
+        return outcome
+
+    def _puts_checkpoint_in_doubt(self, failure: Failure | None) -> bool:
+        if not (failure and failure.stage == self.name and failure.kind in ("exit", "signal", "stall")):
+            return False
+        if failure.cause not in (None, *hints.CHECKPOINT_CAUSES) or failure.signal in ("SIGKILL", "SIGTERM"):
+            return False
+        if self._checkpointed or (self.tracker and self.tracker.advanced):
+            return False
+        # Where no step lines are recognised, only time can show that the checkpoint loaded.
+        is_blind = not (self.tracker and self.tracker.snapshot()) and failure.kind != "stall"
+        return not (is_blind and time.monotonic() - self.started_at > _SURELY_LOADED_SECONDS)
+
+    def end(self, outcome: Outcome) -> None:
+        """Record how it ended, and whether the checkpoint that it started from is in doubt."""
+        run, succeeded, listed = self.run, outcome.state == "succeeded", {}
+        if self.checkpoints and self.tracker and not self.transport.silent_nodes():
+            with suppress(Error):
+                self._look_for_checkpoint()
+                if self._copier:
+                    self._copier.shutdown()
+                listed = {"checkpoints": list(map(version, self.checkpoints.own()))}
+        if self.resumed_from and self._puts_checkpoint_in_doubt(outcome.failure):
+            path, modified = version(self.resumed_from)
+            events.append(run, "checkpoint_rejected", stage=self.name, path=path, modified=modified)
+        for warning in self.tracker.closing_warnings() if self.tracker and succeeded else ():
+            events.append(run, "warning", message=warning)
+        progress = self.tracker.snapshot() if self.tracker and not self.stage.background else None
+        events.append(run, "stage_ended", stage=self.name, succeeded=succeeded, progress=progress, **listed)
+
+
+def node_lost(run: RunDir, node: int, stage: str | None) -> Failure:
+    hint = "Check the machine and its network, then resume: whatever is left on it is removed first."
+    return Failure("node_lost", f"{blame.node_name(run, node)} was lost", stage, node, hint=hint)

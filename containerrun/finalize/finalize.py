@@ -1,0 +1,115 @@
+"""Completing a finished run's record, links and hooks: by its driver or, failing that, by the next command."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from containerrun.analysis.checkpoint_rules import version
+from containerrun.analysis.checkpoints import Checkpoints
+from containerrun.backends.direct.executor import Direct
+from containerrun.errors import Error, Findings
+from containerrun.finalize import retention
+from containerrun.finalize.hooks import run_hook
+from containerrun.finalize.promotion import promote_if_better
+from containerrun.plan.make import load_secrets
+from containerrun.record import events, index
+from containerrun.record.history import History, Outcome, effective_plan, read_history
+from containerrun.record.layout import RunDir
+from containerrun.record.locks import Lock
+from containerrun.status.model import Status
+from containerrun.status.recover import read_aftermath
+
+_HOOKS = {"succeeded": "on_success", "failed": "on_failure", "lost": "on_failure"}
+_CREATE_SECONDS = 3
+
+
+@contextmanager
+def _alone(run: RunDir) -> Iterator[None]:
+    lock = Lock(run.closing_lock)
+    run.reserve.unlink(missing_ok=True)  # on a full disk, this is the room for the last events
+    lock.wait()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _run_hook(run: RunDir, secrets: dict[str, str]) -> None:
+    history = read_history(run)
+    status = Status(run, history)
+    key = _HOOKS.get(status.state)
+    if not key or history.hook_started or not getattr(run.plan.config, key):
+        return
+    # Recorded first: a hook may be cut short, but is never run twice.
+    events.append(run, "hook_started", hook=key)
+    checkpoint = history.checkpoint or {}
+    facts = run.facts(history.attempt, history.stage or "")
+    facts = facts._replace(checkpoint=checkpoint.get("path", ""), checkpoint_step=checkpoint.get("step") or 0)
+    with run.hook_log.open("ab") as log:
+        problem = run_hook(effective_plan(run, history), key, facts, status.as_json(), secrets, log)
+    events.append(run, "hook_ended", hook=key, problem=problem)
+
+
+def _close(run: RunDir, outcome: Outcome, secrets: dict[str, str], at: str | None = None) -> None:
+    history = read_history(run)
+    if not history.outcome:
+        if outcome.state == "succeeded":
+            promote_if_better(run, history)
+        failure = outcome.failure and outcome.failure._asdict()
+        events.append(run, "ended", state=outcome.state, failure=failure, progress=history.progress, at=at)
+    if not history.closed:
+        _run_hook(run, secrets)
+        for old in retention.surplus_runs(run.plan.identity, run.plan.config.run_root, run.plan.config.keep):
+            try:
+                retention.remove_run(old)
+                events.append(run, "pruned", run_dir=str(old.path))
+            except OSError as error:
+                events.append(run, "warning", message=f"keep: cannot remove {old.path}: {error.strerror}")
+        events.append(run, "closed")
+    index.mark_closed(run)
+
+
+def close(run: RunDir, outcome: Outcome, secrets: dict[str, str]) -> None:
+    with _alone(run):
+        _close(run, outcome, secrets)
+
+
+def _outlast_starting(history: History) -> None:
+    """Docker goes on to create a container whose client has been killed, and lists it only when that is done."""
+    for start in history.of_kind("stage_started")[-1:] if history.images else ():
+        time.sleep(min(_CREATE_SECONDS, max(0, events.seconds_of(start["time"]) + _CREATE_SECONDS - time.time())))
+
+
+def _catch_up(status: Status) -> None:
+    """Record what the driver would have, and remove what it would have."""
+    run, history, plan = status.run, status.history, effective_plan(status.run, status.history)
+    if not plan.config.slurm:
+        transport = Direct(plan)
+        for job in history.jobs:
+            if job.get("endpoint"):
+                transport.nodes[job["node"]].runtime("docker").endpoint = job["endpoint"]
+        _outlast_starting(history)
+        transport.close(run)
+    aftermath = read_aftermath(run, history)
+    for stage in (stage for stage in plan.stages if stage.name in history.active):
+        succeeded, progress, listed = stage.name in aftermath.finished, aftermath.progress.get(stage.name), {}
+        with suppress(Error):
+            checkpoints = Checkpoints(run, history, stage)
+            checkpoints.disown_others()
+            checkpoints.record_newest((progress or {}).get("step"))
+            listed = {} if plan.config.hosts else {"checkpoints": list(map(version, checkpoints.own()))}
+        events.append(run, "stage_ended", stage=stage.name, succeeded=succeeded, progress=progress, **listed)
+
+
+def complete(status: Status) -> None:
+    """Complete the record of a run that is no longer live. A record that we may not write is left as it is."""
+    run = status.run
+    if status.history.closed:
+        index.mark_closed(run)
+        return
+    with suppress(OSError), _alone(run):
+        # Anything new means that someone else has completed it, and perhaps resumed it.
+        if len(events.read(run)) == len(status.history.events):
+            if not status.history.outcome:
+                _catch_up(status)
+            _close(run, status.outcome, load_secrets(run.plan, Findings()), status.ended_at)

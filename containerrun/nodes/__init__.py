@@ -1,0 +1,1 @@
+"""One machine's share of a run."""

@@ -1,0 +1,1 @@
+"""This machine, or one that is reached over ssh."""

@@ -1,0 +1,183 @@
+"""One node of a run: its machine, its runtimes, and what the run holds there."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from shlex import join, quote
+
+from containerrun.config.schema import Run, Stage
+from containerrun.errors import Error
+from containerrun.gpu import cards
+from containerrun.gpu.cards import Gpu
+from containerrun.nodes.machines.base import Machine
+from containerrun.nodes.machines.local import user_name
+from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
+from containerrun.nodes.runtimes.apptainer import Apptainer
+from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime, image_name
+from containerrun.nodes.task import Job, bare_job
+from containerrun.plan.model import Plan
+from containerrun.plan.shards import Progress
+from containerrun.record.journal import LAUNCHER, read_journal
+from containerrun.record.layout import BUILD, RunDir, size_of
+
+
+def gpu_candidates(machine: Machine, config: Run, wanted: cards.Wanted) -> tuple[list[Gpu], int]:
+    limit = None if machine.host else os.environ.get("CUDA_VISIBLE_DEVICES")
+    return cards.candidates(machine.gpus(), wanted, config.gpu_pool, limit)
+
+
+class Node:
+    def __init__(self, plan: Plan, rank: int, machine: Machine) -> None:
+        self.plan, self.rank, self.machine = plan, rank, machine
+        self.gpus: list[Gpu] = []
+        self.images: dict[str, Image] = {}
+        self.shares_run_dir = True
+        self.takes_copies = True
+        """Of nodes that share a run directory with each other but not with us, only one does."""
+        self._runtimes: dict[str, Runtime] = {}
+
+    @property
+    def apart(self) -> SshMachine | None:
+        """The machine, if it has a run directory of its own that we must copy to and from."""
+        return self.machine if isinstance(self.machine, SshMachine) and not self.shares_run_dir else None
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        """Say in an error which host it is about."""
+        try:
+            yield
+        except Error as error:
+            host = self.machine.host
+            raise error if host in str(error) else type(error)(f"on {host}: {error}") from None
+
+    def runtime(self, name: str) -> Runtime:
+        if name not in self._runtimes:
+            kind: type[Runtime] = Apptainer if name == "apptainer" else Runtime
+            if name == "docker":
+                # Importing docker takes longer than all the rest of `ps`.
+                from containerrun.nodes.runtimes.docker.runtime import Docker
+
+                kind = Docker
+            self._runtimes[name] = kind(self.plan, self.machine)
+        return self._runtimes[name]
+
+    @property
+    def container_stages(self) -> list[Stage]:
+        """One stage for each image that this node needs."""
+        mine = [stage for stage in self.plan.stages if self.rank in self.plan.nodes_of(stage) and image_name(stage)]
+        return list({image_name(stage): stage for stage in mine}.values())
+
+    def _runtimes_in_use(self) -> list[Runtime]:
+        return [self.runtime(name) for name in {stage.runtime for stage in self.container_stages}]
+
+    def get_image(self, stage: Stage, progress: Progress, pinned_id: str = "") -> Image:
+        runtime, name = self.runtime(stage.runtime), image_name(stage)
+        image = runtime.find_image(stage, pinned_id) or (runtime.find_image(stage) if pinned_id else None)
+        if not image:
+            runtime.fetch_image(stage, progress)
+            image = runtime.find_image(stage)
+        if not image:
+            raise Error(f"image: {name} is still missing after fetching it. Check its name.")
+        self.images[name] = image
+        return image
+
+    def free_gpus(self, wanted: cards.Wanted, *, share: bool = False) -> tuple[list[Gpu], int]:
+        """The cards that could be taken now, and how many are needed. Raises Busy if there are too few."""
+        pool, count = gpu_candidates(self.machine, self.plan.config, wanted)
+        users: dict[str, str] = {}
+        for runtime in self._runtimes_in_use():
+            with suppress(Error):
+                users |= runtime.gpu_users()
+        users |= self.machine.gpu_users(pool)
+        free = [gpu for gpu in pool if gpu.uuid not in users]
+        if len(free) >= count:
+            return free, count
+        if not share:
+            raise cards.too_busy(pool, count, users)
+        return pool if isinstance(wanted, list) else free + [gpu for gpu in pool if gpu not in free], count
+
+    def claim_gpus(self, wanted: cards.Wanted, *, share: bool) -> None:
+        holder = f"containerrun {self.plan.identity} of user {user_name(os.getuid())}, from {self.plan.file}"
+        while True:
+            free, count = self.free_gpus(wanted, share=share)
+            taken = self.machine.claim([gpu.uuid for gpu in free], count, holder)
+            if len(taken) == count or share:
+                chosen = [gpu for gpu in free if gpu.uuid in taken]
+                self.gpus = chosen if len(chosen) == count else free[:count]
+                return
+            # Another run was quicker. Looking again finds other cards, or who has these.
+            self.machine.release()
+
+    def _run_of(self, job: Job) -> RunDir:
+        run = RunDir(job.run_dir)
+        run.plan = self.plan
+        return run
+
+    def _send(self, machine: SshMachine, job: Job) -> None:
+        run, logs = self._run_of(job), set(map(Path, job.logs))
+        machine.put({Path(path): text for path, text in job.files.items()}, list(map(Path, job.folders)))
+        lines = []
+        if str(job.folder.meta) in job.files:  # unlike the logs, it is written anew
+            run.run_meta.unlink(missing_ok=True)
+            lines.append(join(["rm", "-f", str(run.run_meta)]))
+        if job.stage != BUILD and self.plan.stage(job.stage).launcher_args:  # they may give this node other ranks
+            logs |= {run.rank_log(job.stage, rank) for rank in run.logged_ranks(job.stage)}
+        lines += [join(["cr_pad", str(log), str(size)]) for log in logs if (size := size_of(log))]
+        if lines:
+            machine.sh("\n".join(lines))
+
+    def start(self, job: Job, secrets: dict[str, str]) -> None:
+        if machine := self.apart:
+            self._send(machine, job)
+        runtime = self.runtime(job.runtime)
+        job.process, job.endpoint = runtime.start(job, secrets), runtime.endpoint
+
+    def find_supervisor(self, job: Job) -> None:
+        """For a job whose start was cut short before we knew its process."""
+        found = (self.machine.identify(pid, job.name) for pid in self.machine.pids_with(job.name))
+        job.process = next(filter(None, found), None)
+
+    def has_started(self, job: Job) -> bool:
+        self.find_supervisor(job)
+        return bool(job.process or self.machine.sh(f"[ ! -s {quote(str(job.folder.journal))} ] || echo yes"))
+
+    def _files_of(self, job: Job) -> list[Path]:
+        run, started = self._run_of(job), read_journal(job.folder).started
+        logs = [*map(Path, job.logs), *(run.rank_log(job.stage, int(who)) for who in started if who != LAUNCHER)]
+        return [*dict.fromkeys(logs), job.folder.supervisor_log, job.folder.journal]
+
+    def fetch(self, job: Job, *, whole: bool) -> None:
+        """Bring back what the job has written, if the node is apart."""
+        while machine := self.apart:
+            more = machine.fetch(files := self._files_of(job))
+            if not (whole and (more or files != self._files_of(job))):
+                break
+
+    def is_running(self, job: Job) -> bool:
+        """It also fetches the job's files: all of them, once the job has ended."""
+        running = self.runtime(job.runtime).is_running(job)
+        self.fetch(job, whole=not running)
+        return running
+
+    def fetch_old_logs(self, run: RunDir) -> None:
+        """What its ranks printed after we lost sight of it belongs before the next attempt's lines."""
+        logs = [Path(log) for stage in self.plan.stages for log in bare_job(run, stage.name, 1, self.rank).logs]
+        while self.apart and self.apart.fetch([log for log in logs if log.parent.exists()]):
+            pass
+
+    def stop(self, job: Job) -> None:
+        """SIGTERM to the ranks now, and SIGKILL after `grace`."""
+        with suppress(OSError):
+            job.folder.stop.touch()
+        if self.machine.host:
+            self.machine.sh(join(["touch", str(job.folder.stop)]) + " || true", POLL_PATIENCE)
+        self.runtime(job.runtime).terminate(job)
+
+    def clear(self, uid: str, *, wait: bool = True) -> None:
+        """Leave no process or container of that run here."""
+        self.machine.sweep(f"{RUN_VARIABLE}={uid}")
+        for runtime in self._runtimes_in_use():
+            # With the processes gone, what an engine that is down still lists is removed when it starts.
+            with suppress(Error):
+                runtime.remove_containers(uid, wait=wait)

@@ -1,0 +1,82 @@
+"""The `apptainer` runtime."""
+
+import os
+from shlex import join, quote
+
+from containerrun.config.schema import Stage
+from containerrun.errors import Error, Findings, Unreachable
+from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
+from containerrun.nodes.task import Job
+from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.model import Plan, digest
+from containerrun.plan.paths import Mount
+from containerrun.plan.shards import Progress
+from containerrun.record.layout import BUILD
+from containerrun.record.processes import ProcessId
+
+
+def _bind(mount: Mount) -> str:
+    """--mount takes CSV, so unlike --bind it can name any path."""
+    fields = ["type=bind", f"src={mount.source}", f"dst={mount.target}", *["ro"] * mount.read_only]
+    return ",".join('"' + field.replace('"', '""') + '"' if set(field) & set(',"\n') else field for field in fields)
+
+
+def exec_argv(plan: Plan, mounts: list[Mount], image: str, *, gpus: bool, root: bool) -> list[str]:
+    """Up to the command. --no-eval keeps Apptainer from reading arguments and variables as shell."""
+    scope = Binding(plan, None, Facts()).scope()
+    argv = ["apptainer", "exec", "--cleanenv", "--no-eval", *["--nv"] * gpus, *["--no-privs"] * root]
+    argv += [word for mount in mounts for word in ("--mount", _bind(mount))]
+    options = [scope.text(word, "apptainer.options") for word in plan.config.apptainer.options]
+    return [*argv, "--pwd", mounts[0].target, *options, image]
+
+
+def missing_file(image: str) -> str:
+    return f"image: {image} does not exist. Name an image file, or write docker://NAME."
+
+
+def passed_in(env: dict[str, str]) -> dict[str, str]:
+    return {f"APPTAINERENV_{name}": value for name, value in env.items()}
+
+
+class Apptainer(Runtime):
+    def image_file(self, stage: Stage) -> str:
+        """A name is pulled once to beside the runs, where every node that shares them finds it."""
+        pulled = os.path.join(self.plan.config.run_root, ".images", f"{digest(stage.image)}.sif")
+        return pulled if "://" in stage.image else stage.image
+
+    def check(self, stage: Stage, findings: Findings) -> None:
+        if not self.machine.sh("command -v apptainer || true").strip():
+            raise Unreachable(
+                "runtime: there is no apptainer on the PATH. Install it or load its module, then try again."
+            )
+        if "://" not in stage.image and not self.find_image(stage):
+            findings.add(missing_file(stage.image))
+
+    def find_image(self, stage: Stage, pinned_id: str = "") -> Image | None:
+        found = self.machine.sh(f"stat -L -c '%s %Y' {quote(self.image_file(stage))} 2>/dev/null || true").split()
+        # Hashing gigabytes at every start would be slow. Its size and time tell when the file has been replaced.
+        return Image(stage.image, "-".join(found), None, found[0]) if found else None
+
+    def fetch_image(self, stage: Stage, progress: Progress) -> None:
+        if "://" not in stage.image:
+            raise Error(missing_file(stage.image))
+        progress(f"pulling {stage.image}")
+        path = self.image_file(stage)
+        partial = f"{path}.{os.urandom(4).hex()}"
+        steps = [
+            ["mkdir", "-p", os.path.dirname(path)],
+            ["apptainer", "pull", partial, stage.image],
+            ["mv", "-n", partial, path],  # another run may have pulled it meanwhile, and be using it
+        ]
+        try:
+            tidy = f"trap {quote(join(['rm', '-f', partial]))} EXIT"
+            self.machine.sh(f"{tidy}; {' && '.join(map(join, steps))}", timeout=6 * 3600)
+        except Error as error:
+            said = str(error).splitlines()[-1]
+            raise type(error)(f"image: cannot pull {stage.image}: {said}. Check its name, and your login.") from None
+
+    def start(self, job: Job, secrets: dict[str, str]) -> ProcessId | None:
+        image = self.image_file(self.plan.main_stage if job.stage == BUILD else self.plan.stage(job.stage))
+        argv = exec_argv(self.plan, job.mounts, image, gpus=bool(job.gpus), root=self.machine.user_ids()[0] == 0)
+        marker = {RUN_VARIABLE: self.plan.uid}
+        return self.machine.spawn(argv + job.argv, marker | passed_in(secrets | marker), job.folder.supervisor_log)

@@ -1,0 +1,135 @@
+"""A command in a container that gets our stdin, stdout and stderr. It needs no docker command here."""
+
+import os
+import select
+import signal
+import socket
+import struct
+import termios
+import threading
+import time
+import tty
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from containerrun.errors import Error
+from containerrun.nodes.machines.interactive import handling, has_terminal
+from containerrun.nodes.runtimes.docker.engine import Engine
+from containerrun.nodes.runtimes.docker.request import combined
+from containerrun.nodes.runtimes.docker.runtime import Docker, remove_container
+
+_MARK = "CONTAINERRUN_EXEC"
+_BLOCK = 1 << 16
+# Docker cannot signal an exec, and leaves it running when its client goes.
+_HANG_UP = 'for f in $(grep -lsF "$0" /proc/[0-9]*/environ); do f=${f#/proc/}; kill -HUP "${f%/*}"; done'
+
+
+class _Signalled(BaseException):
+    pass
+
+
+def _leave(number: int) -> None:
+    raise _Signalled(number)
+
+
+class _Stream:
+    """A connection that the engine has handed over."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._socket = getattr(handle, "_sock", handle)
+        self._socket.settimeout(None)
+        # The first output may have come with the HTTP headers, so it is read through their buffer.
+        response = getattr(handle, "_response", None)
+        self._reader = response.raw._fp.fp if response is not None else self._socket.makefile("rb")
+
+    def send_input(self) -> None:
+        with suppress(OSError):
+            while select.select([0], [], []) and (data := os.read(0, _BLOCK)):
+                self._socket.sendall(data)
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_WR)  # the base class's, which leaves TLS readable
+
+    def output(self, *, terminal: bool) -> Iterator[tuple[int, bytes]]:
+        """File descriptors, and what was written to them."""
+        with suppress(ConnectionError):
+            while terminal and (data := self._reader.read1(_BLOCK)):
+                yield 1, data
+            while not terminal and len(header := self._reader.read(8)) == 8:
+                stream, length = struct.unpack(">BxxxL", header)
+                yield 1 if stream == 1 else 2, self._reader.read(length)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    while data:
+        select.select([], [descriptor], [])
+        data = data[os.write(descriptor, data) :]
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    try:
+        tty.setraw(0, termios.TCSANOW)
+        yield
+    finally:
+        with suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSANOW, before)
+
+
+def _exit_code(engine: Engine, exec_id: str) -> int:
+    try:
+        with engine.errors("ask how the command ended"):
+            while (found := engine.api.exec_inspect(exec_id))["Running"] or found["ExitCode"] is None:
+                time.sleep(0.01)
+        return int(found["ExitCode"])
+    except Error as error:
+        if "No such" not in str(error) and "removed" not in str(error):
+            raise
+        return 128 + signal.SIGKILL  # the container ended, and took the command with it
+
+
+def run_inside(engine: Engine, container: str, argv: list[str]) -> int:
+    api, terminal, mark = engine.api, has_terminal(), f"{_MARK}={os.urandom(8).hex()}"
+    env = [mark, *([f"TERM={os.environ.get('TERM', 'xterm')}"] if terminal else [])]
+    with engine.errors("run the command"):
+        exec_id = api.exec_create(container, argv, stdin=True, tty=terminal, environment=env)["Id"]
+        stream = _Stream(api.exec_start(exec_id, tty=terminal, socket=True))
+
+    def resize(_: int = 0) -> None:
+        with suppress(Error), engine.errors("resize the terminal"):
+            columns, lines = os.get_terminal_size(1)
+            api.exec_resize(exec_id, height=lines, width=columns)
+
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(handling(_leave, signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+            if terminal:
+                stack.enter_context(_raw_terminal())
+                resize()
+                stack.enter_context(handling(resize, signal.SIGWINCH))
+            threading.Thread(target=stream.send_input, daemon=True).start()
+            for descriptor, data in stream.output(terminal=terminal):
+                _write(descriptor, data)
+    except (_Signalled, OSError) as reason:
+        with suppress(Error), engine.errors("end the command"):
+            api.exec_start(api.exec_create(container, ["sh", "-c", _HANG_UP, mark])["Id"])
+        return 128 + int(reason.args[0] if isinstance(reason, _Signalled) else signal.SIGPIPE)
+    return _exit_code(engine, exec_id)
+
+
+@contextmanager
+def idle_container(runtime: Docker, request: dict[str, Any]) -> Iterator[str]:
+    """Its one process reads from us, so it removes itself even if we are killed."""
+    engine, name = runtime.engine, f"containerrun-{runtime.plan.name}-shell-{runtime.plan.uid}"
+    try:
+        runtime.create(combined(request, {"name": name, "command": ["sh", "-c", "read _"], "stdin_open": True}))
+        with engine.errors("start the container"):
+            lifeline = engine.api.attach_socket(name, {"stdin": 1, "stream": 1})
+            engine.api.start(name)
+        yield name
+        del lifeline
+    finally:
+        with suppress(Error):
+            remove_container(engine, name, wait=True)

@@ -1,0 +1,173 @@
+"""A job: one node's share of one stage, as the files and the argv that start its supervisor."""
+
+from pathlib import Path
+from shlex import join, quote
+
+from msgspec import Struct
+
+from containerrun.gpu.cards import Gpu
+from containerrun.plan.bind import BASH, Binding, Process
+from containerrun.plan.model import Plan, launcher_of, trainer_of
+from containerrun.plan.paths import Mount
+from containerrun.record.layout import BUILD, JobFolder, RunDir
+from containerrun.record.processes import ProcessId
+
+# Read when the driver starts, so that an upgrade cannot change a run that is under way.
+SCRIPTS = {name: (Path(__file__).with_name("scripts") / name).read_text() for name in ("supervise.sh", "build.sh")}
+_LEASE_SECONDS = 15
+
+
+class Job(Struct, kw_only=True, eq=False):
+    name: str
+    """Unique among all runs. The job's processes carry it, and its container is named by it."""
+    run_dir: str
+    stage: str
+    node: int
+    attempt: int
+    runtime: str
+    image: str = ""
+    gpus: list[Gpu] = []
+    mounts: list[Mount] = []
+    argv: list[str] = []
+    grace: float = 10
+    logs: list[str] = []
+    files: dict[str, str] = {}
+    """What must be on the node before it starts."""
+    folders: list[str] = []
+    endpoint: str = ""
+    process: ProcessId | None = None
+    """The supervisor or the container's first process, where the node can see it."""
+
+    @property
+    def folder(self) -> JobFolder:
+        return RunDir(self.run_dir).job(self.attempt, self.stage, self.node)
+
+
+def job_name(plan: Plan, stage: str, attempt: int, node: int) -> str:
+    return f"{stage.lstrip('.')}{'_' if stage == BUILD else ''}-{attempt}-{node}-{plan.uid}"
+
+
+def container_name(plan: Plan, job: str) -> str:
+    return f"containerrun-{plan.name}-{job}"
+
+
+def bare_job(run: RunDir, stage: str, attempt: int, node: int) -> Job:
+    """Enough of a job to find it again, stop it and fetch its logs."""
+    plan = run.plan
+    settings = plan.main_stage if stage == BUILD else plan.stage(stage)
+    logs = [run.rank_log(stage, rank) for rank in ([0] if stage == BUILD else plan.ranks_of(settings, node))]
+    logs += [] if stage == BUILD else [run.launcher_log(stage, node)] + [run.run_meta] * (node == plan.nodes[0])
+    return Job(
+        name=job_name(plan, stage, attempt, node),
+        run_dir=str(run.path),
+        stage=stage,
+        node=node,
+        attempt=attempt,
+        runtime=settings.runtime,
+        grace=settings.grace,
+        logs=list(map(str, logs)),
+    )
+
+
+def _exports(env: dict[str, str]) -> str:
+    return "export " + " ".join(f"{name}={quote(value)}" for name, value in env.items()) if env else ":"
+
+
+def _script(
+    values: dict[str, str], env: dict[str, str], defaults: list[str], after: list[str], processes: list[Process]
+) -> str:
+    """job.sh. Every value is quoted here, and the supervisor never evaluates one. `after` follows the user's `env`."""
+    ranks = [process for process in processes if process.rank >= 0]
+    common = dict(set.intersection(*(set(process.env.items()) for process in processes)))
+    lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]
+    lines += ["cr_environment() {", *defaults, _exports(env), _exports(dict(sorted(common.items()))), *after, "}"]
+    lines += ["cr_launch() {", "case $1 in"]
+    for process in processes:
+        own = {name: value for name, value in process.env.items() if name not in common}
+        label = "launcher" if process.rank < 0 else process.rank
+        lines.append(f"{label}) {_exports(own)}; cr_exec {join(process.argv)} ;;")
+    if len(ranks) < len(processes):
+        # launcher_args may have changed the number of ranks, or which node has which.
+        lines.append(f'*) export CR_RANK="$RANK" CR_LOCAL_RANK="$LOCAL_RANK"; cr_exec {join(ranks[0].argv)} ;;')
+    return "\n".join([*lines, "esac", "}", ""])
+
+
+def _build_process(run: RunDir, binding: Binding, node: int, gpus: list[Gpu]) -> Process:
+    build, inside = run.plan.config.build, binding.view.inside
+    assert build
+    scope = binding.scope(rank=0, local_rank=0, node_rank=node)
+    capability = min((gpu.capability for gpu in gpus if gpu.capability), key=int, default="")
+    wrapper = ["sh", inside(str(run.build_script)), inside(str(run.build)), capability, str(len(build.outputs))]
+    argv = [*wrapper, *(output.rstrip("/") for output in build.outputs), *build_argv(binding)]
+    return Process(0, binding.with_prelude(argv), binding.environment(scope, node))
+
+
+def build_argv(binding: Binding) -> list[str]:
+    build, scope = binding.plan.config.build, binding.scope()
+    assert build
+    return (
+        [*BASH, build.shell, "build"] if build.shell else [scope.text(word, "build.command") for word in build.command]
+    )
+
+
+def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str], list[str]]:
+    """The variables that we set for every process, and shell lines for those that depend on the image."""
+    env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+    defaults = ['[ -w "${HOME-}" ] || export HOME=/tmp'] if binding.stage.runtime == "docker" else []
+    if binding.stage.launcher == "per-rank" and binding.stage.ranks_per_node > 1:
+        defaults.append('export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"')
+    return env, defaults
+
+
+def make_job(run: RunDir, binding: Binding, stage: str, node: int, gpus: list[Gpu], image: str, meta: str) -> Job:
+    """`stage` is the binding's, or BUILD. With `meta`, the job also writes run_meta.txt."""
+    attempt = int(binding.facts.attempt)
+    job = bare_job(run, stage, attempt, node)
+    folder = job.folder
+
+    def inside(path: Path) -> str:
+        return binding.view.inside(str(path))
+
+    supervise = ["sh", inside(run.supervisor)]
+    values = {"name": job.name, "workspace": binding.view.workspace, "logs": inside(run.stage_folder(stage))}
+    values |= {"grace": f"{job.grace:f}".rstrip("0").rstrip(".")}
+    values |= {"meta": inside(run.run_meta)} if meta else {}
+    values |= {"lease": str(_LEASE_SECONDS)} if run.plan.config.slurm else {}
+    if stage == BUILD:
+        processes = [_build_process(run, binding, node, gpus)]
+        values |= {"ranks": "0", "log": inside(run.build_log)}
+    else:
+        processes = binding.processes(node)
+        job.files = {str(run.command_file(stage, one.rank)): join(one.argv) + "\n" for one in processes}
+        values["ranks"] = " ".join(str(process.rank) for process in processes)
+        if launcher := binding.launcher(node):
+            own_python = processes[0].argv[:2] == ["python", "-u"]
+            processes.append(launcher._replace(argv=[*launcher.argv, *supervise, "worker", inside(folder.path)]))
+            values |= {"ranks": "", "launcher": "1", "log": inside(run.launcher_log(stage, node))}
+            values |= {"own_python": "1"} if own_python else {}
+        if launcher_of(binding.stage).starts_ranks and binding.facts.sync_dir:
+            job.folders = [binding.facts.sync_dir]
+
+    env, defaults = rank_environment(binding, gpus)
+    after = []
+    if stage != BUILD and (python_files := trainer_of(binding.stage).python_files()):
+        job.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
+        after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    job.files[str(folder.script)] = _script(values, env, defaults, after, processes)
+    job.files |= {str(folder.meta): meta} if meta else {}
+    job.folders = [*job.folders, str(run.stage_folder(stage))]
+    job.argv = [*supervise, "run", inside(folder.path), job.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
+    job.image, job.gpus, job.mounts = image, gpus, binding.view.mounts
+    return job
+
+
+def write_job(job: Job) -> None:
+    for folder in (*job.folders, str(job.folder.path)):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    for path, text in job.files.items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
+    # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
+    for awaited in (job.folder.journal, *(Path(log) for log in job.logs if Path(log).match("rank*.log"))):
+        awaited.open("ab").close()
