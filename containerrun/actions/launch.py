@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from containerrun.actions.detach import detach
 from containerrun.actions.preflight import in_allocation
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.allocation import Allocation
 from containerrun.backends.slurm.batch_script import batch_script
-from containerrun.backends.slurm.executor import SlurmSteps
+from containerrun.backends.slurm.executor import SlurmExecutor
 from containerrun.driver.main import drive
 from containerrun.errors import Error
-from containerrun.nodes.task import SCRIPTS, container_name, job_name
+from containerrun.nodes.task import SCRIPTS, container_name, task_name
 from containerrun.plan.make import Planned
 from containerrun.record import create, events, index, links
 from containerrun.record.history import read_history
@@ -52,25 +52,25 @@ def _submit(run: RunDir) -> _Submitted | None:
 
 
 def _hand_to_driver(
-    run: RunDir, job: _Submitted | None, transport: Direct | None, secrets: dict[str, str], private: list[int]
+    run: RunDir, job: _Submitted | None, executor: DirectExecutor | None, secrets: dict[str, str], private: list[int]
 ) -> None:
     if job:
         events.append(run, "submitted", **job._asdict())
-    elif transport:
-        detach(lambda started: drive(run, transport, secrets, None, started), run.driver_log, private)
-        transport.hand_over()
+    elif executor:
+        detach(lambda started: drive(run, executor, secrets, None, started), run.driver_log, private)
+        executor.hand_over()
     else:
-        steps, allocation = SlurmSteps(run.plan), Allocation(run, ours=False)
+        steps, allocation = SlurmExecutor(run.plan), Allocation(run, ours=False)
         detach(lambda started: drive(run, steps, secrets, allocation, started), run.driver_log, private)
 
 
-def start_new(planned: Planned, transport: Direct | None, private: list[int]) -> RunDir:
+def start_new(planned: Planned, executor: DirectExecutor | None, private: list[int]) -> RunDir:
     """`private` are file descriptors that the driver must not keep."""
     plan, stage = planned.plan, planned.plan.main_stage
     run = create.new_run_dir(plan)
     run.plan = plan
     try:
-        name = container_name(plan, job_name(plan, stage.name, 1, plan.nodes[0]))
+        name = container_name(plan, task_name(plan, stage.name, 1, plan.nodes[0]))
         create.write_host_meta(run, name if stage.runtime == "docker" else "")
         _open(run, "created")
         create.write_record(run, planned)  # its plan.json makes this a run, which must by then be listed and live
@@ -82,16 +82,16 @@ def start_new(planned: Planned, transport: Direct | None, private: list[int]) ->
         shutil.rmtree(run.path)
         raise
     links.point(links.LATEST, run)
-    _hand_to_driver(run, job, transport, planned.secrets, private)
+    _hand_to_driver(run, job, executor, planned.secrets, private)
     return run
 
 
-def resume(run: RunDir, transport: Direct | None, secrets: dict[str, str], private: list[int]) -> None:
+def resume(run: RunDir, executor: DirectExecutor | None, secrets: dict[str, str], private: list[int]) -> None:
     job = _submit(run)  # first, so that a refusal leaves the record as it was
     _equip(run)
     _open(run, "resumed")
     links.point(links.LATEST, run)  # the first `up` may have been killed before it did
-    _hand_to_driver(run, job, transport, secrets, private)
+    _hand_to_driver(run, job, executor, secrets, private)
 
 
 def make_run_root(run_root: str) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from containerrun.analysis.checkpoint_listing import Listing
-from containerrun.backends.direct.executor import Direct, machine_for
+from containerrun.backends.direct.executor import DirectExecutor, machine_for
 from containerrun.backends.direct.host_checks import check_nodes
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.batch_script import batch_script, check_request
@@ -31,7 +31,7 @@ from containerrun.trainers.base import Checkpoint
 
 class Checked(NamedTuple):
     planned: Planned
-    transport: Direct | None
+    executor: DirectExecutor | None
     """None under Slurm, whose nodes are not known yet."""
 
 
@@ -97,7 +97,9 @@ def _check_slurm(plan: Plan, findings: Findings, *, lenient: bool) -> None:
             findings.unchecked.append(str(error))
 
 
-def check_site(plan: Plan, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> Direct | None:
+def check_site(
+    plan: Plan, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool
+) -> DirectExecutor | None:
     if plan.config.docker.options and any(stage.runtime == "docker" for stage in plan.stages):
         from containerrun.nodes.runtimes.docker.runtime import check_options
 
@@ -105,9 +107,9 @@ def check_site(plan: Plan, gpus: Wanted, scans: dict[str, Scan], findings: Findi
     if plan.config.slurm:
         _check_slurm(plan, findings, lenient=lenient)
         return None
-    transport = Direct(plan)
-    check_nodes(transport, gpus, scans, findings, lenient=lenient)
-    return transport
+    executor = DirectExecutor(plan)
+    check_nodes(executor, gpus, scans, findings, lenient=lenient)
+    return executor
 
 
 def _check_latest_is_not_read(plan: Plan, findings: Findings) -> None:

@@ -9,7 +9,7 @@ from containerrun.actions import changes, preflight
 from containerrun.actions.resume import choose_checkpoints
 from containerrun.actions.start import latest_run
 from containerrun.analysis.checkpoints import shown_step
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.backends.slurm.batch_script import batch_script
 from containerrun.config.schema import Stage
 from containerrun.driver.attempt import stage_gpus
@@ -45,14 +45,14 @@ class _Seen:
     shared: bool = True
 
 
-def _look_at_nodes(transport: Direct | None, findings: Findings, *, share: bool) -> _Seen:
+def _look_at_nodes(executor: DirectExecutor | None, findings: Findings, *, share: bool) -> _Seen:
     seen = _Seen()
     # Asking again would only wait for a host that is down a second time.
-    if not transport or (transport.is_remote and findings.unchecked):
+    if not executor or (executor.is_remote and findings.unchecked):
         return seen
-    plan, first = transport.plan, transport.nodes[transport.plan.nodes[0]]
+    plan, first = executor.plan, executor.nodes[executor.plan.nodes[0]]
     if plan.config.nodes > 1:
-        seen.shared = transport.is_remote and transport.seems_shared()
+        seen.shared = executor.is_remote and executor.seems_shared()
     for stage in first.container_stages:
         with suppress(Error):
             if image := first.runtime(stage.runtime).find_image(stage):
@@ -60,7 +60,7 @@ def _look_at_nodes(transport: Direct | None, findings: Findings, *, share: bool)
     with suppress(Error):
         if wanted := plan.config.gpus:
             try:
-                free, count = transport.on_each(lambda node: node.free_gpus(wanted, share=share))[0]
+                free, count = executor.on_each(lambda node: node.free_gpus(wanted, share=share))[0]
                 seen.gpus = free[:count]
             except Busy as busy:
                 findings.warn(str(busy))
@@ -144,20 +144,20 @@ def _resumption(latest: Status, now: Plan, findings: Findings, progress: Progres
     run, history = latest.run, latest.history
     plan = effective_plan(run, history)
     scans = changes.check_resumable(run, now, load_secrets(plan, findings), findings, progress)
-    transport = preflight.check_site(plan, now.config.gpus, scans, findings, lenient=True)
-    if transport and transport.is_remote and not findings.unchecked and not findings.problems:
-        transport.on_each(lambda node: transport.find_who_shares(run, node))
-    checkpoints = choose_checkpoints(run, history, transport, findings)
-    found = _describe(plan, scans, checkpoints, _look_at_nodes(transport, findings, share=share))
+    executor = preflight.check_site(plan, now.config.gpus, scans, findings, lenient=True)
+    if executor and executor.is_remote and not findings.unchecked and not findings.problems:
+        executor.on_each(lambda node: executor.find_who_shares(run, node))
+    checkpoints = choose_checkpoints(run, history, executor, findings)
+    found = _describe(plan, scans, checkpoints, _look_at_nodes(executor, findings, share=share))
     found["stages"] = [stage for stage in found["stages"] if stage["name"] not in history.finished]
     return found | {"resumes": run.label}
 
 
 def _new_run(draft: Draft, plan: Plan, progress: Progress, *, share: bool) -> Json:
-    planned, transport = preflight.check(draft, plan, progress, lenient=True)
+    planned, executor = preflight.check(draft, plan, progress, lenient=True)
     if draft.findings.problems:
         return {}
-    plan, seen = planned.plan, _look_at_nodes(transport, draft.findings, share=share)
+    plan, seen = planned.plan, _look_at_nodes(executor, draft.findings, share=share)
     checkpoints: dict[str, Checkpoint | None] = {}
     if plan.from_checkpoint and (stage := first_to_resume(plan)):
         checkpoints[stage.name] = preflight.given_checkpoint(plan, stage)

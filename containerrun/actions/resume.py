@@ -1,7 +1,7 @@
 """What `--resume` would continue from, asked before anything is started."""
 
 from containerrun.analysis.checkpoints import Checkpoints
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
 from containerrun.plan.model import trainer_of
@@ -35,12 +35,12 @@ def _check_nodes_agree(run: RunDir, stage: Stage, checkpoint: Checkpoint | None)
 
 
 def choose_checkpoints(
-    run: RunDir, history: History, transport: Direct | None, findings: Findings
+    run: RunDir, history: History, executor: DirectExecutor | None, findings: Findings
 ) -> dict[str, Checkpoint | None]:
     """By unfinished stage. Problems go to the findings."""
     plan, chosen = run.plan, {}
     for stage in (stage for stage in plan.stages if stage.name in history.stages.keys() - history.finished):
-        machines = [transport.machine(node) for node in plan.nodes_of(stage)] if transport else []
+        machines = [executor.machine(node) for node in plan.nodes_of(stage)] if executor else []
         with findings.collect():
             choice = Checkpoints(run, history, stage, {machine.host: machine for machine in machines}).choose()
             if plan.node_rank is not None and plan.config.nodes > 1:

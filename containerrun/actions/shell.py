@@ -21,7 +21,7 @@ from containerrun.nodes.node import Node
 from containerrun.nodes.runtimes import apptainer
 from containerrun.nodes.runtimes.base import RUN_VARIABLE
 from containerrun.nodes.runtimes.docker.request import ORIGIN_LABEL, UID_LABEL
-from containerrun.nodes.task import container_name, job_name, rank_environment
+from containerrun.nodes.task import container_name, rank_environment, task_name
 from containerrun.plan.bind import BASH, Binding, Facts
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, Request
@@ -33,7 +33,7 @@ from containerrun.record.processes import this_host
 from containerrun.status.model import Status
 
 if TYPE_CHECKING:
-    from containerrun.nodes.runtimes.docker.runtime import Docker
+    from containerrun.nodes.runtimes.docker.runtime import DockerRuntime
 
 Say = Callable[[str], None]
 _ANY_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
@@ -60,7 +60,7 @@ def _argv(binding: Binding, node: int, gpus: list[Gpu], command: tuple[str, ...]
 
 def _run_beside(node: Node, binding: Binding, mounts: list[Mount], argv: list[str], env: dict[str, str]) -> int:
     """For the runtimes whose containers cannot be entered, and need not be: they share the host's processes."""
-    if isinstance(runtime := node.runtime(binding.stage.runtime), apptainer.Apptainer):
+    if isinstance(runtime := node.runtime(binding.stage.runtime), apptainer.ApptainerRuntime):
         image, root = runtime.image_file(binding.stage), node.machine.user_ids()[0] == 0
         argv = apptainer.exec_argv(node.plan, mounts, image, gpus=bool(binding.stage.gpus), root=root) + argv
         env = {name: env[name] for name in env.keys() & {RUN_VARIABLE}} | apptainer.passed_in(env)
@@ -135,7 +135,7 @@ def shell(request: Request, command: tuple[str, ...], progress: Progress, ready:
                 return _run_beside(node, binding, mounts, argv, secrets)
             from containerrun.nodes.runtimes.docker.interactive import idle_container, run_inside
 
-            docker = cast("Docker", runtime)
+            docker = cast("DockerRuntime", runtime)
             wanted = docker.request(f"a shell in {config.workspace}", image.id, mounts, [gpu.uuid for gpu in gpus])
             wanted["environment"] = secrets | wanted["environment"]
             # It is no run's container, so nothing that tidies up after runs may take it.
@@ -158,7 +158,7 @@ def _live_stage(status: Status, node: int) -> str:
         raise Error(
             f"{run.label} has ended ({status.state}). For a fresh container: `containerrun shell {run.plan.name}`."
         )
-    names = [job["stage"] for job in history.jobs if job["node"] == node and job["stage"] in history.active]
+    names = [job["stage"] for job in history.tasks if job["node"] == node and job["stage"] in history.active]
     if not names or status.state == "queued":
         raise Busy(f"{run.label} is {status.state}, with nothing started on node {node} just now. Try again shortly.")
     return str(max(names, key=lambda name: name == BUILD or not run.plan.stage(name).background))
@@ -198,6 +198,8 @@ def enter(status: Status, node_rank: int | None, command: tuple[str, ...], warn:
             )
         from containerrun.nodes.runtimes.docker.interactive import run_inside
 
-        docker = cast("Docker", node.runtime("docker"))
-        docker.endpoint = [job for job in history.jobs if (job["stage"], job["node"]) == (name, number)][-1]["endpoint"]
-        return run_inside(docker.engine, container_name(plan, job_name(plan, name, history.attempt, number)), argv)
+        docker = cast("DockerRuntime", node.runtime("docker"))
+        docker.endpoint = [job for job in history.tasks if (job["stage"], job["node"]) == (name, number)][-1][
+            "endpoint"
+        ]
+        return run_inside(docker.engine, container_name(plan, task_name(plan, name, history.attempt, number)), argv)

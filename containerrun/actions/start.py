@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from containerrun.actions import changes, interrupts, launch, preflight, resume
 from containerrun.actions.stop import settle
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.backends.direct.host_checks import get_images
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
@@ -40,8 +40,8 @@ class Skipped(Exception):
 
 
 class _GpusBusy(Exception):
-    def __init__(self, error: Busy, transport: Direct, wanted: Wanted) -> None:
-        self.error, self.transport, self.wanted = error, transport, wanted
+    def __init__(self, error: Busy, executor: DirectExecutor, wanted: Wanted) -> None:
+        self.error, self.executor, self.wanted = error, executor, wanted
 
 
 class Options(NamedTuple):
@@ -55,7 +55,7 @@ def latest_run(plan: Plan) -> RunDir | None:
     return next(index.runs_of(plan.identity, plan.config.run_root), None)
 
 
-class Admission:
+class Start:
     def __init__(self, request: Request, options: Options, progress: Progress, warn: Callable[[str], None]) -> None:
         self._request, self._options, self._progress, self._warn = request, options, progress, warn
         self._observer = Observer()
@@ -149,17 +149,17 @@ class Admission:
         latest = self._settle_earlier_runs(plan)
         if self._options.resume and latest:
             return self._resume(latest)
-        planned, transport = preflight.check(draft, plan, self._progress)
-        self._refuse_if_unsound(draft.findings, transport, plan.config.gpus)
+        planned, executor = preflight.check(draft, plan, self._progress)
+        self._refuse_if_unsound(draft.findings, executor, plan.config.gpus)
         if planned.selection.too_little:
             raise Skipped(planned.selection.too_little)
-        images = get_images(transport, {}, self._progress) if transport else {}
+        images = get_images(executor, {}, self._progress) if executor else {}
         success = changes.last_success(plan) if self._options.if_changed else None
         if success and not changes.changes_since(success, planned, images):
             counted = f" (if_changed counts {', '.join(plan.config.if_changed)})" if plan.config.if_changed else ""
             raise Skipped(f"nothing has changed since {success.label} succeeded{counted}")
-        with self._gpus(transport, plan.config.gpus, latest), self._last_look(plan, latest):
-            return launch.start_new(planned, transport, [self._turn])
+        with self._gpus(executor, plan.config.gpus, latest), self._last_look(plan, latest):
+            return launch.start_new(planned, executor, [self._turn])
 
     def _resume(self, latest: Status) -> RunDir:
         run, history = latest.run, latest.history
@@ -172,48 +172,48 @@ class Admission:
         # Once the run has a checkpoint of its own, it no longer needs the one that it started from.
         check_files(replace(plan, from_checkpoint="") if history.checkpoint else plan, findings)
         scans = changes.check_resumable(run, now, secrets, findings, self._progress)
-        transport = preflight.check_site(plan, gpus, scans, findings, lenient=False)
-        if transport and not findings.problems:
-            transport.on_each(lambda node: transport.find_who_shares(run, node))
+        executor = preflight.check_site(plan, gpus, scans, findings, lenient=False)
+        if executor and not findings.problems:
+            executor.on_each(lambda node: executor.find_who_shares(run, node))
         if not findings.problems:
-            resume.choose_checkpoints(run, history, transport, findings)
-        self._refuse_if_unsound(findings, transport, gpus)
-        if transport:
-            get_images(transport, {name: image["ids"] for name, image in history.images.items()}, self._progress)
-        with self._gpus(transport, gpus, latest), self._last_look(plan, latest):
-            launch.resume(run, transport, secrets, [self._turn])
+            resume.choose_checkpoints(run, history, executor, findings)
+        self._refuse_if_unsound(findings, executor, gpus)
+        if executor:
+            get_images(executor, {name: image["ids"] for name, image in history.images.items()}, self._progress)
+        with self._gpus(executor, gpus, latest), self._last_look(plan, latest):
+            launch.resume(run, executor, secrets, [self._turn])
         return run
 
-    def _refuse_if_unsound(self, findings: Findings, transport: Direct | None, gpus: Wanted) -> None:
+    def _refuse_if_unsound(self, findings: Findings, executor: DirectExecutor | None, gpus: Wanted) -> None:
         for warning in findings.warnings:
             self._warn(warning)
         reachable = not any(isinstance(problem, Unreachable) for problem in findings.problems)
-        if findings.problems and reachable and transport and gpus and not self._options.wait_gpus:
+        if findings.problems and reachable and executor and gpus and not self._options.wait_gpus:
             with suppress(Error):
                 try:
-                    transport.on_each(lambda node: node.free_gpus(gpus, share=self._options.allow_busy_gpus))
+                    executor.on_each(lambda node: node.free_gpus(gpus, share=self._options.allow_busy_gpus))
                 except Busy as busy:
                     findings.add(busy)
         findings.refuse()
 
     @contextmanager
-    def _gpus(self, transport: Direct | None, wanted: Wanted, latest: Status | None) -> Iterator[None]:
-        if not transport:
+    def _gpus(self, executor: DirectExecutor | None, wanted: Wanted, latest: Status | None) -> Iterator[None]:
+        if not executor:
             yield
             return
         try:
-            if latest and latest.state != "succeeded" and transport.plan.config.hosts:
+            if latest and latest.state != "succeeded" and executor.plan.config.hosts:
                 # A node that was lost may have come back with the last run's ranks and claims still on it.
-                transport.on_each(lambda node: node.clear(latest.run.plan.uid))
-                transport.on_each(lambda node: node.machine.release())
+                executor.on_each(lambda node: node.clear(latest.run.plan.uid))
+                executor.on_each(lambda node: node.machine.release())
             try:
                 if wanted:
-                    transport.on_each(lambda node: node.claim_gpus(wanted, share=self._options.allow_busy_gpus))
+                    executor.on_each(lambda node: node.claim_gpus(wanted, share=self._options.allow_busy_gpus))
             except Busy as error:
-                raise _GpusBusy(error, transport, wanted) from None
+                raise _GpusBusy(error, executor, wanted) from None
             yield
         except BaseException:
-            transport.on_each(lambda node: node.machine.release())
+            executor.on_each(lambda node: node.machine.release())
             raise
 
     def _wait_for_gpus(self, busy: _GpusBusy, deadline: float) -> None:
@@ -223,7 +223,7 @@ class Admission:
             # The jitter keeps two runs that need the same hosts from colliding for ever.
             time.sleep(min(left, 5, 0.3 + (time.monotonic() - began) / 20 + os.getpid() % 10 / 50))
             try:
-                busy.transport.on_each(lambda node: node.free_gpus(busy.wanted))
+                busy.executor.on_each(lambda node: node.free_gpus(busy.wanted))
                 return
             except Busy as still:
                 error = still

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from containerrun.backends.direct.orphan import active_jobs
+from containerrun.backends.direct.orphan import active_tasks
 from containerrun.backends.slurm import commands as slurm
 from containerrun.errors import Error, Unreachable
 from containerrun.finalize import finalize
@@ -15,10 +15,10 @@ from containerrun.status.observer import Observer
 _MARGIN_SECONDS = 20
 
 
-def _stop_jobs(status: Status) -> None:
-    for job in active_jobs(status.run, status.history):
+def _stop_tasks(status: Status) -> None:
+    for task in active_tasks(status.run, status.history):
         with suppress(OSError):
-            job.folder.stop.touch()
+            task.folder.stop.touch()
 
 
 def settle(observer: Observer, status: Status) -> Status:
@@ -28,7 +28,7 @@ def settle(observer: Observer, status: Status) -> Status:
         status = observer.status(status.run)
     if not status.is_live:
         if status.run.plan.config.slurm and not status.history.outcome:
-            _stop_jobs(status)  # a container outlives a job that was killed
+            _stop_tasks(status)  # a container outlives a task that was killed
         finalize.complete(status)
     return observer.status(status.run)
 
@@ -47,7 +47,7 @@ def stop(observer: Observer, run: RunDir) -> Status:
     told = cancelled = False
     while (status := observer.status(run)).is_live:
         history, overdue = status.history, time.monotonic() > deadline
-        _stop_jobs(status)
+        _stop_tasks(status)
         driver = history.driver
         if history.slurm_job:
             if not cancelled and (status.state == "queued" or overdue):

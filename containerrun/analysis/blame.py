@@ -146,7 +146,7 @@ def _raised_first(logs: _Logs, journals: dict[int, Journal]) -> list[Failure]:
 
 def _vanished(logs: _Logs, node: int, attempt: int, journal: Journal) -> Failure:
     run, stage = logs.run, logs.stage
-    said = " ".join(text_of(run.job(attempt, stage, node).supervisor_log).split()[-40:])
+    said = " ".join(text_of(run.task(attempt, stage, node).supervisor_log).split()[-40:])
     where = f"the supervisor on {node_name(run, node)}" if run.plan.config.nodes > 1 else "the supervisor"
     shown_stage = None if stage == BUILD else stage
     if journal.stopping == "launcher":

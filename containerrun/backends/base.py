@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from containerrun.gpu.cards import Gpu
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.runtimes.base import Image
-from containerrun.nodes.task import Job
+from containerrun.nodes.task import Task
 from containerrun.record.layout import RunDir
 
 A = TypeVar("A")
@@ -35,7 +35,7 @@ def in_parallel(function: Callable[[A], B], items: Iterable[A]) -> list[B]:
     return [future.result() for future in futures]
 
 
-class Transport(ABC):
+class Executor(ABC):
     @abstractmethod
     def prepare(self, run: RunDir, attempt: int) -> Site:
         """Get every node ready, with nothing left on it from an earlier attempt."""
@@ -49,18 +49,18 @@ class Transport(ABC):
         """A port on node 0 for the ranks to meet at."""
 
     @abstractmethod
-    def start(self, jobs: list[Job], secrets: dict[str, str], started: Callable[[Job], None]) -> None: ...
+    def start(self, tasks: list[Task], secrets: dict[str, str], started: Callable[[Task], None]) -> None: ...
 
     @abstractmethod
-    def is_running(self, job: Job) -> bool:
-        """Without waiting for the network. Once it is false, the job's logs and journal are whole."""
+    def is_running(self, task: Task) -> bool:
+        """Without waiting for the network. Once it is false, the task's logs and journal are whole."""
 
     @abstractmethod
-    def stop(self, job: Job) -> None: ...
+    def stop(self, task: Task) -> None: ...
 
     @abstractmethod
-    def kill(self, job: Job) -> None:
-        """End a job whose supervisor did not finish by itself."""
+    def kill(self, task: Task) -> None:
+        """End a task whose supervisor did not finish by itself."""
 
     @abstractmethod
     def close(self, run: RunDir) -> None:
@@ -75,25 +75,25 @@ class Transport(ABC):
         return {}
 
     def wakers(self) -> list[int]:
-        """File descriptors that become readable when a job may have ended."""
+        """File descriptors that become readable when a task may have ended."""
         return []
 
-    def apart(self) -> list[int]:
+    def needs_sync(self) -> list[int]:
         """The nodes that have a run directory of their own."""
         return []
 
-    def share(self, run: RunDir, names: list[str]) -> None:
-        """Copy these parts of the run directory to the nodes that are apart."""
+    def push(self, run: RunDir, names: list[str]) -> None:
+        """Copy these parts of the run directory to the nodes that need syncing."""
         return None
 
-    def collect(self, run: RunDir, node: int, names: list[str]) -> None:
-        """Copy these parts of the run directory from the node, if it is apart."""
+    def pull(self, run: RunDir, node: int, names: list[str]) -> None:
+        """Copy these parts of the run directory from the node, if it needs syncing."""
         return None
 
-    def vanished(self, job: Job) -> bool:
-        """Whether the job ended because its node went away."""
+    def vanished(self, task: Task) -> bool:
+        """Whether the task ended because its node went away."""
         return False
 
-    def start_error(self, job: Job) -> str:
-        """Why a job that seemed to start did not."""
+    def start_error(self, task: Task) -> str:
+        """Why a task that seemed to start did not."""
         return ""

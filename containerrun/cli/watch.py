@@ -10,7 +10,7 @@ from containerrun.actions.stop import request_stop, settle, stop
 from containerrun.cli import keyboard
 from containerrun.cli.messages import Messages
 from containerrun.cli.views.explain import explain, hook_problem
-from containerrun.cli.views.plain_view import PlainView, View
+from containerrun.cli.views.plain_view import EventView, PlainView
 from containerrun.errors import STOPPED
 from containerrun.plan.suggested import command
 from containerrun.record.layout import RunDir
@@ -27,7 +27,7 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
-def full_view(messages: Messages, seen: int, first: Status, *, attaching: bool) -> View:
+def full_view(messages: Messages, seen: int, first: Status, *, attaching: bool) -> EventView:
     if sys.stdout.isatty() and keyboard.can_draw():
         from containerrun.cli.views.live_view import LiveView
 
@@ -43,7 +43,7 @@ def _wants_to_stop(run: RunDir) -> bool:
     return keyboard.ask(f"\n{run.label}: [s]top the run, or [d]etach and leave it going? ", "sd") == "s"
 
 
-def _follow(observer: Observer, run: RunDir, view: View, enough: Callable[[Status], bool]) -> Status:
+def _follow(observer: Observer, run: RunDir, view: EventView, enough: Callable[[Status], bool]) -> Status:
     began = time.monotonic()
     while True:
         status = observer.status(run)
@@ -58,7 +58,7 @@ def _follow(observer: Observer, run: RunDir, view: View, enough: Callable[[Statu
 def watch(
     observer: Observer,
     run: RunDir,
-    view: View,
+    view: EventView,
     messages: Messages,
     *,
     owns_run: bool = False,

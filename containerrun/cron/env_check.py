@@ -151,7 +151,7 @@ def _fix(names: list[str], env: dict[str, str]) -> str:
     return "\n".join(fixes + ([_FIX + "".join(lines)] if lines else []))
 
 
-def rehearse(here: Resolution, argv: list[str], env: dict[str, str], findings: Findings) -> None:
+def compare_with_cron(here: Resolution, argv: list[str], env: dict[str, str], findings: Findings) -> None:
     """`argv` prints the run's Resolution, and `env` is cron's. Raises Error if the run would not be the same."""
     there = _resolve_in(argv, env)
     variables = here.variables + there.variables

@@ -68,7 +68,7 @@ def prepare(request: Request, wait_gpus: float | None, lines: list[str], finding
     line = crontab.line_for(
         here.schedule, variables, [*_program(), "up", str(identity), "--cron", *words, *wait, *args]
     )
-    env_check.rehearse(
+    env_check.compare_with_cron(
         here, [*_program(), "schedule", "resolve", str(identity), *words, *args], env | variables, findings
     )
     _warn_of_silence(here, env, findings)

@@ -11,22 +11,22 @@ from containerrun.analysis import hints
 from containerrun.analysis.blame import with_hint
 from containerrun.analysis.checkpoints import Checkpoints, Choice, shown_step
 from containerrun.analysis.progress import saved_progress
-from containerrun.backends.base import Site, Transport
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.base import Executor, Site
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.backends.direct.host_checks import check_shards
 from containerrun.backends.slurm.allocation import Allocation
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
-from containerrun.driver.build import Build
-from containerrun.driver.monitor import Over, Supervision
+from containerrun.driver.build import Builder
+from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.patience import patiently
-from containerrun.driver.signals import Control
-from containerrun.driver.stage import Running
+from containerrun.driver.signals import Signals
+from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable
 from containerrun.finalize.promotion import TOO_LITTLE_DATA, seen_shards
 from containerrun.gpu import cards
 from containerrun.nodes.runtimes.base import image_name
-from containerrun.nodes.task import make_job
+from containerrun.nodes.task import make_task
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.model import launcher_of, trainer_of
@@ -54,26 +54,26 @@ class Attempt:
     def __init__(
         self,
         run: RunDir,
-        transport: Transport,
-        control: Control,
+        executor: Executor,
+        signals: Signals,
         allocation: Allocation | None,
         secrets: dict[str, str],
     ) -> None:
-        self._run, self._transport, self._secrets = run, transport, secrets
+        self._run, self._executor, self._secrets = run, executor, secrets
         self._history = read_history(run)
         self._plan = effective_plan(run, self._history)
         self._number = self._history.attempt + 1
-        self._supervision = Supervision(run, transport, control, allocation)
+        self._monitor = Monitor(run, executor, signals, allocation)
         self._stage: str | None = None
         self._site: Site
-        self._uncounted: dict[Running, float | None] = {}
+        self._uncounted: dict[StageRun, float | None] = {}
         """The stages under a launcher, and when each one's first worker was seen."""
 
     def make(self, cause: str) -> Outcome:
         outcome: Outcome | None = SUCCEEDED
         try:
             self._walk(cause)
-        except Over as over:
+        except AttemptOver as over:
             outcome = over.outcome
         except NoUsableCheckpoint as error:
             before = self._history.verdict and self._history.verdict.failure
@@ -84,18 +84,18 @@ class Attempt:
             outcome = Outcome("failed", with_hint(Failure(kind, str(error).rstrip("."), self._stage)))
         if outcome and outcome.failure and outcome.failure.kind == "node_lost" and not outcome.failure.stage:
             outcome = Outcome("failed", outcome.failure._replace(stage=self._stage))  # lost between two stages
-        return self._supervision.tear_down(outcome)
+        return self._monitor.tear_down(outcome)
 
     def _walk(self, cause: str) -> None:
         run, plan, finished = self._run, self._plan, self._history.finished
         must_build = bool(plan.config.build) and BUILD not in finished
         events.append(run, "attempt", number=self._number, cause=cause, phase="building" if must_build else "running")
-        if isinstance(self._transport, Direct):
-            self._transport.start_over()
-        self._site = self._patiently(plan.nodes, partial(self._transport.prepare, run, self._number))
+        if isinstance(self._executor, DirectExecutor):
+            self._executor.start_over()
+        self._site = self._patiently(plan.nodes, partial(self._executor.prepare, run, self._number))
         self._record_site()
         if must_build:
-            Build(run, plan, self._transport, self._site, self._supervision).make(self._start_build)
+            Builder(run, plan, self._executor, self._site, self._monitor).make(self._start_build)
         self._share(run.build.name, f"{PRIVATE}/{run.pinned.name}")
         for stage in plan.stages:
             if stage.name not in finished:
@@ -108,21 +108,21 @@ class Attempt:
         self._wait_for_background([stage.name for stage in plan.stages])
 
     def _patiently(self, nodes: list[int], action: Callable[[], T]) -> T:
-        return patiently(self._transport, self._supervision, nodes, action)
+        return patiently(self._executor, self._monitor, nodes, action)
 
     def _share(self, *names: str) -> None:
-        if nodes := self._transport.apart():
-            self._patiently(nodes, partial(self._transport.share, self._run, list(names)))
+        if nodes := self._executor.needs_sync():
+            self._patiently(nodes, partial(self._executor.push, self._run, list(names)))
 
     def _wait_for(self, names: list[str]) -> None:
         def have_ended() -> bool:
             self._count_workers()
-            return not any(one.name in names for one in self._supervision.running)
+            return not any(one.name in names for one in self._monitor.running)
 
-        self._supervision.until(have_ended)
+        self._monitor.until(have_ended)
 
     def _wait_for_background(self, names: list[str]) -> None:
-        if awaited := [one.name for one in self._supervision.running if one.name in names]:
+        if awaited := [one.name for one in self._monitor.running if one.name in names]:
             events.append(self._run, "note", message=f"waiting for stage {', '.join(awaited)}")
         self._wait_for(names)
 
@@ -152,34 +152,34 @@ class Attempt:
     def _facts(self, stage: str) -> Facts:
         site, facts = self._site, self._run.facts(self._number, stage)
         sync_dir = facts.sync_dir if site.shared or self._plan.config.nodes == 1 else ""
-        port = self._plan.config.master_port or self._transport.free_port()
+        port = self._plan.config.master_port or self._executor.free_port()
         return facts._replace(
             master_addr=site.master_addr, master_port=port, sync_dir=sync_dir, checkpoint="", checkpoint_step=0
         )
 
-    def _running(self, name: str, binding: Binding, nodes: list[int], meta: str = "") -> Running:
+    def _running(self, name: str, binding: Binding, nodes: list[int], meta: str = "") -> StageRun:
         stage, site = binding.stage, self._site
-        jobs = []
+        tasks = []
         for node in nodes:
             image = site.images[node].get(image_name(stage))
             gpus, own_meta = stage_gpus(stage, site.gpus[node]), meta if node == self._plan.nodes[0] else ""
-            jobs.append(make_job(self._run, binding, name, node, gpus, image.id if image else "", own_meta))
-        return Running(self._run, self._transport, name, stage, jobs)
+            tasks.append(make_task(self._run, binding, name, node, gpus, image.id if image else "", own_meta))
+        return StageRun(self._run, self._executor, name, stage, tasks)
 
     def _start(self, stage: Stage) -> None:
         if not (nodes := self._plan.nodes_of(stage)):
             events.append(self._run, "stage_ended", stage=stage.name, succeeded=True)
             return
-        self._supervision.add(self._patiently(nodes, partial(self._ready, stage, nodes)), self._secrets)
+        self._monitor.add(self._patiently(nodes, partial(self._ready, stage, nodes)), self._secrets)
 
-    def _ready(self, stage: Stage, nodes: list[int]) -> Running:
+    def _ready(self, stage: Stage, nodes: list[int]) -> StageRun:
         run = self._run
         history = read_history(run)
         self._plan = plan = effective_plan(run, history)
         for name in stages_read(plan, stage):
             if not plan.stage_checkpoints.get(name):
                 raise Error(f"stage {stage.name} needs ${{stages.{name}.checkpoint}}, and stage {name} wrote none.")
-        machines = {machine.host: machine for machine in map(self._transport.machine, nodes)}
+        machines = {machine.host: machine for machine in map(self._executor.machine, nodes)}
         checkpoints, facts = Checkpoints(run, history, stage, machines), self._facts(stage.name)
         choice = checkpoints.choose()
         checkpoints.begin()
@@ -194,7 +194,7 @@ class Attempt:
             facts = facts._replace(checkpoint=checkpoint.path, checkpoint_step=shown_step(checkpoint) or 0)
         binding = Binding(plan, stage, facts)
         if trainer_of(stage).needs_master_ipv4(binding.trainer_argv(binding.scope(), 0, 0)):
-            address = self._transport.ipv4(binding.facts.master_addr)
+            address = self._executor.ipv4(binding.facts.master_addr)
             binding.facts = binding.facts._replace(master_addr=address)
         wants_meta = not history.stages.keys() - {BUILD} or (
             stage == plan.main_stage and stage.name not in history.stages
@@ -206,12 +206,12 @@ class Attempt:
             self._uncounted[running] = None
         return running
 
-    def _start_build(self) -> Running:
+    def _start_build(self) -> StageRun:
         plan = self._plan
         facts = self._patiently(plan.nodes[:1], partial(self._facts, BUILD))
         running = self._running(BUILD, Binding(plan, plan.main_stage, facts), plan.nodes[:1])
-        running.jobs[0].folders.append(str(self._run.build))
-        self._supervision.add(running, self._secrets)
+        running.tasks[0].folders.append(str(self._run.build))
+        self._monitor.add(running, self._secrets)
         return running
 
     def _uses_data(self, stage: Stage) -> bool:
@@ -234,10 +234,10 @@ class Attempt:
         return data.after not in read_history(self._run).finished or self._read_data(data)
 
     def _read_data(self, data: Data) -> bool:
-        run, transport, findings = self._run, self._transport, Findings()
+        run, executor, findings = self._run, self._executor, Findings()
         scans = read_data(self._plan.config.workspace, replace(data, settle=0.0), findings, lambda _: None)
         selection = select(self._plan, scans, seen_shards(self._plan), findings)
-        if findings.problems and transport.apart():
+        if findings.problems and executor.needs_sync():
             findings.add(f"data.after: the shards are read on {this_host()}. Start the run on one of its hosts.")
         findings.refuse()
         for warning in findings.warnings:
@@ -252,8 +252,8 @@ class Attempt:
         preflight.check_steps(plan, findings)
         for stage in plan.stages:
             preflight.check_stage(plan, stage, run.facts(1, stage.name), scans, findings, lambda _: None)
-        if isinstance(transport, Direct) and transport.is_remote:
-            self._patiently(plan.nodes, lambda: transport.on_each(lambda node: check_shards(node, scans, findings)))
+        if isinstance(executor, DirectExecutor) and executor.is_remote:
+            self._patiently(plan.nodes, lambda: executor.on_each(lambda node: check_shards(node, scans, findings)))
         findings.refuse()
         create.write_shards(run, scans, shard_table(scans))
         create.write_seen(run, selection)

@@ -5,7 +5,7 @@ import sys
 import time
 
 from containerrun.backends.slurm.allocation import Allocation
-from containerrun.backends.slurm.executor import SlurmSteps
+from containerrun.backends.slurm.executor import SlurmExecutor
 from containerrun.driver.main import drive
 from containerrun.errors import Findings
 from containerrun.plan.make import load_secrets
@@ -25,7 +25,7 @@ def main(run_dir: str) -> int:
         resume = start_command(run.plan, "up", "--resume")
         print(f"containerrun: job {job} is no longer this run's. To continue the run, use `{resume}`.")
         return 1
-    drive(run, SlurmSteps(run.plan), load_secrets(run.plan, Findings()), Allocation(run, ours=True))
+    drive(run, SlurmExecutor(run.plan), load_secrets(run.plan, Findings()), Allocation(run, ours=True))
     return Status(run, read_history(run)).exit_code
 
 

@@ -1,13 +1,13 @@
-"""The build: from the cache, or as a job on the first node under the workspace's lock."""
+"""The build: from the cache, or as a task on the first node under the workspace's lock."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from containerrun.backends.base import Site, Transport
+from containerrun.backends.base import Executor, Site
 from containerrun.driver import build_cache
-from containerrun.driver.monitor import Supervision, failed
+from containerrun.driver.monitor import Monitor, failed
 from containerrun.driver.patience import patiently
-from containerrun.driver.stage import Running
+from containerrun.driver.stage import StageRun
 from containerrun.nodes.runtimes.base import image_name
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import is_within
@@ -20,19 +20,19 @@ from containerrun.record.logs import read_range
 _LOG_BYTES = 1 << 24
 
 
-class Build:
-    def __init__(self, run: RunDir, plan: Plan, transport: Transport, site: Site, supervision: Supervision) -> None:
-        self._run, self._plan, self._transport, self._site, self._supervision = run, plan, transport, site, supervision
+class Builder:
+    def __init__(self, run: RunDir, plan: Plan, executor: Executor, site: Site, monitor: Monitor) -> None:
+        self._run, self._plan, self._executor, self._site, self._monitor = run, plan, executor, site, monitor
         self._node = plan.nodes[0]
         self._lock = Lock(Path(plan.config.workspace, ".containerrun-build.lock"))
 
-    def make(self, start: Callable[[], Running]) -> None:
-        """`start` starts the job that compiles. Raises Over."""
+    def make(self, start: Callable[[], StageRun]) -> None:
+        """`start` starts the task that compiles. Raises Over."""
         run, plan = self._run, self._plan
         if not (cached := self._restore()):
             if not self._lock.take():
                 events.append(run, "note", message="waiting for another run's build in this workspace")
-                self._supervision.until(self._lock.take)
+                self._monitor.until(self._lock.take)
             try:
                 if not (cached := self._restore()):
                     before = self._key()
@@ -51,7 +51,9 @@ class Build:
         plan, config = self._plan, self._plan.config
         # We hash our own files. A host is known to build the same ones only if it sees a run directory among them.
         is_remote = config.hosts and plan.node_rank is None
-        if is_remote and (self._node in self._transport.apart() or not is_within(config.run_root, config.workspace)):
+        if is_remote and (
+            self._node in self._executor.needs_sync() or not is_within(config.run_root, config.workspace)
+        ):
             return None
         image = self._site.images[self._node].get(image_name(plan.main_stage))
         return build_cache.cache_key(plan, image, self._site.gpus[self._node])
@@ -59,16 +61,16 @@ class Build:
     def _restore(self) -> bool:
         return (key := self._key()) is not None and build_cache.restore(key, self._run)
 
-    def _finish(self, running: Running) -> bytes:
+    def _finish(self, running: StageRun) -> bytes:
         """Returns the build's output."""
-        run, transport, node = self._run, self._transport, self._node
-        if (process := running.jobs[0].process) and process.is_local:
+        run, executor, node = self._run, self._executor, self._node
+        if (process := running.tasks[0].process) and process.is_local:
             self._lock.share_with(process)
 
         def is_over() -> bool:
             self._lock.renew()
-            return not self._supervision.running
+            return not self._monitor.running
 
-        self._supervision.until(is_over)
-        patiently(transport, self._supervision, [node], lambda: transport.collect(run, node, [run.build.name]))
+        self._monitor.until(is_over)
+        patiently(executor, self._monitor, [node], lambda: executor.pull(run, node, [run.build.name]))
         return read_range(run.build_log, running.offsets[0], _LOG_BYTES)

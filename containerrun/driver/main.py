@@ -10,11 +10,11 @@ from contextlib import suppress
 from containerrun.analysis import hints
 from containerrun.analysis.blame import with_hint
 from containerrun.analysis.training import NOT_RESUMED
-from containerrun.backends.base import Transport
+from containerrun.backends.base import Executor
 from containerrun.backends.slurm.allocation import Allocation
 from containerrun.driver.attempt import Attempt
 from containerrun.driver.monitor import record_verdict
-from containerrun.driver.signals import Control
+from containerrun.driver.signals import Signals
 from containerrun.finalize import finalize
 from containerrun.record import events
 from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
@@ -50,42 +50,42 @@ def _retry_delay(run: RunDir, failure: Failure | None) -> float | None:
 
 
 def _attempts(
-    run: RunDir, transport: Transport, control: Control, allocation: Allocation | None, secrets: dict[str, str]
+    run: RunDir, executor: Executor, signals: Signals, allocation: Allocation | None, secrets: dict[str, str]
 ) -> Outcome | None:
     """None if the Slurm job will start again."""
     history = read_history(run)
     cause = "start" if not history.attempt else "requeue" if allocation and allocation.restarts else "resume"
     while True:
-        outcome = Attempt(run, transport, control, allocation, secrets).make(cause)
+        outcome = Attempt(run, executor, signals, allocation, secrets).make(cause)
         if allocation and allocation.requeue_after(outcome):
             return None
-        if (delay := _retry_delay(run, outcome.failure)) is None or control.should_stop:
+        if (delay := _retry_delay(run, outcome.failure)) is None or signals.should_stop:
             record_verdict(run, outcome)
             return outcome
         record_verdict(run, outcome, retry_in=delay)
         cause, until = "retry", time.monotonic() + delay
-        while time.monotonic() < until and not control.should_stop:
-            control.sleep(min(0.25, until - time.monotonic()))
-        if control.stop_requested or (control.terminated and not allocation):
+        while time.monotonic() < until and not signals.should_stop:
+            signals.sleep(min(0.25, until - time.monotonic()))
+        if signals.stop_requested or (signals.terminated and not allocation):
             return STOPPED
 
 
 def drive(
     run: RunDir,
-    transport: Transport,
+    executor: Executor,
     secrets: dict[str, str],
     allocation: Allocation | None = None,
     started: Callable[[], object] = lambda: None,
 ) -> None:
     gc.freeze()  # what start-up made is never looked at again, and a week's garbage is collected promptly
     gc.set_threshold(1000)
-    control = Control(run)
+    signals = Signals(run)
     try:
         events.append(run, "driver", process=ProcessId.of(os.getpid())._asdict())
         started()
-        outcome = _attempts(run, transport, control, allocation, secrets)
+        outcome = _attempts(run, executor, signals, allocation, secrets)
     except Exception as error:
-        if control.directory_is_gone:
+        if signals.directory_is_gone:
             return
         with suppress(OSError):
             traceback.print_exc()
@@ -96,6 +96,6 @@ def drive(
         )
         outcome = Outcome("failed", with_hint(Failure("start", message)))
     finally:
-        transport.close(run)
+        executor.close(run)
     if outcome and run.plan_file.exists():
         finalize.close(run, outcome, secrets)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from containerrun.analysis import hints
-from containerrun.backends.base import Transport
+from containerrun.backends.base import Executor
 from containerrun.backends.slurm.allocation import Allocation
-from containerrun.driver.signals import Control
-from containerrun.driver.stage import Running, node_lost
-from containerrun.driver.watchdog import WARNING_SECONDS, Silence
+from containerrun.driver.signals import Signals
+from containerrun.driver.stage import StageRun, node_lost
+from containerrun.driver.watchdog import WARNING_SECONDS, StallDetector
 from containerrun.record import events
 from containerrun.record.history import STOPPED, SUCCEEDED, Failure, Outcome
 from containerrun.record.layout import BUILD, RunDir
@@ -20,27 +20,27 @@ _TEARDOWN_MARGIN = 8
 _SUSPENDED_SECONDS = 30
 
 
-class Over(Exception):
+class AttemptOver(Exception):
     """The attempt must end. With no outcome, the journals will say why."""
 
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
 
 
-def failed(failure: Failure) -> Over:
-    return Over(Outcome("failed", failure))
+def failed(failure: Failure) -> AttemptOver:
+    return AttemptOver(Outcome("failed", failure))
 
 
-class Supervision:
-    def __init__(self, run: RunDir, transport: Transport, control: Control, allocation: Allocation | None) -> None:
-        self._run, self._transport, self._control, self._allocation = run, transport, control, allocation
-        self.running: list[Running] = []
+class Monitor:
+    def __init__(self, run: RunDir, executor: Executor, signals: Signals, allocation: Allocation | None) -> None:
+        self._run, self._executor, self._signals, self._allocation = run, executor, signals, allocation
+        self.running: list[StageRun] = []
         self._started_at = time.monotonic()
-        self._silence = Silence(run)
+        self._silence = StallDetector(run)
         self._unreachable: set[int] = set()
         self._announced = self._warned = False
 
-    def add(self, running: Running, secrets: dict[str, str]) -> None:
+    def add(self, running: StageRun, secrets: dict[str, str]) -> None:
         self.running.append(running)
         self._silence.heard()
         running.start(secrets)
@@ -54,7 +54,7 @@ class Supervision:
             # Quick while ranks start, and slower the longer that takes.
             waits = [(time.monotonic() - one.started_at) / 50 for one in self.running if not one.ranks_started]
             asleep_at = time.monotonic()
-            self._control.sleep(max(0.004, min([_POLL_SECONDS, *waits])), self._transport.wakers())
+            self._signals.sleep(max(0.004, min([_POLL_SECONDS, *waits])), self._executor.wakers())
             if time.monotonic() - asleep_at > _SUSPENDED_SECONDS:
                 self._silence.heard()  # we were suspended, as Slurm may do, and so were the ranks
 
@@ -62,15 +62,15 @@ class Supervision:
         for one in self.running:
             one.refresh()
         if any(one.in_trouble for one in self.running):
-            raise Over
+            raise AttemptOver
         for one in list(self.running):
             self._look_at(one)
-        if self._control.should_stop:
-            raise Over(STOPPED)
+        if self._signals.should_stop:
+            raise AttemptOver(STOPPED)
         self._check_nodes()
         self._check_time()
 
-    def _look_at(self, one: Running) -> None:
+    def _look_at(self, one: StageRun) -> None:
         if one.name != BUILD and not self._announced and one.ranks_started:
             self._announced = True
             events.append(self._run, "ranks_started", stage=one.name)
@@ -87,7 +87,7 @@ class Supervision:
             one.end(SUCCEEDED)
 
     def _check_nodes(self) -> None:
-        silent = self._transport.silent_nodes()
+        silent = self._executor.silent_nodes()
         for node in sorted(silent.keys() ^ self._unreachable):
             events.append(self._run, "unreachable" if node in silent else "reachable", node=node)
         self._unreachable = set(silent)
@@ -113,11 +113,11 @@ class Supervision:
         if stages:
             self._check_silence(next((one for one in reversed(stages) if not one.stage.background), stages[-1]))
 
-    def _check_silence(self, one: Running) -> None:
+    def _check_silence(self, one: StageRun) -> None:
         limit = one.stage.stall_timeout
         if limit == 0 or (limit is None and self._warned):
             return
-        machines = [self._transport.machine(job.node) for job in one.jobs]
+        machines = [self._executor.machine(task.node) for task in one.tasks]
         if not self._silence.has_lasted(
             limit or WARNING_SECONDS, machines, one.checkpoints.watched_folders if one.checkpoints else []
         ):
@@ -141,25 +141,25 @@ class Supervision:
                 record_verdict(self._run, outcome)
         deadline = time.monotonic() + max((one.stage.grace for one in self.running), default=0) + _TEARDOWN_MARGIN
         while True:
-            silent = self._transport.silent_nodes()
+            silent = self._executor.silent_nodes()
             for one in self.running:
                 one.refresh()
-            waiting = [job for one in self.running for job in one.alive if job.node not in silent]
+            waiting = [task for one in self.running for task in one.alive if task.node not in silent]
             if not waiting or time.monotonic() > deadline:
                 break
-            self._control.sleep(0.05, self._transport.wakers())
+            self._signals.sleep(0.05, self._executor.wakers())
         for one in self.running:
             one.kill_the_rest()
             with suppress(OSError):
                 one.read_logs()
         outcome = outcome or self._blame(troubled, silent)
         if self._allocation:
-            outcome = self._allocation.explain(outcome, self._control, self._stage_name)
+            outcome = self._allocation.explain(outcome, self._signals, self._stage_name)
         for one in self.running:
             one.end(outcome)
         return outcome
 
-    def _blame(self, troubled: list[Running], silent: dict[int, float]) -> Outcome:
+    def _blame(self, troubled: list[StageRun], silent: dict[int, float]) -> Outcome:
         # A trainer that diverges may go on to crash, and a retry would only diverge again.
         if divergence := next(filter(None, (one.training_failure for one in self.running)), None):
             return Outcome("failed", divergence)
@@ -167,7 +167,7 @@ class Supervision:
         failure = outcome and outcome.failure
         # When everything is sent SIGTERM at once, a rank may die of it before we have heard.
         is_echo = not failure or failure.signal == "SIGTERM" or failure.cause == hints.PEER_LOST or failure.rank is None
-        if self._control.should_stop and is_echo:
+        if self._signals.should_stop and is_echo:
             return STOPPED
         unknown = Failure("exit", "the ranks were stopped, and no record says why", self._stage_name)
         return outcome or Outcome("failed", unknown)

@@ -13,7 +13,7 @@ from containerrun.record.layout import RunDir
 HEARTBEAT_SECONDS = 5
 
 
-class Control:
+class Signals:
     def __init__(self, run: RunDir) -> None:
         self._stop_request, self._heartbeat = run.stop_request, run.heartbeat
         self._plan_file = run.plan_file

@@ -1,4 +1,4 @@
-"""A stage, or the build, while its jobs run."""
+"""A stage, or the build, while its tasks run."""
 
 import json
 import time
@@ -10,10 +10,10 @@ from containerrun.analysis.checkpoint_rules import version
 from containerrun.analysis.checkpoints import Checkpoints, Choice
 from containerrun.analysis.progress import Snapshot, Tracker
 from containerrun.analysis.training import training_failure
-from containerrun.backends.base import Transport
+from containerrun.backends.base import Executor
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
-from containerrun.nodes.task import Job, write_job
+from containerrun.nodes.task import Task, write_task
 from containerrun.record import events
 from containerrun.record.history import Failure, Outcome
 from containerrun.record.journal import LAUNCHER, Journal, read_journal
@@ -23,20 +23,20 @@ from containerrun.trainers.base import Checkpoint
 _SURELY_LOADED_SECONDS = 600
 
 
-class Running:
-    def __init__(self, run: RunDir, transport: Transport, name: str, stage: Stage, jobs: list[Job]) -> None:
+class StageRun:
+    def __init__(self, run: RunDir, executor: Executor, name: str, stage: Stage, tasks: list[Task]) -> None:
         """`stage` has the settings: for the build, the main stage's."""
-        self.run, self.transport, self.name, self.stage, self.jobs = run, transport, name, stage, jobs
+        self.run, self.executor, self.name, self.stage, self.tasks = run, executor, name, stage, tasks
         ranks = [0] if name == BUILD else run.plan.ranks_of(stage)
         self.offsets = {rank: size_of(run.rank_log(name, rank)) for rank in ranks}
         self.tracker: Tracker | None = None
         self.checkpoints: Checkpoints | None = None
         self.resumed_from: Checkpoint | None = None
         self.started_at = time.monotonic()
-        self.alive: list[Job] = []
-        self.stopped: list[Job] = []
-        self.journals: dict[int, Journal] = {job.node: Journal() for job in jobs}
-        self._folders = {job.node: job.folder for job in jobs}
+        self.alive: list[Task] = []
+        self.stopped: list[Task] = []
+        self.journals: dict[int, Journal] = {task.node: Journal() for task in tasks}
+        self._folders = {task.node: task.folder for task in tasks}
         self._secrets: dict[str, str] | None = None
         self._saved: Snapshot | None = None
         self._next_save = self._next_checkpoint_look = 0.0
@@ -53,8 +53,8 @@ class Running:
 
     def start(self, secrets: dict[str, str]) -> None:
         self._secrets = secrets
-        for job in self.jobs:
-            write_job(job)
+        for task in self.tasks:
+            write_task(task)
         events.append(
             self.run,
             "stage_started",
@@ -65,22 +65,24 @@ class Running:
             doubts_cleared=self._doubts_cleared,
             checkpoint_step=self.resumed_from and self.resumed_from.step,
         )
-        self.transport.start(self.jobs, secrets, self._started)
+        self.executor.start(self.tasks, secrets, self._started)
 
-    def _started(self, job: Job) -> None:
-        self.alive.append(job)
-        process = job.process and job.process._asdict()
-        events.append(self.run, "job_started", stage=self.name, node=job.node, process=process, endpoint=job.endpoint)
+    def _started(self, task: Task) -> None:
+        self.alive.append(task)
+        process = task.process and task.process._asdict()
+        events.append(self.run, "job_started", stage=self.name, node=task.node, process=process, endpoint=task.endpoint)
 
     def refresh(self) -> None:
-        looked_at, self.alive = self.alive, [job for job in self.alive if self.transport.is_running(job)]
-        self.journals |= {job.node: read_journal(self._folders[job.node]) for job in looked_at}
+        looked_at, self.alive = self.alive, [task for task in self.alive if self.executor.is_running(task)]
+        self.journals |= {task.node: read_journal(self._folders[task.node]) for task in looked_at}
 
     @property
     def in_trouble(self) -> bool:
-        ended = [job for job in self.jobs if job not in self.alive]
+        ended = [task for task in self.tasks if task not in self.alive]
         journals = self.journals
-        return any(one.stopping for one in journals.values()) or not all(journals[job.node].succeeded for job in ended)
+        return any(one.stopping for one in journals.values()) or not all(
+            journals[task.node].succeeded for task in ended
+        )
 
     @property
     def ranks_started(self) -> bool:
@@ -121,7 +123,7 @@ class Running:
 
     def _copy(self, script: str) -> None:
         try:
-            self.transport.machine(self.jobs[0].node).sh(script, timeout=3600)
+            self.executor.machine(self.tasks[0].node).sh(script, timeout=3600)
         except Error as error:
             events.append(self.run, "warning", message=f"cannot keep a safe copy of the checkpoint: {error}")
 
@@ -133,30 +135,32 @@ class Running:
     def stop(self) -> None:
         self.refresh()
         self.stopped = list(self.alive)
-        for job in self.stopped:
-            self.transport.stop(job)
+        for task in self.stopped:
+            self.executor.stop(task)
 
     def kill_the_rest(self) -> None:
-        for job in self.jobs:
-            if job in self.alive or not self.journals[job.node].done:
-                self.transport.kill(job)
+        for task in self.tasks:
+            if task in self.alive or not self.journals[task.node].done:
+                self.executor.kill(task)
         self.alive = []
 
     def blame(self, silent: dict[int, float]) -> Outcome | None:
-        """Call it once the jobs have been stopped."""
-        run, transport, stage = self.run, self.transport, None if self.name == BUILD else self.name
-        for job in self.jobs:
-            if problem := transport.start_error(job):
-                kind = "signal" if self.journals[job.node].started else "start"
-                return Outcome("failed", blame.with_hint(Failure(kind, problem, stage, job.node)))
+        """Call it once the tasks have been stopped."""
+        run, executor, stage = self.run, self.executor, None if self.name == BUILD else self.name
+        for task in self.tasks:
+            if problem := executor.start_error(task):
+                kind = "signal" if self.journals[task.node].started else "start"
+                return Outcome("failed", blame.with_hint(Failure(kind, problem, stage, task.node)))
         lost = [
-            job.node
-            for job in self.jobs
-            if not self.journals[job.node].done and (job.node in silent or transport.vanished(job))
+            task.node
+            for task in self.tasks
+            if not self.journals[task.node].done and (task.node in silent or executor.vanished(task))
         ]
         # A supervisor that had yet to start its ranks may have been ended by our own SIGTERM.
-        gone = {job.node for job in self.jobs if job not in self.stopped or self.journals[job.node].started} - {*lost}
-        outcome = blame.blame(run, self.name, self.jobs[0].attempt, self.journals, self.offsets, gone, self._secrets)
+        gone = {task.node for task in self.tasks if task not in self.stopped or self.journals[task.node].started} - {
+            *lost
+        }
+        outcome = blame.blame(run, self.name, self.tasks[0].attempt, self.journals, self.offsets, gone, self._secrets)
         failure = outcome and outcome.failure
         if lost and (not outcome or (failure and (failure.cause == hints.PEER_LOST or failure.rank is None))):
             return Outcome("failed", node_lost(run, lost[0], stage))
@@ -176,7 +180,7 @@ class Running:
     def end(self, outcome: Outcome) -> None:
         """Record how it ended, and whether the checkpoint that it started from is in doubt."""
         run, succeeded, listed = self.run, outcome.state == "succeeded", {}
-        if self.checkpoints and self.tracker and not self.transport.silent_nodes():
+        if self.checkpoints and self.tracker and not self.executor.silent_nodes():
             with suppress(Error):
                 self._look_for_checkpoint()
                 if self._copier:

@@ -11,7 +11,7 @@ WARNING_SECONDS = 1800
 _LOOKS = 10
 
 
-class Silence:
+class StallDetector:
     """Silence is the whole run's: llm.c's other ranks print nothing, and a hung NCCL call shows 100% GPU use.
 
     Files are compared with an earlier look, and never with a clock: a file server's may be far off.

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from containerrun.analysis.checkpoint_rules import version
 from containerrun.analysis.checkpoints import Checkpoints
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.errors import Error, Findings
 from containerrun.finalize import retention
 from containerrun.finalize.hooks import run_hook
@@ -17,7 +17,7 @@ from containerrun.record.history import History, Outcome, effective_plan, read_h
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.status.model import Status
-from containerrun.status.recover import read_aftermath
+from containerrun.status.recover import recover
 
 _HOOKS = {"succeeded": "on_success", "failed": "on_failure", "lost": "on_failure"}
 _CREATE_SECONDS = 3
@@ -84,15 +84,15 @@ def _catch_up(status: Status) -> None:
     """Record what the driver would have, and remove what it would have."""
     run, history, plan = status.run, status.history, effective_plan(status.run, status.history)
     if not plan.config.slurm:
-        transport = Direct(plan)
-        for job in history.jobs:
-            if job.get("endpoint"):
-                transport.nodes[job["node"]].runtime("docker").endpoint = job["endpoint"]
+        executor = DirectExecutor(plan)
+        for task in history.tasks:
+            if task.get("endpoint"):
+                executor.nodes[task["node"]].runtime("docker").endpoint = task["endpoint"]
         _outlast_starting(history)
-        transport.close(run)
-    aftermath = read_aftermath(run, history)
+        executor.close(run)
+    recovered = recover(run, history)
     for stage in (stage for stage in plan.stages if stage.name in history.active):
-        succeeded, progress, listed = stage.name in aftermath.finished, aftermath.progress.get(stage.name), {}
+        succeeded, progress, listed = stage.name in recovered.finished, recovered.progress.get(stage.name), {}
         with suppress(Error):
             checkpoints = Checkpoints(run, history, stage)
             checkpoints.disown_others()

@@ -49,7 +49,7 @@ def flags_of(argv: list[str]) -> dict[str, str]:
     return {"-b" if flag == "-bs" else flag: value for flag, value in zip(words[::2], words[1::2], strict=False)}
 
 
-class Llmc(Launcher):
+class LlmcLauncher(Launcher):
     def rank_argv(self, words: list[str], launcher_args: list[str], topology: Topology, rank: str) -> list[str]:
         given = flags_of(words)
         method = given.get("-pi", "fs" if topology.sync_dir else "tcp")

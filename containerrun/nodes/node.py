@@ -13,9 +13,9 @@ from containerrun.gpu.cards import Gpu
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import user_name
 from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
-from containerrun.nodes.runtimes.apptainer import Apptainer
+from containerrun.nodes.runtimes.apptainer import ApptainerRuntime
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime, image_name
-from containerrun.nodes.task import Job, bare_job
+from containerrun.nodes.task import Task, bare_task
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
 from containerrun.record.journal import LAUNCHER, read_journal
@@ -38,7 +38,7 @@ class Node:
         self._runtimes: dict[str, Runtime] = {}
 
     @property
-    def apart(self) -> SshMachine | None:
+    def sync_machine(self) -> SshMachine | None:
         """The machine, if it has a run directory of its own that we must copy to and from."""
         return self.machine if isinstance(self.machine, SshMachine) and not self.shares_run_dir else None
 
@@ -53,12 +53,12 @@ class Node:
 
     def runtime(self, name: str) -> Runtime:
         if name not in self._runtimes:
-            kind: type[Runtime] = Apptainer if name == "apptainer" else Runtime
+            kind: type[Runtime] = ApptainerRuntime if name == "apptainer" else Runtime
             if name == "docker":
                 # Importing docker takes longer than all the rest of `ps`.
-                from containerrun.nodes.runtimes.docker.runtime import Docker
+                from containerrun.nodes.runtimes.docker.runtime import DockerRuntime
 
-                kind = Docker
+                kind = DockerRuntime
             self._runtimes[name] = kind(self.plan, self.machine)
         return self._runtimes[name]
 
@@ -109,70 +109,70 @@ class Node:
             # Another run was quicker. Looking again finds other cards, or who has these.
             self.machine.release()
 
-    def _run_of(self, job: Job) -> RunDir:
-        run = RunDir(job.run_dir)
+    def _run_of(self, task: Task) -> RunDir:
+        run = RunDir(task.run_dir)
         run.plan = self.plan
         return run
 
-    def _send(self, machine: SshMachine, job: Job) -> None:
-        run, logs = self._run_of(job), set(map(Path, job.logs))
-        machine.put({Path(path): text for path, text in job.files.items()}, list(map(Path, job.folders)))
+    def _send(self, machine: SshMachine, task: Task) -> None:
+        run, logs = self._run_of(task), set(map(Path, task.logs))
+        machine.put({Path(path): text for path, text in task.files.items()}, list(map(Path, task.folders)))
         lines = []
-        if str(job.folder.meta) in job.files:  # unlike the logs, it is written anew
+        if str(task.folder.meta) in task.files:  # unlike the logs, it is written anew
             run.run_meta.unlink(missing_ok=True)
             lines.append(join(["rm", "-f", str(run.run_meta)]))
-        if job.stage != BUILD and self.plan.stage(job.stage).launcher_args:  # they may give this node other ranks
-            logs |= {run.rank_log(job.stage, rank) for rank in run.logged_ranks(job.stage)}
+        if task.stage != BUILD and self.plan.stage(task.stage).launcher_args:  # they may give this node other ranks
+            logs |= {run.rank_log(task.stage, rank) for rank in run.logged_ranks(task.stage)}
         lines += [join(["cr_pad", str(log), str(size)]) for log in logs if (size := size_of(log))]
         if lines:
             machine.sh("\n".join(lines))
 
-    def start(self, job: Job, secrets: dict[str, str]) -> None:
-        if machine := self.apart:
-            self._send(machine, job)
-        runtime = self.runtime(job.runtime)
-        job.process, job.endpoint = runtime.start(job, secrets), runtime.endpoint
+    def start(self, task: Task, secrets: dict[str, str]) -> None:
+        if machine := self.sync_machine:
+            self._send(machine, task)
+        runtime = self.runtime(task.runtime)
+        task.process, task.endpoint = runtime.start(task, secrets), runtime.endpoint
 
-    def find_supervisor(self, job: Job) -> None:
-        """For a job whose start was cut short before we knew its process."""
-        found = (self.machine.identify(pid, job.name) for pid in self.machine.pids_with(job.name))
-        job.process = next(filter(None, found), None)
+    def find_supervisor(self, task: Task) -> None:
+        """For a task whose start was cut short before we knew its process."""
+        found = (self.machine.identify(pid, task.name) for pid in self.machine.pids_with(task.name))
+        task.process = next(filter(None, found), None)
 
-    def has_started(self, job: Job) -> bool:
-        self.find_supervisor(job)
-        return bool(job.process or self.machine.sh(f"[ ! -s {quote(str(job.folder.journal))} ] || echo yes"))
+    def has_started(self, task: Task) -> bool:
+        self.find_supervisor(task)
+        return bool(task.process or self.machine.sh(f"[ ! -s {quote(str(task.folder.journal))} ] || echo yes"))
 
-    def _files_of(self, job: Job) -> list[Path]:
-        run, started = self._run_of(job), read_journal(job.folder).started
-        logs = [*map(Path, job.logs), *(run.rank_log(job.stage, int(who)) for who in started if who != LAUNCHER)]
-        return [*dict.fromkeys(logs), job.folder.supervisor_log, job.folder.journal]
+    def _files_of(self, task: Task) -> list[Path]:
+        run, started = self._run_of(task), read_journal(task.folder).started
+        logs = [*map(Path, task.logs), *(run.rank_log(task.stage, int(who)) for who in started if who != LAUNCHER)]
+        return [*dict.fromkeys(logs), task.folder.supervisor_log, task.folder.journal]
 
-    def fetch(self, job: Job, *, whole: bool) -> None:
-        """Bring back what the job has written, if the node is apart."""
-        while machine := self.apart:
-            more = machine.fetch(files := self._files_of(job))
-            if not (whole and (more or files != self._files_of(job))):
+    def fetch(self, task: Task, *, whole: bool) -> None:
+        """Bring back what the task has written, if the node needs syncing."""
+        while machine := self.sync_machine:
+            more = machine.fetch(files := self._files_of(task))
+            if not (whole and (more or files != self._files_of(task))):
                 break
 
-    def is_running(self, job: Job) -> bool:
-        """It also fetches the job's files: all of them, once the job has ended."""
-        running = self.runtime(job.runtime).is_running(job)
-        self.fetch(job, whole=not running)
+    def is_running(self, task: Task) -> bool:
+        """It also fetches the task's files: all of them, once the task has ended."""
+        running = self.runtime(task.runtime).is_running(task)
+        self.fetch(task, whole=not running)
         return running
 
     def fetch_old_logs(self, run: RunDir) -> None:
         """What its ranks printed after we lost sight of it belongs before the next attempt's lines."""
-        logs = [Path(log) for stage in self.plan.stages for log in bare_job(run, stage.name, 1, self.rank).logs]
-        while self.apart and self.apart.fetch([log for log in logs if log.parent.exists()]):
+        logs = [Path(log) for stage in self.plan.stages for log in bare_task(run, stage.name, 1, self.rank).logs]
+        while self.sync_machine and self.sync_machine.fetch([log for log in logs if log.parent.exists()]):
             pass
 
-    def stop(self, job: Job) -> None:
+    def stop(self, task: Task) -> None:
         """SIGTERM to the ranks now, and SIGKILL after `grace`."""
         with suppress(OSError):
-            job.folder.stop.touch()
+            task.folder.stop.touch()
         if self.machine.host:
-            self.machine.sh(join(["touch", str(job.folder.stop)]) + " || true", POLL_PATIENCE)
-        self.runtime(job.runtime).terminate(job)
+            self.machine.sh(join(["touch", str(task.folder.stop)]) + " || true", POLL_PATIENCE)
+        self.runtime(task.runtime).terminate(task)
 
     def clear(self, uid: str, *, wait: bool = True) -> None:
         """Leave no process or container of that run here."""

@@ -1,4 +1,4 @@
-"""A job: one node's share of one stage, as the files and the argv that start its supervisor."""
+"""A task: one node's share of one stage, as the files and the argv that start its supervisor."""
 
 from pathlib import Path
 from shlex import join, quote
@@ -9,7 +9,7 @@ from containerrun.gpu.cards import Gpu
 from containerrun.plan.bind import BASH, Binding, Process
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import Mount
-from containerrun.record.layout import BUILD, JobFolder, RunDir
+from containerrun.record.layout import BUILD, RunDir, TaskFolder
 from containerrun.record.processes import ProcessId
 
 # Read when the driver starts, so that an upgrade cannot change a run that is under way.
@@ -17,9 +17,9 @@ SCRIPTS = {name: (Path(__file__).with_name("scripts") / name).read_text() for na
 _LEASE_SECONDS = 15
 
 
-class Job(Struct, kw_only=True, eq=False):
+class Task(Struct, kw_only=True, eq=False):
     name: str
-    """Unique among all runs. The job's processes carry it, and its container is named by it."""
+    """Unique among all runs. The task's processes carry it, and its container is named by it."""
     run_dir: str
     stage: str
     node: int
@@ -39,26 +39,26 @@ class Job(Struct, kw_only=True, eq=False):
     """The supervisor or the container's first process, where the node can see it."""
 
     @property
-    def folder(self) -> JobFolder:
-        return RunDir(self.run_dir).job(self.attempt, self.stage, self.node)
+    def folder(self) -> TaskFolder:
+        return RunDir(self.run_dir).task(self.attempt, self.stage, self.node)
 
 
-def job_name(plan: Plan, stage: str, attempt: int, node: int) -> str:
+def task_name(plan: Plan, stage: str, attempt: int, node: int) -> str:
     return f"{stage.lstrip('.')}{'_' if stage == BUILD else ''}-{attempt}-{node}-{plan.uid}"
 
 
-def container_name(plan: Plan, job: str) -> str:
-    return f"containerrun-{plan.name}-{job}"
+def container_name(plan: Plan, task: str) -> str:
+    return f"containerrun-{plan.name}-{task}"
 
 
-def bare_job(run: RunDir, stage: str, attempt: int, node: int) -> Job:
-    """Enough of a job to find it again, stop it and fetch its logs."""
+def bare_task(run: RunDir, stage: str, attempt: int, node: int) -> Task:
+    """Enough of a task to find it again, stop it and fetch its logs."""
     plan = run.plan
     settings = plan.main_stage if stage == BUILD else plan.stage(stage)
     logs = [run.rank_log(stage, rank) for rank in ([0] if stage == BUILD else plan.ranks_of(settings, node))]
     logs += [] if stage == BUILD else [run.launcher_log(stage, node)] + [run.run_meta] * (node == plan.nodes[0])
-    return Job(
-        name=job_name(plan, stage, attempt, node),
+    return Task(
+        name=task_name(plan, stage, attempt, node),
         run_dir=str(run.path),
         stage=stage,
         node=node,
@@ -120,18 +120,18 @@ def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str],
     return env, defaults
 
 
-def make_job(run: RunDir, binding: Binding, stage: str, node: int, gpus: list[Gpu], image: str, meta: str) -> Job:
-    """`stage` is the binding's, or BUILD. With `meta`, the job also writes run_meta.txt."""
+def make_task(run: RunDir, binding: Binding, stage: str, node: int, gpus: list[Gpu], image: str, meta: str) -> Task:
+    """`stage` is the binding's, or BUILD. With `meta`, the task also writes run_meta.txt."""
     attempt = int(binding.facts.attempt)
-    job = bare_job(run, stage, attempt, node)
-    folder = job.folder
+    task = bare_task(run, stage, attempt, node)
+    folder = task.folder
 
     def inside(path: Path) -> str:
         return binding.view.inside(str(path))
 
     supervise = ["sh", inside(run.supervisor)]
-    values = {"name": job.name, "workspace": binding.view.workspace, "logs": inside(run.stage_folder(stage))}
-    values |= {"grace": f"{job.grace:f}".rstrip("0").rstrip(".")}
+    values = {"name": task.name, "workspace": binding.view.workspace, "logs": inside(run.stage_folder(stage))}
+    values |= {"grace": f"{task.grace:f}".rstrip("0").rstrip(".")}
     values |= {"meta": inside(run.run_meta)} if meta else {}
     values |= {"lease": str(_LEASE_SECONDS)} if run.plan.config.slurm else {}
     if stage == BUILD:
@@ -139,7 +139,7 @@ def make_job(run: RunDir, binding: Binding, stage: str, node: int, gpus: list[Gp
         values |= {"ranks": "0", "log": inside(run.build_log)}
     else:
         processes = binding.processes(node)
-        job.files = {str(run.command_file(stage, one.rank)): join(one.argv) + "\n" for one in processes}
+        task.files = {str(run.command_file(stage, one.rank)): join(one.argv) + "\n" for one in processes}
         values["ranks"] = " ".join(str(process.rank) for process in processes)
         if launcher := binding.launcher(node):
             own_python = processes[0].argv[:2] == ["python", "-u"]
@@ -147,27 +147,27 @@ def make_job(run: RunDir, binding: Binding, stage: str, node: int, gpus: list[Gp
             values |= {"ranks": "", "launcher": "1", "log": inside(run.launcher_log(stage, node))}
             values |= {"own_python": "1"} if own_python else {}
         if launcher_of(binding.stage).starts_ranks and binding.facts.sync_dir:
-            job.folders = [binding.facts.sync_dir]
+            task.folders = [binding.facts.sync_dir]
 
     env, defaults = rank_environment(binding, gpus)
     after = []
     if stage != BUILD and (python_files := trainer_of(binding.stage).python_files()):
-        job.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
+        task.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
         after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-    job.files[str(folder.script)] = _script(values, env, defaults, after, processes)
-    job.files |= {str(folder.meta): meta} if meta else {}
-    job.folders = [*job.folders, str(run.stage_folder(stage))]
-    job.argv = [*supervise, "run", inside(folder.path), job.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
-    job.image, job.gpus, job.mounts = image, gpus, binding.view.mounts
-    return job
+    task.files[str(folder.script)] = _script(values, env, defaults, after, processes)
+    task.files |= {str(folder.meta): meta} if meta else {}
+    task.folders = [*task.folders, str(run.stage_folder(stage))]
+    task.argv = [*supervise, "run", inside(folder.path), task.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
+    task.image, task.gpus, task.mounts = image, gpus, binding.view.mounts
+    return task
 
 
-def write_job(job: Job) -> None:
-    for folder in (*job.folders, str(job.folder.path)):
+def write_task(task: Task) -> None:
+    for folder in (*task.folders, str(task.folder.path)):
         Path(folder).mkdir(parents=True, exist_ok=True)
-    for path, text in job.files.items():
+    for path, text in task.files.items():
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
     # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
-    for awaited in (job.folder.journal, *(Path(log) for log in job.logs if Path(log).match("rank*.log"))):
+    for awaited in (task.folder.journal, *(Path(log) for log in task.logs if Path(log).match("rank*.log"))):
         awaited.open("ab").close()

@@ -55,7 +55,7 @@ class History:
     finished: set[str] = field(default_factory=set)
     active: set[str] = field(default_factory=set)
     """The stages of this attempt that have not ended."""
-    jobs: list[Event] = field(default_factory=list)
+    tasks: list[Event] = field(default_factory=list)
     ranks_started: bool = False
     unreachable: set[int] = field(default_factory=set)
     images: dict[str, Event] = field(default_factory=dict)
@@ -86,14 +86,14 @@ def _apply(history: History, event: Event) -> None:
             history.driver, history.phase = ProcessId.load(event["process"]), event["phase"]
             history.outcome = history.verdict = history.ended_at = history.slurm_job = None
             history.closed = history.hook_started = history.ranks_started = False
-            history.jobs, history.active, history.unreachable = [], set(), set()
+            history.tasks, history.active, history.unreachable = [], set(), set()
         case "submitted" | "requeued":
             history.slurm_job, history.driver, history.phase, history.verdict = event["job"], None, "queued", None
         case "driver":
             history.driver = ProcessId.load(event["process"])
         case "attempt":
             history.attempt, history.phase, history.verdict = event["number"], event["phase"], None
-            history.jobs, history.active, history.unreachable = [], set(), set()
+            history.tasks, history.active, history.unreachable = [], set(), set()
         case "image":
             history.images[event["name"]] = event
         case "gpus":
@@ -106,7 +106,7 @@ def _apply(history: History, event: Event) -> None:
             history.phase = "building" if event["stage"] == BUILD else "running"
             history.stage = history.stage if event["stage"] == BUILD else event["stage"]
         case "job_started":
-            history.jobs.append(event)
+            history.tasks.append(event)
         case "ranks_started":
             history.ranks_started = True
         case "stage_ended":

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from containerrun.record.layout import JobFolder, text_of
+from containerrun.record.layout import TaskFolder, text_of
 
 LAUNCHER = "launcher"
 
@@ -34,9 +34,9 @@ class Journal:
         return self.done and self.ready and not self.stopping and all(end.code == 0 for end in self.exits)
 
 
-def read_journal(job: JobFolder) -> Journal:
+def read_journal(task: TaskFolder) -> Journal:
     journal, killing = Journal(), False
-    for line in text_of(job.journal).split("\n")[:-1]:
+    for line in text_of(task.journal).split("\n")[:-1]:
         match line.split():
             case ["ready" | "done" | "signalled" as fact]:
                 setattr(journal, fact, True)

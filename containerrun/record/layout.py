@@ -30,7 +30,7 @@ class _File:
         return run.path.joinpath(*self._parts)
 
 
-class JobFolder:
+class TaskFolder:
     """One node's share of one stage in one attempt: the supervisor's folder."""
 
     def __init__(self, path: Path) -> None:
@@ -114,8 +114,8 @@ class RunDir:
     def gpu_metrics(self, node: int) -> Path:
         return self.path / ("gpu_metrics.csv" if node == self.plan.nodes[0] else f"gpu_metrics_node{node}.csv")
 
-    def job(self, attempt: int, stage: str, node: int) -> JobFolder:
-        return JobFolder(self.private / f"attempt{attempt}" / stage / f"node{node}")
+    def task(self, attempt: int, stage: str, node: int) -> TaskFolder:
+        return TaskFolder(self.private / f"attempt{attempt}" / stage / f"node{node}")
 
     def facts(self, attempt: int, stage: str) -> Facts:
         """The late names that the layout decides."""

@@ -12,7 +12,7 @@ _AFTERWARDS = ("resumed", "submitted", "driver")
 
 
 @dataclass
-class Attempt:
+class AttemptSpan:
     number: int
     cause: str
     start: float
@@ -27,13 +27,13 @@ class Attempt:
         return max(0.0, self.end - self.start)
 
 
-def read_attempts(status: Status) -> list[Attempt]:
-    attempts: list[Attempt] = []
-    current: Attempt | None = None
+def read_attempts(status: Status) -> list[AttemptSpan]:
+    attempts: list[AttemptSpan] = []
+    current: AttemptSpan | None = None
     for event in status.history.events:
         kind, moment = event["event"], seconds_of(event.get("at") or event["time"])
         if kind == "attempt":
-            attempts.append(current := Attempt(event["number"], event["cause"], moment, moment))
+            attempts.append(current := AttemptSpan(event["number"], event["cause"], moment, moment))
         elif not current or kind in _AFTERWARDS:
             current = None
         elif kind == "gpus":

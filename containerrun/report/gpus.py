@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from containerrun.record.events import seconds_of
 from containerrun.record.logs import Follower
-from containerrun.report.attempts import Attempt
+from containerrun.report.attempts import AttemptSpan
 from containerrun.report.series import Series
 from containerrun.status.model import Status
 
@@ -118,7 +118,7 @@ def _zone(status: Status, node: int, first_clock: float) -> float:
     return offset.total_seconds() if offset else 0
 
 
-def read_usage(status: Status, attempts: list[Attempt]) -> Usage:
+def read_usage(status: Status, attempts: list[AttemptSpan]) -> Usage:
     run, interval = status.run, status.run.plan.config.metrics_interval
     started = seconds_of(status.history.started_at) if status.history.started_at else 0
     usage = Usage([], {name: Series(interval) for name in FIELDS}, 0, 3 * interval + 5)

@@ -43,7 +43,7 @@ _GPU_CHARTS = (
 _MOST_MARKS, _MOST_LABELS = 200, 12
 
 
-class Key(NamedTuple):
+class LegendKey(NamedTuple):
     """An entry of a legend. `shape` is a class in the page's style sheet."""
 
     shape: str
@@ -55,7 +55,7 @@ class Chart(NamedTuple):
     title: str
     unit: str
     svg: str
-    legend: list[Key]
+    legend: list[LegendKey]
     wide: bool
 
 
@@ -70,7 +70,7 @@ def _tick(value: float, _: object) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.6g}"
 
 
-def _chart(title: str, unit: str, draw: Callable[[Axes], list[Key]], size: tuple[float, float]) -> Chart:
+def _chart(title: str, unit: str, draw: Callable[[Axes], list[LegendKey]], size: tuple[float, float]) -> Chart:
     # The user's own matplotlibrc might hand labels to LaTeX. Glyphs are the browser's business, not matplotlib's.
     with matplotlib.rc_context(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -100,10 +100,10 @@ def _line(axes: Axes, points: list[Point], ink: str, alpha: float = 1) -> None:
         axes.fill_between(x, low, high, color=ink, alpha=0.16 * alpha, linewidth=0)
 
 
-def _checkpoints(axes: Axes, places: list[float], ink: str) -> list[Key]:
+def _checkpoints(axes: Axes, places: list[float], ink: str) -> list[LegendKey]:
     places = places[::-1][:: len(places) // _MOST_MARKS + 1]
     axes.plot(places, [0.02] * len(places), "^", color=ink, markersize=5, transform=axes.get_xaxis_transform())
-    return [Key("triangle", _GREY, "checkpoint")] if places else []
+    return [LegendKey("triangle", _GREY, "checkpoint")] if places else []
 
 
 def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "--", *, labelled: bool = True) -> None:
@@ -117,7 +117,7 @@ def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "-
             axes.text(x, 0.98, text[:24], transform=place, rotation=90, va="top", ha="right", size=8, color=ink)
 
 
-def _by_step(axes: Axes, curves: Curves, ink: str, series: Iterable[Series], *, dots: bool = False) -> list[Key]:
+def _by_step(axes: Axes, curves: Curves, ink: str, series: Iterable[Series], *, dots: bool = False) -> list[LegendKey]:
     """Each attempt's series. The steps that a later attempt took again are faded."""
     legend = []
     for number, one in enumerate(series):
@@ -132,11 +132,11 @@ def _by_step(axes: Axes, curves: Curves, ink: str, series: Iterable[Series], *, 
                 axes.plot(x, y, "o:", color=ink, linewidth=0.9, zorder=3, **look)
             else:
                 _line(axes, part, ink, alpha)
-        legend += [Key("line faded", _GREY, "steps that were taken again")] if redone else []
+        legend += [LegendKey("line faded", _GREY, "steps that were taken again")] if redone else []
     return legend
 
 
-def _step_marks(axes: Axes, runs: list[tuple[Summary, str, Curves]]) -> list[Key]:
+def _step_marks(axes: Axes, runs: list[tuple[Summary, str, Curves]]) -> list[LegendKey]:
     legend = []
     for _, ink, curves in runs:
         legend += _checkpoints(axes, list(curves.checkpoint_steps), ink)
@@ -151,15 +151,15 @@ def _step_marks(axes: Axes, runs: list[tuple[Summary, str, Curves]]) -> list[Key
 
 
 def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid: bool) -> list[Chart]:
-    names = [Key("line", ink, summary.status.run.label) for summary, ink, _ in runs if overlaid]
+    names = [LegendKey("line", ink, summary.status.run.label) for summary, ink, _ in runs if overlaid]
 
-    def loss(axes: Axes) -> list[Key]:
+    def loss(axes: Axes) -> list[LegendKey]:
         legend, values = list(names), list[float]()
         for _, ink, curves in runs:
             train, val = [one.train.series for one in curves.stretches], [one.val.series for one in curves.stretches]
             val_ink = ink if overlaid else colour(1)
-            legend += [Key("line", _GREY if overlaid else ink, "train")] if any(train) else []
-            legend += [Key("dot", _GREY if overlaid else val_ink, "validation")] if any(val) else []
+            legend += [LegendKey("line", _GREY if overlaid else ink, "train")] if any(train) else []
+            legend += [LegendKey("dot", _GREY if overlaid else val_ink, "validation")] if any(val) else []
             legend += _by_step(axes, curves, ink, train) + _by_step(axes, curves, val_ink, val, dots=True)
             values += [
                 value for series in train + val for point in series.points() for value in (point.low, point.high)
@@ -171,14 +171,14 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
             axes.set_ylabel("log scale")
         return legend + _step_marks(axes, runs)
 
-    def rate(axes: Axes) -> list[Key]:
+    def rate(axes: Axes) -> list[LegendKey]:
         for _, ink, curves in runs:
             _by_step(axes, curves, ink, [one.rate for one in curves.stretches])
         _step_marks(axes, runs)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         return names
 
-    def metric(name: str, axes: Axes) -> list[Key]:
+    def metric(name: str, axes: Axes) -> list[LegendKey]:
         for _, ink, curves in runs:
             _by_step(axes, curves, ink, [stretch.metrics.get(name, Series()) for stretch in curves.stretches])
         _step_marks(axes, runs)
@@ -200,7 +200,7 @@ def _over_time(axes: Axes, series: Series, gap: float, ink: str, x_unit: float, 
         _line(axes, [Point(x / x_unit, *(y / y_unit for y in ys)) for x, *ys in points[start:end]], ink)
 
 
-def _time_marks(axes: Axes, summary: Summary, ink: str, unit: float) -> list[Key]:
+def _time_marks(axes: Axes, summary: Summary, ink: str, unit: float) -> list[LegendKey]:
     history = summary.status.history
     origin = seconds_of(history.started_at) if history.started_at else 0
     marks = [((one.start - origin) / unit, f"attempt {one.number}") for one in summary.attempts[1:]]
@@ -216,7 +216,7 @@ def _gpu_chart(summaries: list[Summary], name: str, title: str, unit: str, y_uni
     longest = max(summary.status.elapsed_seconds for summary in summaries)
     x_unit, x_name = (3600, "hours") if longest > 3 * 3600 else (60, "minutes") if longest > 180 else (1, "seconds")
 
-    def draw(axes: Axes) -> list[Key]:
+    def draw(axes: Axes) -> list[LegendKey]:
         legend = []
         for number, summary in enumerate(summaries):
             usage, run = summary.usage, summary.status.run
@@ -229,7 +229,7 @@ def _gpu_chart(summaries: list[Summary], name: str, title: str, unit: str, y_uni
                 lines = [(card.series[name], colour(at), label.format(card)) for at, card in enumerate(usage.cards)]
             for series, ink, text in lines:
                 _over_time(axes, series, usage.longest_gap, ink, x_unit, y_unit)
-                legend += [Key("line", ink, text)] if series else []
+                legend += [LegendKey("line", ink, text)] if series else []
         for number, summary in enumerate(summaries):
             if summary.usage.together[name]:
                 legend += _time_marks(axes, summary, colour(number) if len(summaries) > 1 else _GREY, x_unit)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from containerrun.report.attempts import Attempt, read_attempts
+from containerrun.report.attempts import AttemptSpan, read_attempts
 from containerrun.report.curves import Curves, Loss, Losses, read_curves
 from containerrun.report.gpus import Card, Usage, read_usage
 from containerrun.status.model import Status
@@ -17,7 +17,7 @@ UNKNOWN = "n/a"
 @dataclass
 class Summary:
     status: Status
-    attempts: list[Attempt]
+    attempts: list[AttemptSpan]
     curves: list[Curves]
     usage: Usage
 

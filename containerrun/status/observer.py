@@ -95,7 +95,7 @@ class Observer:
                 f"it was started on {driver.host}, which has gone silent. Look there, or give it up with "
                 f"`containerrun down {quote(str(run.path))}`."
             )
-        if self.orphan(run).running_jobs(history):
+        if self.orphan(run).running_tasks(history):
             history.unreachable.clear()
             return Status(run, history, reason="its driver is gone, so the current stage finishes unwatched")
         return _ended(run, history, None)
@@ -155,11 +155,11 @@ def _ended_by_slurm(run: RunDir, history: History, job: str, state: str) -> Stat
 
 
 def _ended(run: RunDir, history: History, from_slurm: Outcome | None) -> Status:
-    from containerrun.status.recover import read_aftermath
+    from containerrun.status.recover import recover
 
-    aftermath = read_aftermath(run, history)
-    own = aftermath.outcome
+    recovered = recover(run, history)
+    own = recovered.outcome
     outcome = own if own and own.state == "succeeded" else from_slurm or own or Outcome("lost")
-    history.progress = aftermath.progress.get(history.stage or "") or history.progress
+    history.progress = recovered.progress.get(history.stage or "") or history.progress
     reason = "it has no outcome, and nothing of it is alive" if outcome.state == "lost" else None
-    return Status(run, history, outcome, reason, aftermath.at)
+    return Status(run, history, outcome, reason, recovered.at)

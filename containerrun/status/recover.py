@@ -13,7 +13,7 @@ from containerrun.record.layout import BUILD, RunDir, size_of
 _OTHER_RANKS_BYTES = 1 << 20
 
 
-class Aftermath(NamedTuple):
+class Recovered(NamedTuple):
     outcome: Outcome | None
     """None if nothing says how it ended."""
     finished: set[str]
@@ -40,12 +40,12 @@ def _tracker(run: RunDir, history: History, stage: str) -> Tracker:
     return tracker
 
 
-def read_aftermath(run: RunDir, history: History) -> Aftermath:
+def recover(run: RunDir, history: History) -> Recovered:
     plan, finished, outcome = run.plan, set(history.finished), history.verdict
     progress, written = {}, [run.plan_file, run.events, run.heartbeat]
     for name in sorted(history.active):
         nodes = plan.nodes[:1] if name == BUILD else plan.nodes_of(plan.stage(name))
-        folders = {node: run.job(history.attempt, name, node) for node in nodes}
+        folders = {node: run.task(history.attempt, name, node) for node in nodes}
         journals = {node: read_journal(folder) for node, folder in folders.items()}
         written += [folder.journal for folder in folders.values()]
         blamed = blame.blame(run, name, history.attempt, journals, stage_offsets(history, name), set())
@@ -64,6 +64,6 @@ def read_aftermath(run: RunDir, history: History) -> Aftermath:
     if is_echo and run.stop_request.exists():
         outcome = STOPPED
     last = max((path.stat().st_mtime for path in written if path.exists()), default=0)
-    return Aftermath(
+    return Recovered(
         outcome, finished, progress, datetime.fromtimestamp(last).astimezone().isoformat(timespec="milliseconds")
     )

@@ -32,7 +32,7 @@ class Loader(NamedTuple):
     """Whether ZeRO gave the rank only its part of the arrays."""
 
 
-class State(NamedTuple):
+class SavedState(NamedTuple):
     ranks: int
     has_master_weights: bool
     loader: Loader | None = None
@@ -71,13 +71,13 @@ def _loader_at(stream: BinaryIO, offset: int, size: int) -> tuple[int, int, int]
     return (shards, batches, end + 4 * batches + _GENERATOR_BYTES) if sorted(order) == list(range(shards)) else None
 
 
-def read_state(file: File, model: Model | None, files: Files) -> State | None:
+def read_state(file: File, model: Model | None, files: Files) -> SavedState | None:
     """None for any other kind of file. Raises OSError."""
     with files.open(file.path) as stream:
         magic, version, ranks, _, master_weights, is_shuffled = _header(stream)[:6]
         if (magic, version) != (_STATE_MAGIC, 1) or ranks < 1:
             return None
-        state = State(ranks, bool(master_weights))
+        state = SavedState(ranks, bool(master_weights))
         if not (model and model.parameters):
             return state
         for parts in sorted({1, 1 if model.parameters % ranks else ranks}):
@@ -85,6 +85,6 @@ def read_state(file: File, model: Model | None, files: Files) -> State | None:
             if found := _loader_at(stream, offset, file.size) if is_shuffled else (0, 0, offset):
                 shards, batches, size = found
                 if size == file.size:
-                    return State(ranks, bool(master_weights), Loader(shards, batches, parts > 1))
+                    return SavedState(ranks, bool(master_weights), Loader(shards, batches, parts > 1))
                 state = state._replace(ends_early=state.ends_early or file.size < size)
         return state

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from containerrun.text import counted
 from containerrun.trainers.base import Checkpoint, Setup
 from containerrun.trainers.files import File, Files, inside
-from containerrun.trainers.llmc_files import Loader, Model, State, read_model, read_state
+from containerrun.trainers.llmc_files import Loader, Model, SavedState, read_model, read_state
 from containerrun.trainers.llmc_flags import Flags
 from containerrun.trainers.llmc_shuffle import batches_in, shards_opened
 from containerrun.trainers.token_files import HEADER_BYTES
@@ -50,7 +50,7 @@ def train_shards(flags: Flags, setup: Setup) -> list[int]:
     return [(file.size - HEADER_BYTES) // 2 for file in sorted(found, key=lambda file: os.fsencode(file.path))]
 
 
-def _other_settings(state: State, flags: Flags, state_files: int) -> Iterator[str]:
+def _other_settings(state: SavedState, flags: Flags, state_files: int) -> Iterator[str]:
     if (ranks := flags.number("-pn") or state_files) != state.ranks:
         yield f"it was written by {counted(state.ranks, 'rank')}, and llm.c resumes only with as many, not {ranks}."
     if not state.loader:

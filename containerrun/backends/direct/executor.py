@@ -8,7 +8,7 @@ from functools import partial
 from shlex import quote
 from typing import TypeVar
 
-from containerrun.backends.base import Site, Transport, in_parallel
+from containerrun.backends.base import Executor, Site, in_parallel
 from containerrun.backends.direct.watcher import Watcher
 from containerrun.config.schema import Run
 from containerrun.errors import Error, Unreachable
@@ -18,7 +18,7 @@ from containerrun.nodes.machines.channel import hang_up_on
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.machines.ssh import SshMachine
 from containerrun.nodes.node import Node
-from containerrun.nodes.task import SCRIPTS, Job
+from containerrun.nodes.task import SCRIPTS, Task
 from containerrun.plan.model import Plan
 from containerrun.record import events
 from containerrun.record.layout import RunDir
@@ -31,15 +31,15 @@ def machine_for(config: Run, node: int, by_hand: bool, claim_mark: str) -> Machi
     return SshMachine(config.hosts[node], claim_mark) if config.hosts and not by_hand else LocalMachine()
 
 
-class Direct(Transport):
+class DirectExecutor(Executor):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         by_hand = plan.node_rank is not None
         self.nodes = {n: Node(plan, n, machine_for(plan.config, n, by_hand, plan.identity.key)) for n in plan.nodes}
         self._watchers: dict[int, Watcher] = {}
         self._samplers: list[Sampler] = []
-        self._ends: dict[Job, int] = {}
-        self._bell = -1
+        self._ends: dict[Task, int] = {}
+        self._wakeup = -1
         self._silent_since: float | None = None
 
     @property
@@ -55,7 +55,7 @@ class Direct(Transport):
 
     def machine(self, node: int) -> Machine:
         mine = self.nodes[node]
-        return mine.machine if mine.apart else LocalMachine()
+        return mine.machine if mine.sync_machine else LocalMachine()
 
     def free_port(self) -> int:
         # Nodes that are started by hand cannot tell each other of a port.
@@ -87,32 +87,32 @@ class Direct(Transport):
         if attempt > 1:
             node.clear(run.plan.uid, wait=False)
             node.fetch_old_logs(run)
-        if machine := node.apart:
+        if machine := node.sync_machine:
             machine.put({run.private / name: text for name, text in SCRIPTS.items()} | {run.git_ignore: "*\n"}, [])
             first = quote(str(run.private / f"first{attempt}"))
             node.takes_copies = int(machine.sh(f"ln -s {node.rank} {first} 2>/dev/null; readlink {first}")) == node.rank
 
     def start_over(self) -> None:
         """An attempt begins: what an earlier one left on a lost node is no longer waited for."""
-        if self._bell < 0:
-            self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        if self._wakeup < 0:
+            self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             remote = [node for node in self.nodes.values() if node.machine.host]
-            self._watchers = {node.rank: Watcher(node, lambda: os.eventfd_write(self._bell, 1)) for node in remote}
+            self._watchers = {node.rank: Watcher(node, lambda: os.eventfd_write(self._wakeup, 1)) for node in remote}
         for watcher in self._watchers.values():
-            watcher.forget_jobs()
+            watcher.forget_tasks()
 
-    def _quiet_the_bell(self) -> None:
+    def _clear_wakeup(self) -> None:
         with suppress(BlockingIOError):
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._wakeup)
 
-    def call_roll(self, nodes: list[int]) -> Callable[[], bool]:
+    def ping(self, nodes: list[int]) -> Callable[[], bool]:
         """Ask these hosts for a sign of life. The result tells whether all have given one."""
         watchers = [self._watchers[node] for node in nodes]
         for watcher in watchers:
-            watcher.call()
+            watcher.ping()
 
         def all_answered() -> bool:
-            self._quiet_the_bell()
+            self._clear_wakeup()
             return all(watcher.has_answered for watcher in watchers)
 
         return all_answered
@@ -136,7 +136,7 @@ class Direct(Transport):
             for node in self.nodes.values()
             if node.gpus
         ]
-        shared = not self.apart() and (self.plan.node_rank is None or config.nodes == 1)
+        shared = not self.needs_sync() and (self.plan.node_rank is None or config.nodes == 1)
         return Site(
             self._master_addr(),
             shared=shared,
@@ -145,62 +145,62 @@ class Direct(Transport):
             hosts={number: node.machine.host or this_host() for number, node in self.nodes.items()},
         )
 
-    def apart(self) -> list[int]:
-        return [number for number, node in self.nodes.items() if node.apart]
+    def needs_sync(self) -> list[int]:
+        return [number for number, node in self.nodes.items() if node.sync_machine]
 
-    def share(self, run: RunDir, names: list[str]) -> None:
+    def push(self, run: RunDir, names: list[str]) -> None:
         def copy(node: Node) -> None:
-            if node.apart and node.takes_copies:
-                node.apart.copy_out(run.path, names)
+            if node.sync_machine and node.takes_copies:
+                node.sync_machine.copy_out(run.path, names)
 
         if names := [name for name in names if (run.path / name).exists()]:
             self.on_each(copy)
 
-    def collect(self, run: RunDir, node: int, names: list[str]) -> None:
-        if machine := self.nodes[node].apart:
+    def pull(self, run: RunDir, node: int, names: list[str]) -> None:
+        if machine := self.nodes[node].sync_machine:
             machine.copy_back(run.path, names)
 
-    def start(self, jobs: list[Job], secrets: dict[str, str], started: Callable[[Job], None]) -> None:
-        def start_one(job: Job) -> None:
-            node, watcher = self.nodes[job.node], self._watchers.get(job.node)
+    def start(self, tasks: list[Task], secrets: dict[str, str], started: Callable[[Task], None]) -> None:
+        def start_one(task: Task) -> None:
+            node, watcher = self.nodes[task.node], self._watchers.get(task.node)
             try:
                 with node.named():
-                    node.start(job, secrets)
+                    node.start(task, secrets)
             except Unreachable:
                 if not watcher:
                     raise
-                watcher.follow(job, unsent_secrets=secrets)
+                watcher.follow(task, unsent_secrets=secrets)
             else:
                 if watcher:
-                    watcher.follow(job)
-                elif job.process:
+                    watcher.follow(task)
+                elif task.process:
                     # An older kernel has no pidfd, and nor has conda's Python. The next poll then sees the end.
                     with suppress(OSError, AttributeError):
-                        self._ends[job] = os.pidfd_open(job.process.pid)
-            started(job)
+                        self._ends[task] = os.pidfd_open(task.process.pid)
+            started(task)
 
-        in_parallel(start_one, jobs)
+        in_parallel(start_one, tasks)
 
-    def start_error(self, job: Job) -> str:
-        if (watcher := self._watchers.get(job.node)) and (watcher.silent_since or job in watcher.start_errors):
-            return watcher.start_errors.get(job, "")
-        return self.nodes[job.node].runtime(job.runtime).interruption(job)
+    def start_error(self, task: Task) -> str:
+        if (watcher := self._watchers.get(task.node)) and (watcher.silent_since or task in watcher.start_errors):
+            return watcher.start_errors.get(task, "")
+        return self.nodes[task.node].runtime(task.runtime).interruption(task)
 
-    def vanished(self, job: Job) -> bool:
-        return bool(self._watchers) and job in self._watchers[job.node].ended_unseen
+    def vanished(self, task: Task) -> bool:
+        return bool(self._watchers) and task in self._watchers[task.node].ended_unseen
 
-    def is_running(self, job: Job) -> bool:
-        if watcher := self._watchers.get(job.node):
-            self._quiet_the_bell()
-            return watcher.is_running(job)
+    def is_running(self, task: Task) -> bool:
+        if watcher := self._watchers.get(task.node):
+            self._clear_wakeup()
+            return watcher.is_running(task)
         try:
-            running = self.nodes[job.node].is_running(job)
+            running = self.nodes[task.node].is_running(task)
         except Unreachable:
             self._silent_since = self._silent_since or time.monotonic()
             return True
         self._silent_since = None
-        if not running and job in self._ends:
-            os.close(self._ends.pop(job))
+        if not running and task in self._ends:
+            os.close(self._ends.pop(task))
         return running
 
     def silent_nodes(self) -> dict[int, float]:
@@ -209,24 +209,24 @@ class Direct(Transport):
         return {number: time.monotonic() - moment for number, moment in since.items() if moment}
 
     def wakers(self) -> list[int]:
-        return [self._bell, *self._ends.values()]
+        return [self._wakeup, *self._ends.values()]
 
-    def stop(self, job: Job) -> None:
-        if watcher := self._watchers.get(job.node):
-            watcher.stop(job)
+    def stop(self, task: Task) -> None:
+        if watcher := self._watchers.get(task.node):
+            watcher.stop(task)
         else:
             with suppress(Error):  # the supervisor also looks for the stop file
-                self.nodes[job.node].stop(job)
+                self.nodes[task.node].stop(task)
 
-    def kill(self, job: Job) -> None:
-        if job.node not in self.silent_nodes():
-            node = self.nodes[job.node]
+    def kill(self, task: Task) -> None:
+        if task.node not in self.silent_nodes():
+            node = self.nodes[task.node]
             with suppress(Error):
-                node.runtime(job.runtime).kill(job)
+                node.runtime(task.runtime).kill(task)
             with suppress(Error, OSError, ValueError):
-                node.fetch(job, whole=True)  # ranks go on printing after their supervisor has been killed
-        if job in self._ends:
-            os.close(self._ends.pop(job))
+                node.fetch(task, whole=True)  # ranks go on printing after their supervisor has been killed
+        if task in self._ends:
+            os.close(self._ends.pop(task))
 
     def close(self, run: RunDir) -> None:
         silent = {*self.silent_nodes(), *(number for number, one in self._watchers.items() if one.silent_since)}

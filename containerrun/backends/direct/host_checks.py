@@ -5,7 +5,7 @@ import os
 from shlex import join, quote
 
 from containerrun.backends.base import in_parallel
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
@@ -93,9 +93,11 @@ def _check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
     return findings
 
 
-def check_nodes(transport: Direct, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
+def check_nodes(
+    executor: DirectExecutor, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool
+) -> None:
     """If `lenient`, what cannot be reached is marked as not checked, and is not a problem."""
-    for found in in_parallel(lambda node: _check_node(node, gpus, scans), transport.nodes.values()):
+    for found in in_parallel(lambda node: _check_node(node, gpus, scans), executor.nodes.values()):
         findings.warnings += found.warnings
         for problem in found.problems:
             if lenient and isinstance(problem, Unreachable | NoDriver):
@@ -104,9 +106,9 @@ def check_nodes(transport: Direct, gpus: Wanted, scans: dict[str, Scan], finding
                 findings.add(problem)
 
 
-def get_images(transport: Direct, pinned: dict[str, dict[str, str]], progress: Progress) -> dict[str, Image]:
+def get_images(executor: DirectExecutor, pinned: dict[str, dict[str, str]], progress: Progress) -> dict[str, Image]:
     """Have the same images on every node. `pinned` holds an earlier attempt's ids, by image and host."""
-    first = transport.nodes[transport.plan.nodes[0]]
+    first = executor.nodes[executor.plan.nodes[0]]
 
     def get(node: Node) -> None:
         for stage in node.container_stages:
@@ -125,8 +127,8 @@ def get_images(transport: Direct, pinned: dict[str, dict[str, str]], progress: P
     if any(stage.dockerfile for stage in first.container_stages):
         with first.named():
             get(first)
-    transport.on_each(get)
-    for node in transport.nodes.values():
+    executor.on_each(get)
+    for node in executor.nodes.values():
         for name, image in node.images.items():
             if image.content != first.images[name].content:
                 hosts = f"{first.machine.host} and {node.machine.host}"

@@ -1,67 +1,67 @@
-"""The jobs of a run whose driver is gone."""
+"""The tasks of a run whose driver is gone."""
 
 import time
 from contextlib import suppress
 
-from containerrun.backends.direct.executor import Direct
+from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.errors import Error
 from containerrun.nodes.node import Node
-from containerrun.nodes.task import Job, bare_job
+from containerrun.nodes.task import Task, bare_task
 from containerrun.record.history import History
 from containerrun.record.layout import BUILD, RunDir
 from containerrun.record.processes import ProcessId
 
 
-def active_jobs(run: RunDir, history: History) -> list[Job]:
-    plan, started = run.plan, {(event["stage"], event["node"]): event for event in history.jobs}
-    jobs = []
+def active_tasks(run: RunDir, history: History) -> list[Task]:
+    plan, started = run.plan, {(event["stage"], event["node"]): event for event in history.tasks}
+    tasks = []
     for stage in history.active:
         for node in plan.nodes[:1] if stage == BUILD else plan.nodes_of(plan.stage(stage)):
-            job, event = bare_job(run, stage, history.attempt, node), started.get((stage, node), {})
-            job.process, job.endpoint = ProcessId.load(event.get("process")), event.get("endpoint", "")
-            jobs.append(job)
-    return jobs
+            task, event = bare_task(run, stage, history.attempt, node), started.get((stage, node), {})
+            task.process, task.endpoint = ProcessId.load(event.get("process")), event.get("endpoint", "")
+            tasks.append(task)
+    return tasks
 
 
 class Orphan:
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._transport = Direct(run.plan)
+        self._executor = DirectExecutor(run.plan)
         self._looked_at_sharing = False
 
-    def _is_running(self, node: Node, job: Job) -> bool:
+    def _is_running(self, node: Node, task: Task) -> bool:
         if self._run.plan.config.slurm:
-            lease = job.folder.lease
-            return not job.folder.gone.exists() and lease.exists() and time.time() - lease.stat().st_mtime < 30
-        if job.endpoint:
-            node.runtime(job.runtime).endpoint = job.endpoint
-        if not job.process:
+            lease = task.folder.lease
+            return not task.folder.gone.exists() and lease.exists() and time.time() - lease.stat().st_mtime < 30
+        if task.endpoint:
+            node.runtime(task.runtime).endpoint = task.endpoint
+        if not task.process:
             # The driver may have been killed between starting the supervisor and recording that.
-            node.find_supervisor(job)
-        return node.is_running(job)
+            node.find_supervisor(task)
+        return node.is_running(task)
 
-    def running_jobs(self, history: History) -> list[Job]:
-        """It also brings back the logs of nodes that are apart. Raises Unreachable."""
-        jobs = active_jobs(self._run, history)
+    def running_tasks(self, history: History) -> list[Task]:
+        """It also brings back the logs of nodes that need syncing. Raises Unreachable."""
+        tasks = active_tasks(self._run, history)
 
-        def look(node: Node) -> list[Job]:
-            if not (mine := [job for job in jobs if job.node == node.rank]):
+        def look(node: Node) -> list[Task]:
+            if not (mine := [task for task in tasks if task.node == node.rank]):
                 return []
             if not self._looked_at_sharing:
-                self._transport.find_who_shares(self._run, node)
-            return [job for job in mine if self._is_running(node, job)]
+                self._executor.find_who_shares(self._run, node)
+            return [task for task in mine if self._is_running(node, task)]
 
-        running = [job for found in self._transport.on_each(look) for job in found]
+        running = [task for found in self._executor.on_each(look) for task in found]
         self._looked_at_sharing = True
         return running
 
     def stop(self, history: History) -> None:
-        jobs = active_jobs(self._run, history)
+        tasks = active_tasks(self._run, history)
 
         def stop_on(node: Node) -> None:
-            for job in jobs:
+            for task in tasks:
                 with suppress(Error):
-                    if job.node == node.rank and self._is_running(node, job) and not self._run.plan.config.slurm:
-                        node.stop(job)
+                    if task.node == node.rank and self._is_running(node, task) and not self._run.plan.config.slurm:
+                        node.stop(task)
 
-        self._transport.on_each(stop_on)
+        self._executor.on_each(stop_on)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from containerrun.errors import Error, Unreachable
 from containerrun.nodes.machines.ssh import POLL_PATIENCE
 from containerrun.nodes.node import Node
-from containerrun.nodes.task import Job
+from containerrun.nodes.task import Task
 
 _HURRIED_SECONDS, _POLL_SECONDS, _IDLE_SECONDS = 0.03, 0.4, 5.0
 _START_TRIES = 3
@@ -18,7 +18,7 @@ _START_TRIES = 3
 @dataclass
 class _Followed:
     unsent_secrets: dict[str, str] | None
-    """Not None while the job has yet to be started, because the connection dropped."""
+    """Not None while the task has yet to be started, because the connection dropped."""
     failed_starts: int = 0
     must_stop: bool = False
     told_to_stop: bool = False
@@ -29,89 +29,89 @@ class Watcher:
 
     def __init__(self, node: Node, changed: Callable[[], None]) -> None:
         self._node, self._changed = node, changed
-        self._jobs: dict[Job, _Followed] = {}
-        self.start_errors: dict[Job, str] = {}
-        self.ended_unseen: set[Job] = set()
-        """The jobs that were gone when the node came back."""
+        self._tasks: dict[Task, _Followed] = {}
+        self.start_errors: dict[Task, str] = {}
+        self.ended_unseen: set[Task] = set()
+        """The tasks that were gone when the node came back."""
         self.silent_since: float | None = None
-        self._called_at = self._answered_at = 0.0
+        self._pinged_at = self._answered_at = 0.0
         self._nudge, self._closed = threading.Event(), False
         threading.Thread(target=self._loop, daemon=True).start()
 
-    def follow(self, job: Job, unsent_secrets: dict[str, str] | None = None) -> None:
-        self._jobs[job] = _Followed(unsent_secrets)
+    def follow(self, task: Task, unsent_secrets: dict[str, str] | None = None) -> None:
+        self._tasks[task] = _Followed(unsent_secrets)
         self._nudge.set()
 
-    def is_running(self, job: Job) -> bool:
-        return job in self._jobs
+    def is_running(self, task: Task) -> bool:
+        return task in self._tasks
 
-    def stop(self, job: Job) -> None:
-        if followed := self._jobs.get(job):
+    def stop(self, task: Task) -> None:
+        if followed := self._tasks.get(task):
             followed.must_stop = True
             self._nudge.set()
 
-    def forget_jobs(self) -> None:
-        self._jobs.clear()
+    def forget_tasks(self) -> None:
+        self._tasks.clear()
 
-    def call(self) -> None:
-        self._called_at = time.monotonic()
+    def ping(self) -> None:
+        self._pinged_at = time.monotonic()
         self._nudge.set()
 
     @property
     def has_answered(self) -> bool:
-        return self._answered_at >= self._called_at
+        return self._answered_at >= self._pinged_at
 
     @property
     def missed_since(self) -> float | None:
         """Silence counts only while the run needs the node."""
         since = self.silent_since
-        return max(since, self._called_at) if since and (self._jobs or not self.has_answered) else None
+        return max(since, self._pinged_at) if since and (self._tasks or not self.has_answered) else None
 
     def close(self) -> None:
         self._closed = True
         self._nudge.set()
 
-    def _ping(self) -> None:
+    def _touch(self) -> None:
         self._node.machine.sh("true", POLL_PATIENCE)
 
-    def _start(self, job: Job, followed: _Followed, secrets: dict[str, str]) -> None:
+    def _start(self, task: Task, followed: _Followed, secrets: dict[str, str]) -> None:
         try:
             with self._node.named():
-                if not (self._node.has_started(job) or followed.must_stop):
-                    self._node.runtime(job.runtime).kill(job)  # a container may have been created
-                    self._node.start(job, secrets)
+                if not (self._node.has_started(task) or followed.must_stop):
+                    self._node.runtime(task.runtime).kill(task)  # a container may have been created
+                    self._node.start(task, secrets)
         except Error as error:
-            self._ping()
+            self._touch()
             # The node answers, so the fault is in the start itself, or in Docker.
             followed.failed_starts += 1
             if isinstance(error, Unreachable) and followed.failed_starts < _START_TRIES:
                 return
-            self.start_errors[job] = str(error).rstrip(".")
+            self.start_errors[task] = str(error).rstrip(".")
         followed.unsent_secrets = None
 
-    def _goes_on(self, job: Job, followed: _Followed) -> bool:
+    def _goes_on(self, task: Task, followed: _Followed) -> bool:
         if followed.unsent_secrets is not None:
-            self._start(job, followed, followed.unsent_secrets)
-            return job not in self.start_errors
+            self._start(task, followed, followed.unsent_secrets)
+            return task not in self.start_errors
         try:
             if followed.must_stop and not followed.told_to_stop:
-                self._node.stop(job)
+                self._node.stop(task)
                 followed.told_to_stop = True
-            return self._node.is_running(job)
+            return self._node.is_running(task)
         except Unreachable:
             raise
         except (Error, OSError, ValueError):
-            # A full disk here must not hide the end of a job there.
-            return self._node.runtime(job.runtime).is_running(job)
+            # A full disk here must not hide the end of a task there.
+            return self._node.runtime(task.runtime).is_running(task)
 
     def _look(self) -> None:
-        if not (jobs := self._jobs.copy()):
-            self._ping()  # an idle connection still holds the GPU claims
-        for job, followed in jobs.items():
-            if not self._goes_on(job, followed):
-                if self.silent_since and job not in self.start_errors:
-                    self.ended_unseen.add(job)
-                self._jobs.pop(job, None)
+        if not (tasks := self._tasks.copy()):
+            self._touch()  # an idle connection still holds the GPU claims
+        for task, followed in tasks.items():
+            if not self._goes_on(task, followed):
+                if self.silent_since and task not in self.start_errors:
+                    self.ended_unseen.add(task)
+                self._tasks.pop(task, None)
                 self._changed()
 
     def _loop(self) -> None:
@@ -124,11 +124,11 @@ class Watcher:
                 except Unreachable:
                     self.silent_since = self.silent_since or began
                 else:
-                    was_called = not self.has_answered
+                    was_pinged = not self.has_answered
                     self.silent_since, self._answered_at = None, began
-                    if was_called:
+                    if was_pinged:
                         self._changed()
-            pause = _POLL_SECONDS if self._jobs or not self.has_answered else _IDLE_SECONDS
-            if self._nudge.wait(_HURRIED_SECONDS if self._jobs and began < hurry_until else pause):
+            pause = _POLL_SECONDS if self._tasks or not self.has_answered else _IDLE_SECONDS
+            if self._nudge.wait(_HURRIED_SECONDS if self._tasks and began < hurry_until else pause):
                 self._nudge.clear()
                 hurry_until = time.monotonic() + 1

@@ -9,8 +9,8 @@ from contextlib import suppress
 from containerrun.analysis import hints
 from containerrun.analysis.blame import because
 from containerrun.backends.slurm import commands as slurm
-from containerrun.driver.signals import Control
-from containerrun.driver.stage import Running
+from containerrun.driver.signals import Signals
+from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Unreachable
 from containerrun.plan.model import launcher_of
 from containerrun.plan.resuming import can_resume
@@ -81,7 +81,7 @@ class Allocation:
             self._signal_at, to_stop = end - lead, min(to_stop, lead / 2)
         self._stop_at = end - to_stop
 
-    def must_stop(self, stages: list[Running]) -> bool:
+    def must_stop(self, stages: list[StageRun]) -> bool:
         if not self._signal_is_past and time.monotonic() >= min(self._signal_at, self._stop_at):
             self._read_limit()  # it may have been extended
             if time.monotonic() >= self._signal_at - 2:
@@ -90,19 +90,19 @@ class Allocation:
                     self._send_signal(one)
         return time.monotonic() >= self._stop_at
 
-    def _trains(self, one: Running) -> bool:
+    def _trains(self, one: StageRun) -> bool:
         """A chore has nothing to save, and would die of the signal though it might have finished in time."""
         stage = one.stage
         return not stage.background and (
             stage == self._run.plan.main_stage or launcher_of(stage).starts_ranks or can_resume(self._run.plan, stage)
         )
 
-    def _send_signal(self, one: Running) -> None:
+    def _send_signal(self, one: StageRun) -> None:
         self._signalled = True
         events.append(self._run, "note", message=f"near the time limit: sending SIG{self._signal} to the ranks")
-        write_whole(one.jobs[0].folder.signal, self._signal + "\n")
+        write_whole(one.tasks[0].folder.signal, self._signal + "\n")
 
-    def was_cut_short(self, one: Running) -> bool:
+    def was_cut_short(self, one: StageRun) -> bool:
         """Ranks that exit 0 after our signal have saved and left, unless they had reached their last step."""
         progress = (one.tracker and one.tracker.values) or {}
         finished = progress.get("total") is not None and progress.get("step") == progress["total"]
@@ -115,15 +115,15 @@ class Allocation:
         stuck = "A job requeues itself only after a new checkpoint or stage. Raise slurm.time, or save more often."
         return failure._replace(hint=stuck) if self._requeue_at_limit else failure
 
-    def explain(self, outcome: Outcome, control: Control, stage: str | None) -> Outcome:
+    def explain(self, outcome: Outcome, signals: Signals, stage: str | None) -> Outcome:
         """The outcome, unless it is only what Slurm's ending of the job looks like from inside."""
         history = read_history(self._run)
         if history.driver != ProcessId.of(os.getpid()):
             raise SystemExit(1)  # we were cut off, and the record now belongs to the job's next start
-        if control.stop_requested and outcome.failure and outcome.failure.kind == "start":
+        if signals.stop_requested and outcome.failure and outcome.failure.kind == "start":
             outcome = STOPPED
         # In the user's own job, Slurm's SIGTERM also reaches `up`, which takes it for a request to stop.
-        if outcome.state == "succeeded" or (control.stop_requested and self._ours):
+        if outcome.state == "succeeded" or (signals.stop_requested and self._ours):
             return outcome
         fields = self._describe()
         state = fields.get("JobState", "")
@@ -135,7 +135,7 @@ class Allocation:
             state = "PREEMPTED"
         else:  # while the job is completing, only its reason says how it ended
             state = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}.get(fields.get("Reason", ""), state)
-        if control.terminated or state not in ("RUNNING", ""):
+        if signals.terminated or state not in ("RUNNING", ""):
             return slurm_ending(slurm_words(self._run, history), self._job, state, stage) or STOPPED
         if self._signalled and outcome.failure and outcome.failure.kind in ("exit", "signal"):
             return Outcome("failed", self.time_is_up(stage))

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import msgspec
 
-from containerrun.backends.base import Site, Transport
+from containerrun.backends.base import Executor, Site
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.batch_script import START_FOLDER
 from containerrun.errors import Error
@@ -19,12 +19,12 @@ from containerrun.gpu.cards import Gpu
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.runtimes.base import Image, image_name
-from containerrun.nodes.task import Job
+from containerrun.nodes.task import Task
 from containerrun.plan.model import Plan
 from containerrun.record import events
 from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
-from containerrun.record.layout import JobFolder, RunDir, text_of
+from containerrun.record.layout import RunDir, TaskFolder, text_of
 
 REPORT_MARK = b"containerrun-report "
 _SILENCE_SECONDS = 8
@@ -51,13 +51,13 @@ def allocated_nodes() -> list[str]:
     return slurm.command(["scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")]).split()
 
 
-def _last_tick(folder: JobFolder) -> int | None:
+def _last_tick(folder: TaskFolder) -> int | None:
     with suppress(OSError), folder.lease.with_suffix(".seen").open("rb") as file:  # opening it gets past NFS's cache
         return os.fstat(file.fileno()).st_mtime_ns
     return None
 
 
-def _outlast_earlier_attempt(run: RunDir, folders: list[JobFolder]) -> None:
+def _outlast_earlier_attempt(run: RunDir, folders: list[TaskFolder]) -> None:
     """A container outlives its job, perhaps on a node that we no longer have. Its supervisor ticks while it lives."""
     deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + 30
     ticks = {folder: (_last_tick(folder), time.monotonic()) for folder in folders}
@@ -83,13 +83,13 @@ def _check_images(run: RunDir, reports: list[Report]) -> None:
             events.append(run, "warning", message=f"the image {name} has changed since the last attempt")
 
 
-class SlurmSteps(Transport):
+class SlurmExecutor(Executor):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.hosts: list[str] = []
         self._ports: list[int] = []
-        self._steps: dict[Job, subprocess.Popen[bytes]] = {}
-        self._leases: dict[Job, tuple[int, float]] = {}
+        self._steps: dict[Task, subprocess.Popen[bytes]] = {}
+        self._leases: dict[Task, tuple[int, float]] = {}
         self._looked_at = time.monotonic()
 
     @cached_property
@@ -138,7 +138,7 @@ class SlurmSteps(Transport):
         self.hosts, count = allocated_nodes(), self.plan.config.nodes
         if len(self.hosts) < count:
             raise Error(f"nodes: the run needs {count}, but the allocation has {len(self.hosts)}. Lower it.")
-        earlier = [JobFolder(spec.parent) for spec in run.private.glob("attempt*/*/node*/job.json")]
+        earlier = [TaskFolder(spec.parent) for spec in run.private.glob("attempt*/*/node*/job.json")]
         earlier = [folder for folder in earlier if not folder.gone.exists()]
         for folder in earlier:
             folder.stop.touch()
@@ -165,24 +165,24 @@ class SlurmSteps(Transport):
     def free_port(self) -> int:
         return self._ports.pop(0)
 
-    def start(self, jobs: list[Job], secrets: dict[str, str], started: Callable[[Job], None]) -> None:
-        for job in jobs:
-            job.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(job, files={}), enc_hook=str))
-        first = jobs[0]
-        step = self._srun(len(jobs), first.stage.lstrip("."), ["run", first.run_dir, str(first.attempt), first.stage])
-        for job in jobs:
-            self._steps[job] = step
-            started(job)
+    def start(self, tasks: list[Task], secrets: dict[str, str], started: Callable[[Task], None]) -> None:
+        for task in tasks:
+            task.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(task, files={}), enc_hook=str))
+        first = tasks[0]
+        step = self._srun(len(tasks), first.stage.lstrip("."), ["run", first.run_dir, str(first.attempt), first.stage])
+        for task in tasks:
+            self._steps[task] = step
+            started(task)
 
-    def is_running(self, job: Job) -> bool:
-        step = self._steps.get(job)
-        if step is None or step.poll() is not None or job.folder.gone.exists():
-            self._leases.pop(job, None)
+    def is_running(self, task: Task) -> bool:
+        step = self._steps.get(task)
+        if step is None or step.poll() is not None or task.folder.gone.exists():
+            self._leases.pop(task, None)
             return False
-        with suppress(OSError), job.folder.lease.open("rb") as lease:  # opening it gets past NFS's cache
+        with suppress(OSError), task.folder.lease.open("rb") as lease:  # opening it gets past NFS's cache
             renewed = os.fstat(lease.fileno()).st_mtime_ns
-            if self._leases.get(job, (0, 0))[0] != renewed:
-                self._leases[job] = renewed, time.monotonic()
+            if self._leases.get(task, (0, 0))[0] != renewed:
+                self._leases[task] = renewed, time.monotonic()
         return True
 
     def silent_nodes(self) -> dict[int, float]:
@@ -190,25 +190,25 @@ class SlurmSteps(Transport):
         now, before, self._looked_at = time.monotonic(), self._looked_at, time.monotonic()
         if now - before > _SILENCE_SECONDS / 2:
             self._leases = {
-                job: (renewed, min(now, seen + now - before)) for job, (renewed, seen) in self._leases.items()
+                task: (renewed, min(now, seen + now - before)) for task, (renewed, seen) in self._leases.items()
             }
-        silences = {job.node: time.monotonic() - seen for job, (_, seen) in self._leases.items()}
+        silences = {task.node: time.monotonic() - seen for task, (_, seen) in self._leases.items()}
         return {node: seconds for node, seconds in silences.items() if seconds > _SILENCE_SECONDS}
 
-    def vanished(self, job: Job) -> bool:
-        return not job.folder.gone.exists()
+    def vanished(self, task: Task) -> bool:
+        return not task.folder.gone.exists()
 
-    def start_error(self, job: Job) -> str:
-        return text_of(job.folder.gone)
+    def start_error(self, task: Task) -> str:
+        return text_of(task.folder.gone)
 
-    def stop(self, job: Job) -> None:
+    def stop(self, task: Task) -> None:
         with suppress(OSError):
-            job.folder.stop.touch()
+            task.folder.stop.touch()
 
-    def kill(self, job: Job) -> None:
-        # A job that ended has been cleared by its own task. Otherwise srun ends the step, and the lease runs out.
-        if self.is_running(job):
-            self._steps[job].terminate()
+    def kill(self, task: Task) -> None:
+        # A task that ended has been cleared by its own task. Otherwise srun ends the step, and the lease runs out.
+        if self.is_running(task):
+            self._steps[task].terminate()
 
     def close(self, run: RunDir) -> None:
         for step in set(self._steps.values()):

@@ -1,7 +1,7 @@
 """What srun starts on each node of a Slurm job. There it does what the driver does on its own machine.
 
 prepare RUN_DIR ATTEMPT MASTER   print this node's GPUs and images
-run RUN_DIR ATTEMPT STAGE        run this node's job
+run RUN_DIR ATTEMPT STAGE        run this node's task
 """
 
 import os
@@ -23,7 +23,7 @@ from containerrun.nodes.machines.base import supervised_gpus
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.node import Node
 from containerrun.nodes.runtimes.base import image_name
-from containerrun.nodes.task import Job
+from containerrun.nodes.task import Task
 from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir, write_whole
@@ -80,34 +80,34 @@ def prepare(run: RunDir, node: Node, master: str) -> Report:
     return Report(node.rank, os.uname().nodename, gpus, node.images, address, ports)
 
 
-def run_job(run: RunDir, node: Node, job: Job) -> str:
+def run_task(run: RunDir, node: Node, task: Task) -> str:
     """Returns what went wrong beneath the supervisor, if anything."""
     stop_requested: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
-    job.folder.lease.touch()
-    node.start(job, read_secrets(run.plan.config))
-    sample = partial(node.machine.sample, job.gpus)
-    sampler = Sampler(run.gpu_metrics(node.rank), sample, run.plan.config.metrics_interval) if job.gpus else None
+    task.folder.lease.touch()
+    node.start(task, read_secrets(run.plan.config))
+    sample = partial(node.machine.sample, task.gpus)
+    sampler = Sampler(run.gpu_metrics(node.rank), sample, run.plan.config.metrics_interval) if task.gpus else None
     renewed, stopped = 0.0, False
-    while node.is_running(job):
+    while node.is_running(task):
         if time.monotonic() - renewed > 0.5:
             renewed = time.monotonic()
             with suppress(OSError):
-                job.folder.lease.touch()
-        if not stopped and (stop_requested or job.folder.stop.exists()):
+                task.folder.lease.touch()
+        if not stopped and (stop_requested or task.folder.stop.exists()):
             stopped = True
-            node.stop(job)
+            node.stop(task)
         time.sleep(0.1)
     # Slurm signals every process at once, so ranks may have died or saved and left before their supervisor hears.
-    if stop_requested and read_journal(job.folder).stopping in ("", "failure"):
-        with job.folder.journal.open("a") as journal:
+    if stop_requested and read_journal(task.folder).stopping in ("", "failure"):
+        with task.folder.journal.open("a") as journal:
             journal.write("stopping signal\n")
     if sampler:
         sampler.stop()
-    runtime = node.runtime(job.runtime)
-    interruption = "" if stop_requested else runtime.interruption(job)
+    runtime = node.runtime(task.runtime)
+    interruption = "" if stop_requested else runtime.interruption(task)
     with suppress(Error):
-        runtime.kill(job)
+        runtime.kill(task)
     return interruption
 
 
@@ -125,9 +125,9 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
             report = Report(node.rank, os.uname().nodename, error=str(error))
         os.write(1, b"\n" + REPORT_MARK + msgspec.json.encode(report) + b"\n")
     else:
-        folder = run.job(int(attempt), word, node.rank)
+        folder = run.task(int(attempt), word, node.rank)
         try:
-            problem = run_job(run, node, msgspec.json.decode(folder.spec.read_bytes(), type=Job))
+            problem = run_task(run, node, msgspec.json.decode(folder.spec.read_bytes(), type=Task))
         except (Error, OSError) as error:
             problem = str(error)
         with suppress(OSError):

@@ -2,11 +2,11 @@ from typing import Any
 
 import click
 
-from containerrun.actions.start import Admission, AlreadyLive, Options, Skipped
+from containerrun.actions.start import AlreadyLive, Options, Skipped, Start
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.views.explain import hook_problem
-from containerrun.cli.views.plain_view import View
+from containerrun.cli.views.plain_view import EventView
 from containerrun.cli.watch import full_view, watch
 from containerrun.cron import skipped
 from containerrun.errors import Error
@@ -52,9 +52,9 @@ def command(
     messages = Messages(quiet=cron)
     settings = Options(resume, if_changed or cron, wait, allow_busy_gpus)
     request = options.request_of(**what)
-    admission = Admission(request, settings, messages.progress, messages.warn)
+    start = Start(request, settings, messages.progress, messages.warn)
     try:
-        run = admission.start()
+        run = start.start()
     except Skipped as reason:
         if cron:
             skipped.remember(request.identity, "skipped", str(reason))
@@ -64,12 +64,12 @@ def command(
         if cron and isinstance(error, AlreadyLive):
             return 0
         messages.speak_up()
-        if cron and (problem := skipped.report_refusal(request.identity, admission.draft, str(error))):
+        if cron and (problem := skipped.report_refusal(request.identity, start.draft, str(error))):
             messages.warn(problem)
         raise
     finally:
         messages.clear()
-        for earlier in admission.unwatched_failures if not resume else ():
+        for earlier in start.unwatched_failures if not resume else ():
             _mention(earlier, messages)
 
     messages.say(f"{run.label} is in {run.path}")
@@ -77,6 +77,6 @@ def command(
     first = observer.status(run)
     seen = max(n for n, event in enumerate(first.history.events) if event["event"] in ("created", "resumed"))
     if detach:
-        return watch(observer, run, View(messages, seen), messages, owns_run=True, enough=_has_started)
-    view = View(messages, seen) if cron else full_view(messages, seen, first, attaching=False)
+        return watch(observer, run, EventView(messages, seen), messages, owns_run=True, enough=_has_started)
+    view = EventView(messages, seen) if cron else full_view(messages, seen, first, attaching=False)
     return watch(observer, run, view, messages, owns_run=True)

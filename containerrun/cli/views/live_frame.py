@@ -8,7 +8,7 @@ from contextlib import suppress
 from rich.text import Text
 
 from containerrun.cli.views.explain import step_text
-from containerrun.cli.views.live_readings import Card, last_cards, loss_curve, rank_states
+from containerrun.cli.views.live_readings import CardSample, last_cards, loss_curve, rank_states
 from containerrun.record.layout import BUILD
 from containerrun.record.logs import read_end, screen_lines
 from containerrun.status.model import Status
@@ -39,14 +39,14 @@ def _amount(value: float | None, form: str, divisor: float = 1) -> str:
     return "-" if value is None else format(value / divisor, form)
 
 
-def _card(label: str, card: Card) -> Text:
+def _card(label: str, card: CardSample) -> Text:
     memory = f"{_amount(card.used_mib, '.1f', 1024)}/{_amount(card.total_mib, '.0f', 1024)} GiB"
     heat = f"{_amount(card.celsius, '.0f'):>3}°C", "red" if (card.celsius or 0) >= _HOT_CELSIUS else ""
     use = f"{_amount(card.use, '.0f'):>3}% "
     return Text.assemble((label, "dim"), " ", (_levels([card.use], 0, 100), "green"), use, f"{memory:>13} ", heat)
 
 
-def _node(label: str, cards: list[Card]) -> Text:
+def _node(label: str, cards: list[CardSample]) -> Text:
     """One column for each card, then the lowest use, and the highest memory and temperature."""
     uses, heats = [card.use for card in cards], [card.celsius for card in cards]
     shares = [

@@ -13,7 +13,7 @@ from containerrun.status.model import Status
 _PROBE_BYTES = 1 << 13
 
 
-class Card(NamedTuple):
+class CardSample(NamedTuple):
     """A GPU's last sample. What it does not report is None."""
 
     number: int
@@ -28,12 +28,12 @@ def _number(field: str) -> float | None:
     return float(found[0]) if found else None
 
 
-def last_cards(run: RunDir, node: int, wanted: list[int]) -> list[Card]:
+def last_cards(run: RunDir, node: int, wanted: list[int]) -> list[CardSample]:
     """`wanted` are this attempt's cards: the file may also hold an earlier attempt's."""
     rows = (line.split(", ") for line in screen_lines(read_end(run.gpu_metrics(node), 1 << 14).rpartition(b"\n")[0]))
     latest = {row[1]: row for row in rows if len(row) == 8}
     return [
-        Card(index, *(_number(row[column]) for column in (3, 4, 5, 7)))
+        CardSample(index, *(_number(row[column]) for column in (3, 4, 5, 7)))
         for index in sorted(wanted)
         if (row := latest.get(str(index)))
     ]
@@ -62,7 +62,7 @@ def rank_states(status: Status, stage: str) -> dict[int, str]:
     run, history, failure = status.run, status.history, status.failure
     plan, states = run.plan, {}
     for node in plan.nodes_of(plan.stage(stage)):
-        journal = read_journal(run.job(history.attempt, stage, node))
+        journal = read_journal(run.task(history.attempt, stage, node))
         ends, started = {end.who: _ended_as(end) for end in journal.exits}, set(journal.started)
         cut_off = node in history.unreachable or (status.state == "unreachable" and not history.unreachable)
         for rank in plan.ranks_of(plan.stage(stage), node):

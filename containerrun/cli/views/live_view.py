@@ -13,13 +13,13 @@ from rich.text import Text
 from containerrun.cli import keyboard
 from containerrun.cli.messages import Messages
 from containerrun.cli.views.live_frame import TO_ASCII, Frame
-from containerrun.cli.views.plain_view import View
+from containerrun.cli.views.plain_view import EventView
 from containerrun.status.model import Status
 
 _FRAME_SECONDS = 0.24
 
 
-class LiveView(View):
+class LiveView(EventView):
     """It draws by itself: rich's Live hides the cursor, which would stay hidden after Ctrl-Z or a kill."""
 
     def __init__(self, messages: Messages, seen: int) -> None:

@@ -12,7 +12,7 @@ from containerrun.status.model import Status
 _LINES_OF_CONTEXT = 20
 
 
-class View:
+class EventView:
     """Shows only events. `seen` is how many had happened before the watching began."""
 
     def __init__(self, messages: Messages, seen: int) -> None:
@@ -35,7 +35,7 @@ class View:
         """Give the terminal back, for a question or for good. The next `show` takes it again."""
 
 
-class PlainView(View):
+class PlainView(EventView):
     def __init__(self, messages: Messages, seen: int, first: Status, *, attaching: bool) -> None:
         super().__init__(messages, seen)
         self._stream: LogStream | None = LogStream(first.run)

@@ -6,7 +6,7 @@ from shlex import join, quote
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
-from containerrun.nodes.task import Job
+from containerrun.nodes.task import Task
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.paths import Mount
@@ -38,7 +38,7 @@ def passed_in(env: dict[str, str]) -> dict[str, str]:
     return {f"APPTAINERENV_{name}": value for name, value in env.items()}
 
 
-class Apptainer(Runtime):
+class ApptainerRuntime(Runtime):
     def image_file(self, stage: Stage) -> str:
         """A name is pulled once to beside the runs, where every node that shares them finds it."""
         pulled = os.path.join(self.plan.config.run_root, ".images", f"{digest(stage.image)}.sif")
@@ -75,8 +75,8 @@ class Apptainer(Runtime):
             said = str(error).splitlines()[-1]
             raise type(error)(f"image: cannot pull {stage.image}: {said}. Check its name, and your login.") from None
 
-    def start(self, job: Job, secrets: dict[str, str]) -> ProcessId | None:
-        image = self.image_file(self.plan.main_stage if job.stage == BUILD else self.plan.stage(job.stage))
-        argv = exec_argv(self.plan, job.mounts, image, gpus=bool(job.gpus), root=self.machine.user_ids()[0] == 0)
+    def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
+        image = self.image_file(self.plan.main_stage if task.stage == BUILD else self.plan.stage(task.stage))
+        argv = exec_argv(self.plan, task.mounts, image, gpus=bool(task.gpus), root=self.machine.user_ids()[0] == 0)
         marker = {RUN_VARIABLE: self.plan.uid}
-        return self.machine.spawn(argv + job.argv, marker | passed_in(secrets | marker), job.folder.supervisor_log)
+        return self.machine.spawn(argv + task.argv, marker | passed_in(secrets | marker), task.folder.supervisor_log)

@@ -1,11 +1,11 @@
-"""In what a job runs. The base class is the `host` runtime."""
+"""In what a task runs. The base class is the `host` runtime."""
 
 from typing import NamedTuple
 
 from containerrun.config.schema import Stage
 from containerrun.errors import Findings
 from containerrun.nodes.machines.base import Machine
-from containerrun.nodes.task import Job
+from containerrun.nodes.task import Task
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
 from containerrun.record.processes import ProcessId
@@ -49,23 +49,23 @@ class Runtime:
     def gpu_users(self) -> dict[str, str]:
         return {}
 
-    def start(self, job: Job, secrets: dict[str, str]) -> ProcessId | None:
-        return self.machine.spawn(job.argv, secrets | {RUN_VARIABLE: self.plan.uid}, job.folder.supervisor_log)
+    def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
+        return self.machine.spawn(task.argv, secrets | {RUN_VARIABLE: self.plan.uid}, task.folder.supervisor_log)
 
-    def is_running(self, job: Job) -> bool:
-        return job.process is not None and self.machine.is_alive(job.process)
+    def is_running(self, task: Task) -> bool:
+        return task.process is not None and self.machine.is_alive(task.process)
 
-    def terminate(self, job: Job) -> None:
+    def terminate(self, task: Task) -> None:
         """Have the supervisor stop its ranks now, and not at its next look at the stop file."""
-        if job.process:
-            self.machine.terminate(job.process)
+        if task.process:
+            self.machine.terminate(task.process)
 
-    def interruption(self, job: Job) -> str:
-        """If the runtime itself, and no person, sent the job's supervisor SIGTERM: why."""
+    def interruption(self, task: Task) -> str:
+        """If the runtime itself, and no person, sent the task's supervisor SIGTERM: why."""
         return ""
 
-    def kill(self, job: Job) -> None:
-        self.machine.sweep(f"CONTAINERRUN_JOB={job.name}")
+    def kill(self, task: Task) -> None:
+        self.machine.sweep(f"CONTAINERRUN_JOB={task.name}")
 
     def remove_containers(self, uid: str, *, wait: bool) -> None:
         """Remove the run's containers. Without `wait`, one that has stopped may be left to remove itself."""

@@ -17,7 +17,7 @@ from containerrun.errors import Error
 from containerrun.nodes.machines.interactive import handling, has_terminal
 from containerrun.nodes.runtimes.docker.engine import Engine
 from containerrun.nodes.runtimes.docker.request import combined
-from containerrun.nodes.runtimes.docker.runtime import Docker, remove_container
+from containerrun.nodes.runtimes.docker.runtime import DockerRuntime, remove_container
 
 _MARK = "CONTAINERRUN_EXEC"
 _BLOCK = 1 << 16
@@ -120,7 +120,7 @@ def run_inside(engine: Engine, container: str, argv: list[str]) -> int:
 
 
 @contextmanager
-def idle_container(runtime: Docker, request: dict[str, Any]) -> Iterator[str]:
+def idle_container(runtime: DockerRuntime, request: dict[str, Any]) -> Iterator[str]:
     """Its one process reads from us, so it removes itself even if we are killed."""
     engine, name = runtime.engine, f"containerrun-{runtime.plan.name}-shell-{runtime.plan.uid}"
     try:

@@ -1,4 +1,4 @@
-"""The container that a job gets, as docker-py's create arguments. `plan` prints this, and `up` sends it."""
+"""The container that a task gets, as docker-py's create arguments. `plan` prints this, and `up` sends it."""
 
 import os
 from typing import Any

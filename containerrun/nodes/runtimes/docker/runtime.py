@@ -28,7 +28,7 @@ from containerrun.nodes.runtimes.docker.request import (
     combined,
     container_request,
 )
-from containerrun.nodes.task import Job, container_name
+from containerrun.nodes.task import Task, container_name
 from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
 from containerrun.record.journal import read_journal
@@ -77,7 +77,7 @@ def remove_container(engine: Engine, name: str, *, wait: bool) -> None:
                 engine.api.wait(name, timeout=30, condition="removed")
 
 
-class Docker(Runtime):
+class DockerRuntime(Runtime):
     _asked_at = -math.inf
     _engine_at_start: object = None
 
@@ -110,7 +110,7 @@ class Docker(Runtime):
 
     def copy_image(self, stage: Stage, source: Runtime) -> None:
         """Two builds of one Dockerfile differ, so one node builds and the others are sent the result."""
-        assert isinstance(source, Docker)
+        assert isinstance(source, DockerRuntime)
         with source.engine.errors("save the image"), self.engine.errors("load the image"):
             for update in (
                 self.engine.api.load_image(source.engine.api.get_image(self._contexts[stage.dockerfile].tag)) or ()
@@ -144,9 +144,9 @@ class Docker(Runtime):
         with self.engine.errors("create the container"):
             self.engine.api.create_container(**_api_arguments(request, self.engine.api.api_version), **more)
 
-    def _launch(self, job: Job, request: dict[str, Any]) -> None:
+    def _launch(self, task: Task, request: dict[str, Any]) -> None:
         try:
-            self.create(request, stop_timeout=math.ceil(job.grace) + 5)
+            self.create(request, stop_timeout=math.ceil(task.grace) + 5)
             with self.engine.errors("start the container"):
                 self.engine.api.start(request["name"])
         except Error:
@@ -155,51 +155,51 @@ class Docker(Runtime):
                 remove_container(self.engine, request["name"], wait=True)
             raise
 
-    def start(self, job: Job, secrets: dict[str, str]) -> ProcessId | None:
-        request = self.request(job.run_dir, job.image, job.mounts, [gpu.uuid for gpu in job.gpus])
-        request = combined(request, {"name": self._name(job), "command": job.argv, "environment": secrets})
+    def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
+        request = self.request(task.run_dir, task.image, task.mounts, [gpu.uuid for gpu in task.gpus])
+        request = combined(request, {"name": self._name(task), "command": task.argv, "environment": secrets})
         if self.plan.config.nodes > 1 and self.machine.glob("/dev/infiniband/*"):
             try:
-                self._launch(job, combined(INFINIBAND | MEMLOCK, request))
+                self._launch(task, combined(INFINIBAND | MEMLOCK, request))
             except Error as error:
                 if "rlimit" not in str(error):
                     raise
-                self._launch(job, combined(INFINIBAND, request))  # an engine without the privilege refuses memlock
+                self._launch(task, combined(INFINIBAND, request))  # an engine without the privilege refuses memlock
         else:
-            self._launch(job, request)
+            self._launch(task, request)
         self._engine_at_start = self._engine_life()
         # Watching the process itself costs nothing, and holds while dockerd is down.
-        pid = self._state(job).get("Pid")
-        return self.machine.identify(pid, job.name) if pid else None
+        pid = self._state(task).get("Pid")
+        return self.machine.identify(pid, task.name) if pid else None
 
     def _engine_life(self) -> object:
         """Something that changes when dockerd restarts: its pid file, as root or rootless."""
         return self.machine.glob("/run/docker.pid") or self.machine.glob("/run/user/*/docker.pid")
 
-    def interruption(self, job: Job) -> str:
+    def interruption(self, task: Task) -> str:
         # An engine stops its containers just as `docker stop` does, but nobody meant the run to end.
-        if read_journal(job.folder).stopping != "signal":
+        if read_journal(task.folder).stopping != "signal":
             return ""
         with suppress(Error), self.engine.errors("answer"):
             if self.engine.api.ping() and self._engine_life() == self._engine_at_start:
                 return ""
         return "Docker was stopped or restarted, and stopped the run's container"
 
-    def _name(self, job: Job) -> str:
-        return container_name(self.plan, job.name)
+    def _name(self, task: Task) -> str:
+        return container_name(self.plan, task.name)
 
-    def _state(self, job: Job) -> dict[str, Any]:
+    def _state(self, task: Task) -> dict[str, Any]:
         with self.engine.errors("look at the container"), _unless_gone():
-            return dict(self.engine.api.inspect_container(self._name(job))["State"])
+            return dict(self.engine.api.inspect_container(self._name(task))["State"])
         return {}
 
-    def is_running(self, job: Job) -> bool:
-        if job.process:
-            return super().is_running(job)
+    def is_running(self, task: Task) -> bool:
+        if task.process:
+            return super().is_running(task)
         if time.monotonic() - self._asked_at < 1:
             return True
         try:
-            running = bool(self._state(job).get("Running"))
+            running = bool(self._state(task).get("Running"))
         except Unreachable:
             # A local engine that is down runs nothing that we could not see.
             if not self.engine.endpoint.startswith(("unix:", "http+unix:")):
@@ -208,14 +208,14 @@ class Docker(Runtime):
         self._asked_at = time.monotonic() if running else -math.inf
         return running
 
-    def terminate(self, job: Job) -> None:
-        if not (job.process and self.machine.terminate(job.process)) and self.is_running(job):
+    def terminate(self, task: Task) -> None:
+        if not (task.process and self.machine.terminate(task.process)) and self.is_running(task):
             with self.engine.errors("stop the container"), _unless_gone():
-                self.engine.api.kill(self._name(job), "SIGTERM")
+                self.engine.api.kill(self._name(task), "SIGTERM")
 
-    def kill(self, job: Job) -> None:
-        super().kill(job)
-        remove_container(self.engine, self._name(job), wait=True)
+    def kill(self, task: Task) -> None:
+        super().kill(task)
+        remove_container(self.engine, self._name(task), wait=True)
 
     def remove_containers(self, uid: str, *, wait: bool) -> None:
         with self.engine.errors("list containers"):
