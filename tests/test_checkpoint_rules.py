@@ -9,6 +9,7 @@ import pytest
 
 from containerrun.analysis import checkpoint_rules as rules
 from containerrun.analysis.step_names import StepNames, likeliest_step
+from containerrun.record.events import CheckpointSaved
 from containerrun.trainers.base import Checkpoint
 from containerrun.trainers.files import LocalFiles
 from containerrun.trainers.wholeness import is_whole
@@ -54,20 +55,24 @@ def test_the_order_is_by_step_whatever_the_times():
     assert paths(rules.in_order(found, {("best", 60): 1})) == ["best", "x", "c9", "c10"]
 
 
-BLIND = [{"further": True, "attempt": attempt} for attempt in range(1, rules.MOST_BLIND_RESETS + 1)]
+def saved(step=None, further=False, **fields):
+    return CheckpointSaved("train", "path", step, 0.0, further, **fields)
+
+
+BLIND = [saved(further=True, attempt=attempt) for attempt in range(1, rules.MOST_BLIND_RESETS + 1)]
 
 
 @pytest.mark.parametrize(
     ("step", "log_step", "earlier", "expected"),
     [
-        (200, None, [{"certain": True, "step": 100}], True),
-        (100, 999, [{"certain": True, "step": 100}], False),
-        (50, None, [{"certain": True, "step": 100}, {"certain": True, "step": 20}], False),
-        (0, None, [{"certain": True, "step": 0}], False),
-        (5, None, [{"certain": False, "step": 16}], True),
-        (None, 60, [{"log_step": 50}], True),
-        (None, 50, [{"log_step": 50}], False),
-        (None, None, [{"log_step": 50}], False),
+        (200, None, [saved(certain=True, step=100)], True),
+        (100, 999, [saved(certain=True, step=100)], False),
+        (50, None, [saved(certain=True, step=100), saved(certain=True, step=20)], False),
+        (0, None, [saved(certain=True, step=0)], False),
+        (5, None, [saved(certain=False, step=16)], True),
+        (None, 60, [saved(log_step=50)], True),
+        (None, 50, [saved(log_step=50)], False),
+        (None, None, [saved(log_step=50)], False),
         (None, None, BLIND[:-1], True),
         (None, None, BLIND, False),
     ],

@@ -13,7 +13,7 @@ from support import files
 from containerrun.config.placeholders import Scope, as_text
 from containerrun.config.words import split_words
 from containerrun.errors import Error
-from containerrun.record import events
+from containerrun.record import event_log
 from containerrun.record.history import fold
 from containerrun.trainers.token_files import NotAShard, count_tokens
 
@@ -109,15 +109,16 @@ def test_no_header_claims_more_tokens_than_the_file_has(start, rest):
 
 
 PROCESS = {"host": "h", "boot_id": "b", "pid": 1, "start": "1"}
+ENDED = {"event": "ended", "progress": None, "at": None}
 EVENTS = [
     {"event": "resumed", "process": PROCESS, "phase": "running"},
-    {"event": "attempt", "number": 2, "phase": "building"},
-    {"event": "stage_started", "stage": "train"},
+    {"event": "attempt", "number": 2, "cause": "retry", "phase": "building"},
+    {"event": "stage_started", "stage": "train", "offsets": {"0": 0}, "checkpoint": None, "foreign_checkpoints": []},
     {"event": "stage_ended", "stage": "train", "succeeded": True},
     {"event": "unreachable", "node": 1},
     {"event": "attempt_ended", "state": "failed", "failure": {"kind": "exit", "message": "\u00e9\n"}},
-    {"event": "ended", "state": "succeeded"},
-    {"event": "ended", "state": "failed", "failure": {"kind": "from the future", "message": "", "new": 1}},
+    ENDED | {"state": "succeeded", "failure": None},
+    ENDED | {"state": "failed", "failure": {"kind": "from the future", "message": "", "new": 1}},
     {"event": "from the future"},
 ]
 logs = st.lists(st.sampled_from(EVENTS).map(lambda event: event | {"time": "t"}), max_size=10)
@@ -131,7 +132,7 @@ def lines(log):
 @given(logs)
 def test_the_outcome_is_the_last_ending_that_was_not_resumed(log):
     deciding = [event for event in log if event["event"] in ("ended", "resumed")]
-    outcome = fold(events.parse(lines(log))).outcome
+    outcome = fold(event_log.parse(lines(log))).outcome
     assert (outcome and outcome.state) == (deciding[-1].get("state") if deciding else None)
 
 
@@ -140,5 +141,7 @@ def test_the_outcome_is_the_last_ending_that_was_not_resumed(log):
 def test_a_torn_line_changes_nothing(before, after, data):
     line = lines([data.draw(st.sampled_from(EVENTS)) | {"time": "t"}])
     torn = line[: data.draw(st.integers(0, len(line) - 2))]
-    assert fold(events.parse(lines(before) + torn)) == fold(before)
-    assert fold(events.parse(lines(before) + torn + b"\n" + lines(after))) == fold(before + after)
+    assert fold(event_log.parse(lines(before) + torn)) == fold(event_log.parse(lines(before)))
+    assert fold(event_log.parse(lines(before) + torn + b"\n" + lines(after))) == fold(
+        event_log.parse(lines(before + after))
+    )

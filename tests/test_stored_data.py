@@ -14,6 +14,7 @@ from containerrun.config.merge import read_runs
 from containerrun.errors import Findings
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import FORMAT, Identity, Request
+from containerrun.record import event_log
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -121,3 +122,8 @@ def test_a_run_file_loads(source, tmp_path):
     for name in read_runs(tmp_path / "runs.toml", findings)[1]:
         assert Draft(Request(Identity(file, name, None)), findings, lambda _: 8, print).plan().stages
     assert [str(problem) for problem in findings.problems] == []
+
+
+def test_events_are_stored_byte_for_byte_as_released():
+    stored = (FIXTURE / RUN / "events.jsonl").read_bytes()
+    assert b"".join(map(event_log.encode, event_log.parse(stored))) == stored

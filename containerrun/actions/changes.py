@@ -12,8 +12,9 @@ from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress, Scan, is_pinned, parse_shard_table, read_data, shard_changes
 from containerrun.record import index, links
-from containerrun.record.history import SUCCEEDED, read_history
+from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, text_of
+from containerrun.record.states import SUCCEEDED
 from containerrun.text import some
 
 
@@ -58,7 +59,7 @@ def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> li
         "settings": fingerprint.changed_settings(before.settings, now.settings),
         "data": _data_changes(run, planned),
         "code": _code_changes(run, planned),
-        "image": [f"image {name}" for name, image in images.items() if known.get(name, {}).get("id") != image.id],
+        "image": [f"image {name}" for name, image in images.items() if name not in known or known[name].id != image.id],
     }
     if now.from_checkpoint not in ("", before.from_checkpoint):
         found["settings"].append(f"--from-checkpoint {now.from_checkpoint}")

@@ -12,14 +12,16 @@ from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.allocation import Allocation
 from containerrun.backends.slurm.batch_script import batch_script
 from containerrun.backends.slurm.executor import SlurmExecutor
+from containerrun.config.schema import BUILD
 from containerrun.driver.main import drive
 from containerrun.errors import Error
 from containerrun.nodes.task import SCRIPTS, container_name, task_name
 from containerrun.plan.make import Planned
-from containerrun.record import create, events, index, links
+from containerrun.record import create, event_log, events, index, links
 from containerrun.record.history import read_history
-from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
+from containerrun.record.layout import RunDir, size_of, write_whole
 from containerrun.record.processes import ProcessId
+from containerrun.record.states import State
 
 
 class _Submitted(NamedTuple):
@@ -30,17 +32,19 @@ class _Submitted(NamedTuple):
 def _equip(run: RunDir) -> None:
     for name, text in SCRIPTS.items():
         write_whole(run.private / name, text)
-    run.reserve.write_bytes(os.urandom(events.RESERVE_BYTES))  # random, or a compressing file system would not keep it
+    run.reserve.write_bytes(
+        os.urandom(event_log.RESERVE_BYTES)
+    )  # random, or a compressing file system would not keep it
     run.stop_request.unlink(missing_ok=True)
 
 
-def _open(run: RunDir, event: str) -> None:
+def _open(run: RunDir, kind: type[events.Opened]) -> None:
     """Until there is a driver, this process is what keeps the run live."""
     plan = run.plan
-    phase = "building" if plan.config.build and BUILD not in read_history(run).finished else "running"
-    phase = "queued" if plan.config.slurm and not in_allocation() else phase
+    phase = State.BUILDING if plan.config.build and BUILD not in read_history(run).finished else State.RUNNING
+    phase = State.QUEUED if plan.config.slurm and not in_allocation() else phase
     index.register(run)
-    events.append(run, event, process=ProcessId.of(os.getpid())._asdict(), phase=phase)
+    event_log.append(run, kind(ProcessId.of(os.getpid()), phase))
 
 
 def _submit(run: RunDir) -> _Submitted | None:
@@ -55,7 +59,7 @@ def _hand_to_driver(
     run: RunDir, job: _Submitted | None, executor: DirectExecutor | None, secrets: dict[str, str], private: list[int]
 ) -> None:
     if job:
-        events.append(run, "submitted", **job._asdict())
+        event_log.append(run, events.Submitted(*job))
     elif executor:
         detach(lambda started: drive(run, executor, secrets, None, started), run.driver_log, private)
         executor.hand_over()
@@ -72,7 +76,7 @@ def start_new(planned: Planned, executor: DirectExecutor | None, private: list[i
     try:
         name = container_name(plan, task_name(plan, stage.name, 1, plan.nodes[0]))
         create.write_host_meta(run, name if stage.runtime == "docker" else "")
-        _open(run, "created")
+        _open(run, events.Created)
         create.write_record(run, planned)  # its plan.json makes this a run, which must by then be listed and live
         _equip(run)
         job = _submit(run)
@@ -89,7 +93,7 @@ def start_new(planned: Planned, executor: DirectExecutor | None, private: list[i
 def resume(run: RunDir, executor: DirectExecutor | None, secrets: dict[str, str], private: list[int]) -> None:
     job = _submit(run)  # first, so that a refusal leaves the record as it was
     _equip(run)
-    _open(run, "resumed")
+    _open(run, events.Resumed)
     links.point(links.LATEST, run)  # the first `up` may have been killed before it did
     _hand_to_driver(run, job, executor, secrets, private)
 

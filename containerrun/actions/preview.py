@@ -29,6 +29,7 @@ from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record.history import effective_plan
 from containerrun.record.layout import PRIVATE
+from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 from containerrun.trainers.base import Checkpoint
@@ -176,7 +177,7 @@ def preview(request: Request, findings: Findings, progress: Progress, *, resume:
     latest = Observer().status(run) if (run := latest_run(plan)) else None
     if latest and latest.is_live:
         findings.warn(f"{latest.run.label} is {latest.state}, so `up` would be refused.")
-    if resume and latest and latest.state != "succeeded":
+    if resume and latest and latest.state != State.SUCCEEDED:
         now = preflight.new_draft(changes.as_started(request, latest.run.plan), findings, progress, lenient=True).plan()
         found = _resumption(latest, now, findings, progress, share=share)
     else:

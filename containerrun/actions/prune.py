@@ -18,6 +18,7 @@ from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
 from containerrun.record import index, links
 from containerrun.record.layout import RunDir
+from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -91,7 +92,7 @@ def _link_targets(run: RunDir) -> set[str]:
 def _checkpoints(status: Status) -> Iterator[Removal]:
     run, history, top = status.run, status.history, os.path.realpath(status.run.path)
     stages = [Checkpoints(run, history, stage) for stage in run.plan.stages if stage.name in history.stages]
-    thinned = [stage.superseded(succeeded=status.state == "succeeded") for stage in stages]
+    thinned = [stage.superseded(succeeded=status.state == State.SUCCEEDED) for stage in stages]
     # Stages may share a folder, so what one of them keeps stays.
     kept = [one for stage, going in zip(stages, thinned, strict=True) for one in stage.own() if one not in going]
     needed = {os.path.realpath(file) for one in kept for file in one.files}
@@ -117,7 +118,7 @@ def files(plan: Plan, *, checkpoints: bool) -> Iterator[Removal]:
         yield Removal(f"run {run.path}", _size(str(run.path)), partial(retention.remove_run, run))
     for number, (status, protected) in enumerate(finished if checkpoints else []):
         # `--resume` may have to fall back on any of the newest run's.
-        is_resumable = number == 0 and status.state != "succeeded"
+        is_resumable = number == 0 and status.state != State.SUCCEEDED
         if not (protected or is_resumable or status.run in surplus) and status.history.closed:
             yield from _checkpoints(status)
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from containerrun.actions import preflight
 from containerrun.backends.direct.executor import machine_for
 from containerrun.config.placeholders import Late
+from containerrun.config.schema import BUILD
 from containerrun.driver.attempt import stage_gpus
 from containerrun.errors import Busy, Error, Findings
 from containerrun.finalize.promotion import previous_checkpoint, seen_shards
@@ -27,9 +28,10 @@ from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
+from containerrun.record import events
 from containerrun.record.history import effective_plan
-from containerrun.record.layout import BUILD
 from containerrun.record.processes import this_host
+from containerrun.record.states import State
 from containerrun.status.model import Status
 
 if TYPE_CHECKING:
@@ -158,14 +160,14 @@ def _live_stage(status: Status, node: int) -> str:
         raise Error(
             f"{run.label} has ended ({status.state}). For a fresh container: `containerrun shell {run.plan.name}`."
         )
-    names = [job["stage"] for job in history.tasks if job["node"] == node and job["stage"] in history.active]
-    if not names or status.state == "queued":
+    names = [stage for stage, number in history.tasks if number == node and stage in history.active]
+    if not names or status.state == State.QUEUED:
         raise Busy(f"{run.label} is {status.state}, with nothing started on node {node} just now. Try again shortly.")
     return str(max(names, key=lambda name: name == BUILD or not run.plan.stage(name).background))
 
 
 def _through_slurm(status: Status, node: int, host: str, command: tuple[str, ...]) -> int:
-    job = status.history.of_kind("allocation")[-1]["job"]
+    job = status.history.of_kind(events.AllocationEntered)[-1].job
     argv = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
     argv += ["--job-name=exec", "--export=ALL", "--quiet", "--cpu-bind=none", "--mpi=none", "--chdir=/"]
     argv += ["--pty"] * has_terminal()
@@ -180,15 +182,15 @@ def enter(status: Status, node_rank: int | None, command: tuple[str, ...], warn:
     number = plan.nodes[0] if node_rank is None else node_rank
     name = _live_stage(status, number)
     stage = plan.main_stage if name == BUILD else plan.stage(name)
-    site = [event for event in history.of_kind("gpus") if event["node"] == number][-1]
+    site = history.gpus[number]
     node = Node(plan, number, machine_for(plan.config, number, plan.node_rank is not None, plan.uid))
     came_through_slurm = os.environ.pop(_THROUGH_SLURM, "")
-    if not node.machine.host and site["host"] != this_host():
+    if not node.machine.host and site.host != this_host():
         if plan.config.slurm and not came_through_slurm:
-            return _through_slurm(status, number, site["host"], command)
-        raise Error(f"{run.label} runs on {site['host']}. Run this command there.")
-    held = [Gpu(index, uuid, "", "") for index, uuid in zip(site["indexes"], site["uuids"], strict=True)]
-    facts = run.facts(history.attempt, name)._replace(checkpoint=history.stages[name]["checkpoint"] or "")
+            return _through_slurm(status, number, site.host, command)
+        raise Error(f"{run.label} runs on {site.host}. Run this command there.")
+    held = [Gpu(index, uuid, "", "") for index, uuid in zip(site.indexes, site.uuids, strict=True)]
+    facts = run.facts(history.attempt, name)._replace(checkpoint=history.stages[name].checkpoint or "")
     binding = Binding(plan, stage, facts)
     argv = _argv(binding, number, stage_gpus(stage, held), command)
     with node.named():
@@ -199,7 +201,5 @@ def enter(status: Status, node_rank: int | None, command: tuple[str, ...], warn:
         from containerrun.nodes.runtimes.docker.interactive import run_inside
 
         docker = cast("DockerRuntime", node.runtime("docker"))
-        docker.endpoint = [job for job in history.tasks if (job["stage"], job["node"]) == (name, number)][-1][
-            "endpoint"
-        ]
+        docker.endpoint = history.tasks[name, number].endpoint
         return run_inside(docker.engine, container_name(plan, task_name(plan, name, history.attempt, number)), argv)

@@ -26,6 +26,7 @@ from containerrun.record import index
 from containerrun.record.history import effective_plan
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
+from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 from containerrun.text import duration
@@ -104,9 +105,9 @@ class Start:
             status = self._observer.status(run)
             was_unwatched = not status.history.outcome
             status = status if status.is_live else settle(self._observer, status)
-            if was_unwatched and status.state in ("lost", "failed"):
+            if was_unwatched and status.state in (State.LOST, State.FAILED):
                 self.unwatched_failures.append(status)
-            if status.state == "unreachable" and status.found:
+            if status.state == State.UNREACHABLE and status.found:
                 raise Unreachable(f"{run.label} may still be running: {status.reason}")
             if status.is_live:
                 attach, down = (command(plan.file, name, str(plan.identity)) for name in ("attach", "down"))
@@ -163,7 +164,7 @@ class Start:
 
     def _resume(self, latest: Status) -> RunDir:
         run, history = latest.run, latest.history
-        if latest.state == "succeeded":
+        if latest.state == State.SUCCEEDED:
             raise Skipped(f"{run.label} has already succeeded")
         draft, now = self._draft(changes.as_started(self._request, run.plan))
         plan, findings, gpus = effective_plan(run, history), draft.findings, now.config.gpus
@@ -179,7 +180,7 @@ class Start:
             resume.choose_checkpoints(run, history, executor, findings)
         self._refuse_if_unsound(findings, executor, gpus)
         if executor:
-            get_images(executor, {name: image["ids"] for name, image in history.images.items()}, self._progress)
+            get_images(executor, {name: image.ids for name, image in history.images.items()}, self._progress)
         with self._gpus(executor, gpus, latest), self._last_look(plan, latest):
             launch.resume(run, executor, secrets, [self._turn])
         return run
@@ -202,7 +203,7 @@ class Start:
             yield
             return
         try:
-            if latest and latest.state != "succeeded" and executor.plan.config.hosts:
+            if latest and latest.state != State.SUCCEEDED and executor.plan.config.hosts:
                 # A node that was lost may have come back with the last run's ranks and claims still on it.
                 executor.on_each(lambda node: node.clear(latest.run.plan.uid))
                 executor.on_each(lambda node: node.machine.release())

@@ -7,8 +7,8 @@ from containerrun.backends.direct.orphan import active_tasks
 from containerrun.backends.slurm import commands as slurm
 from containerrun.errors import Error, Unreachable
 from containerrun.finalize import finalize
-from containerrun.record.history import STOPPED
 from containerrun.record.layout import RunDir
+from containerrun.record.states import STOPPED, State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -50,7 +50,7 @@ def stop(observer: Observer, run: RunDir) -> Status:
         _stop_tasks(status)
         driver = history.driver
         if history.slurm_job:
-            if not cancelled and (status.state == "queued" or overdue):
+            if not cancelled and (status.state == State.QUEUED or overdue):
                 cancelled = True
                 slurm.command(["scancel", history.slurm_job])
                 observer.queue.hurry()
@@ -58,7 +58,7 @@ def stop(observer: Observer, run: RunDir) -> Status:
             if not told:
                 told = True
                 observer.orphan(run).stop(history)
-            if status.state == "unreachable" and (overdue or run.plan.config.hosts):
+            if status.state == State.UNREACHABLE and (overdue or run.plan.config.hosts):
                 finalize.complete(Status(run, history, STOPPED))
                 raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
         time.sleep(0.05)

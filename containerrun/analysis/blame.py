@@ -10,13 +10,17 @@ from shlex import join
 from typing import NamedTuple
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from containerrun.analysis import hints
 from containerrun.analysis.error_lines import Found, read_error
 from containerrun.analysis.error_lines import relevant_lines as relevant_lines
+from containerrun.config.schema import BUILD
 from containerrun.plan import suggested
-from containerrun.record.history import STOPPED, Failure, Outcome, read_history
+from containerrun.record.history import read_history
 from containerrun.record.journal import LAUNCHER, Exit, Journal
-from containerrun.record.layout import BUILD, RunDir, text_of
+from containerrun.record.layout import RunDir, text_of
+from containerrun.record.states import STOPPED, Failure, Outcome, failed
 from containerrun.text import printable
 
 _OUR_SIGNALS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
@@ -26,7 +30,7 @@ _LINE_LENGTH = 300
 
 def with_hint(failure: Failure, text: str = "") -> Failure:
     found = hints.explain(f"{failure.message}\n{text}")
-    return failure._replace(hint=found.hint, cause=found.cause) if found and not failure.hint else failure
+    return replace(failure, hint=found.hint, cause=found.cause) if found and not failure.hint else failure
 
 
 def without_secrets(line: str, secrets: dict[str, str]) -> str:
@@ -57,7 +61,7 @@ class _Logs(NamedTuple):
     def explained(self, failure: Failure, found: Found) -> Failure:
         """With the hint for the error, and the error's own line."""
         config, line = self.run.plan.config, found.line
-        checkpoint = read_history(self.run).stages.get(self.stage, {}).get("checkpoint") or ""
+        checkpoint = (started.checkpoint if (started := read_history(self.run).stages.get(self.stage)) else None) or ""
         if known := hints.explain(found.context, found.error, os.path.basename(checkpoint)):
             failure = because(failure, known.cause)
             line = line or next((text for text in found.context.split("\n") if re.search(known.pattern, text)), "")
@@ -68,7 +72,7 @@ class _Logs(NamedTuple):
             return failure
         line = " ".join(without_secrets(line, self.secrets or {}).split())
         line = line if len(line) <= _LINE_LENGTH else line[: _LINE_LENGTH - 3] + "..."
-        return failure._replace(message=f"{failure.message}: {line}") if line else failure
+        return replace(failure, message=f"{failure.message}: {line}") if line else failure
 
 
 def _with_whole_commands(run: RunDir, failure: Failure) -> Failure:
@@ -76,13 +80,13 @@ def _with_whole_commands(run: RunDir, failure: Failure) -> Failure:
     stage = ["--stage", failure.stage] if failure.stage and run.plan.pipeline else []
     logs = join(["containerrun", "logs", str(run.path), *stage, "--all"])
     prune = suggested.command(run.plan.file, "prune", "--checkpoints", anywhere=True)
-    return failure._replace(
-        hint=failure.hint and failure.hint.replace(hints.PRUNE, prune).replace(hints.ALL_LOGS, logs)
+    return replace(
+        failure, hint=failure.hint and failure.hint.replace(hints.PRUNE, prune).replace(hints.ALL_LOGS, logs)
     )
 
 
 def because(failure: Failure, cause: str) -> Failure:
-    return failure._replace(hint=hints.signature(cause).hint, cause=cause)
+    return replace(failure, hint=hints.signature(cause).hint, cause=cause)
 
 
 def node_name(run: RunDir, node: int) -> str:
@@ -160,7 +164,7 @@ def _vanished(logs: _Logs, node: int, attempt: int, journal: Journal) -> Failure
         return with_hint(Failure("signal", f"{where} was killed, and its ranks with it", shown_stage, node), said)
     failure = with_hint(Failure("start", f"{where} did not start{': ' if said else ''}{said}", shown_stage, node))
     hint = "Check that the image has sh, and that the engine is on this machine, where it can see the workspace."
-    return failure if failure.hint or said else failure._replace(hint=hint)
+    return failure if failure.hint or said else replace(failure, hint=hint)
 
 
 def blame(
@@ -208,4 +212,4 @@ def blame(
         # A full disk also keeps the message that would say so out of the log.
         if not failure.cause and shutil.disk_usage(run.path).free < 1 << 18:
             failure = because(failure, hints.DISK)
-    return Outcome("failed", _with_whole_commands(run, failure))
+    return failed(_with_whole_commands(run, failure))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from containerrun.record import events
 from containerrun.record.events import Event
 from containerrun.trainers.base import Checkpoint
 
@@ -46,14 +47,14 @@ def in_resuming_order(ordered: list[Checkpoint]) -> list[Checkpoint]:
     return sorted(ordered, key=lambda one: one.step is not None or not _BEST.search(one.path))[::-1]
 
 
-def is_headway(step: int | None, log_step: int | None, attempt: int, earlier: list[Event]) -> bool:
-    """Whether a new checkpoint is further on than those of the `earlier` checkpoint events."""
+def is_headway(step: int | None, log_step: int | None, attempt: int, earlier: list[events.CheckpointSaved]) -> bool:
+    """Whether a new checkpoint is further on than the `earlier` ones."""
     if step is not None:
-        return all(step > event["step"] for event in earlier if event.get("certain"))
-    log_steps = [event["log_step"] for event in earlier if event.get("log_step") is not None]
+        return all(step > (event.step or 0) for event in earlier if event.certain)
+    log_steps = [event.log_step for event in earlier if event.log_step is not None]
     if log_step is not None or log_steps:
         return log_step is not None and log_step > max(log_steps, default=-1)
-    resets = {event.get("attempt") for event in earlier if event.get("further") and not event.get("certain")}
+    resets = {event.attempt for event in earlier if event.further and not event.certain}
     return len(resets - {attempt}) < MOST_BLIND_RESETS
 
 
@@ -66,18 +67,16 @@ class Doubts:
     """The older ones failed too, so the fault lies elsewhere, and the retries that remain take the newest."""
 
     @classmethod
-    def of(cls, events: list[Event], stage: str) -> "Doubts":
+    def of(cls, record: list[Event], stage: str) -> "Doubts":
         doubts, just_resumed = cls(), False
-        for event in events:
-            kind, is_mine = event["event"], event.get("stage") == stage
-            if kind == "resumed" or (is_mine and event.get("further")):
-                doubts.cleared, just_resumed = False, kind == "resumed"
-            elif is_mine and kind == "stage_started":
-                if event.get("doubts_cleared"):
-                    doubts = cls(cleared=not just_resumed)
-                just_resumed = False
-            elif is_mine and kind == "checkpoint_rejected" and not doubts.cleared:
-                doubts.rejected.add((event["path"], event["modified"]))
+        for event in (event for event in record if not isinstance(event, events.StageEvent) or event.stage == stage):
+            match event:
+                case events.Resumed() | events.CheckpointSaved(further=True):
+                    doubts.cleared, just_resumed = False, isinstance(event, events.Resumed)
+                case events.StageStarted():
+                    doubts, just_resumed = cls(cleared=not just_resumed) if event.doubts_cleared else doubts, False
+                case events.CheckpointRejected() if not doubts.cleared:
+                    doubts.rejected.add((event.path, event.modified))
         return doubts
 
     def choose(self, choices: list[Checkpoint]) -> Checkpoint:

@@ -13,7 +13,7 @@ from containerrun.config.schema import Stage
 from containerrun.errors import Error, NoUsableCheckpoint
 from containerrun.plan.paths import is_within
 from containerrun.plan.resuming import can_resume, first_to_resume
-from containerrun.record import events, index
+from containerrun.record import event_log, events, index
 from containerrun.record.history import History, effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint
@@ -41,19 +41,21 @@ class Checkpoints:
         self._plan = effective_plan(run, history)
         self.listing = Listing(self._plan, stage, run.facts(max(1, history.attempt), stage.name), by_host)
         self._doubts = Doubts.of(history.events, stage.name)
-        mine = [event for event in history.events if event.get("stage") == stage.name]
-        self._starts = [event for event in mine if event["event"] == "stage_started"]
-        self._ends = [event for event in mine if event["event"] == "stage_ended"]
-        self._recorded = [event for event in mine if event["event"] == "checkpoint"]
+        mine = [event for event in history.of_kind(events.StageEvent) if event.stage == stage.name]
+        self._starts = [event for event in mine if isinstance(event, events.StageStarted)]
+        self._ends = [event for event in mine if isinstance(event, events.StageEnded)]
+        self._recorded = [event for event in mine if isinstance(event, events.CheckpointSaved)]
         self._seen: dict[str, float] = {}
         """The time of each path's last writing that is known to be this stage's."""
         for event in mine:
-            self._seen |= {event["path"]: event["modified"]} if event["event"] == "checkpoint" else {}
-            self._seen |= dict(event.get("checkpoints") or ())
+            if isinstance(event, events.CheckpointSaved):
+                self._seen[event.path] = event.modified
+            elif isinstance(event, events.StageEnded):
+                self._seen |= dict(event.checkpoints or ())
         self.foreign: set[Version] | None = None
         """While the stage runs: what was there when it started, and is not its own."""
         if stage.name in history.active:
-            self.foreign = {(path, modified) for path, modified in self._starts[-1]["foreign_checkpoints"]}
+            self.foreign = set(self._starts[-1].foreign_checkpoints)
         self._written: dict[Version, float] = {}
 
     @property
@@ -72,11 +74,7 @@ class Checkpoints:
     def _in_unlisted_attempt(self, modified: float) -> bool:
         """Format 1's first writer did not list an attempt's checkpoints, so there only their times can tell."""
         spans = zip(self._starts, self._ends, strict=False)
-        return any(
-            events.seconds_of(start["time"]) - 1 <= modified <= events.seconds_of(end["time"])
-            for start, end in spans
-            if "checkpoints" not in end
-        )
+        return any(start.seconds - 1 <= modified <= end.seconds for start, end in spans if end.checkpoints is None)
 
     def _is_own(self, checkpoint: Checkpoint) -> bool:
         path, modified = version(checkpoint)
@@ -84,7 +82,7 @@ class Checkpoints:
             return (path, modified) not in self.foreign
         if not self._starts or self._seen.get(path) == modified:
             return bool(self._starts)
-        before = dict(self._starts[0]["foreign_checkpoints"])
+        before = dict(self._starts[0].foreign_checkpoints)
         if self._in_run_dir(path):
             return path in self._seen or path not in before  # otherwise it is an earlier stage's
         return before.get(path) != modified and self._in_unlisted_attempt(modified)
@@ -100,7 +98,7 @@ class Checkpoints:
         """The same for each other run that saves to this folder, and has been alive since this stage first started."""
         if self._plan.node_rank is not None or not self._starts:  # the nodes of one run do share a folder
             return
-        since = events.seconds_of(self._starts[0]["time"])
+        since = self._starts[0].seconds
         for run, stage in index.writers_to(self.listing.folder):
             if run.plan.uid != self._plan.uid and run.last_written() >= since:
                 yield Checkpoints(run, read_history(run), run.plan.stage(stage), self.listing.files.by_host)
@@ -126,7 +124,7 @@ class Checkpoints:
         """A stage that has saved before starts from nothing only if its checkpoint is known to be lost."""
         if not self._recorded:
             return ""
-        path = self._recorded[-1]["path"]
+        path = self._recorded[-1].path
         is_there = bool(self.listing.files.glob(glob.escape(path)))
         if is_there and path not in (one.path for one in self.listing.whole()):
             return f"{path} is torn and there is no other checkpoint, so training starts again from step 0"
@@ -204,17 +202,24 @@ class Checkpoints:
         `log_step` is the step that this attempt's log has reached.
         """
         found = [one for one in self.own() if version(one) not in self._doubts.rejected]
-        known = [(event["path"], event["modified"]) for event in self._recorded]
+        known = [(event.path, event.modified) for event in self._recorded]
         if not found or version(found[-1]) in known[-1:]:
             return None
         newest, attempt = found[-1], self._history.attempt
         may_count = (is_new or newest.step is not None) and version(newest) not in known
         further = may_count and rules.is_headway(newest.step, log_step, attempt, self._recorded)
-        fields: events.Event = {"stage": self._stage.name, "path": newest.path, "step": shown_step(newest)}
-        fields |= {"modified": newest.modified, "further": further, "certain": newest.step is not None}
-        fields |= {"log_step": log_step, "attempt": attempt}
-        events.append(self._run, "checkpoint", **fields)
-        self._recorded.append(fields)
+        saved = events.CheckpointSaved(
+            self._stage.name,
+            newest.path,
+            shown_step(newest),
+            newest.modified,
+            further,
+            newest.step is not None,
+            log_step,
+            attempt,
+        )
+        event_log.append(self._run, saved)
+        self._recorded.append(saved)
         self._seen[newest.path] = newest.modified
         return newest
 
@@ -222,7 +227,7 @@ class Checkpoints:
         """Those that a finished run can do without. Of one that did not succeed, the newest may be torn."""
         if not (found := self.own()):
             return []
-        needed = {found[-1].path, self._doubts.choose(found[::-1]).path, *(e["path"] for e in self._recorded[-1:])}
+        needed = {found[-1].path, self._doubts.choose(found[::-1]).path, *(e.path for e in self._recorded[-1:])}
         return rules.superseded(found, self.listing.series, 1 if succeeded else 2, needed)
 
 
@@ -230,15 +235,15 @@ def next_checkpoint(run: RunDir, history: History) -> str | None:
     """The path that the next attempt would take or, of a stage that has finished, its last."""
     if not (last := history.checkpoint):
         return None
-    path: str = last["path"]
-    if last["stage"] in history.finished:
+    path = last.path
+    if last.stage in history.finished:
         return path
     if not os.path.exists(path) and run.plan.config.hosts:  # it is on hosts that share nothing with us
-        stage = [event for event in history.of_kind("checkpoint") if event["stage"] == last["stage"]]
-        known = {event["path"]: Checkpoint(event["path"], None, event["modified"], ()) for event in stage}
-        return Doubts.of(history.events, last["stage"]).choose(list(known.values())[::-1]).path
+        stage = [event for event in history.of_kind(events.CheckpointSaved) if event.stage == last.stage]
+        known = {event.path: Checkpoint(event.path, None, event.modified, ()) for event in stage}
+        return Doubts.of(history.events, last.stage).choose(list(known.values())[::-1]).path
     try:
-        chosen = Checkpoints(run, history, run.plan.stage(last["stage"])).choose().checkpoint
+        chosen = Checkpoints(run, history, run.plan.stage(last.stage)).choose().checkpoint
     except Error:
         return None
     return chosen.path if chosen else None

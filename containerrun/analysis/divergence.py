@@ -4,8 +4,8 @@ import math
 from collections import deque
 
 from containerrun.analysis.blame import subject
-from containerrun.record.history import Failure
 from containerrun.record.layout import RunDir
+from containerrun.record.states import Failure
 from containerrun.trainers.lines import Reading
 
 SEVERAL = 5

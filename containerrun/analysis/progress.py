@@ -213,11 +213,6 @@ class Tracker:
         return found | {"offset": log.follower.offset if log else 0}
 
 
-def stage_offsets(history: History, stage: str) -> dict[int, int]:
-    """Where each rank's log stood when the stage last started."""
-    return {int(rank): offset for rank, offset in history.stages[stage]["offsets"].items()}
-
-
 def saved_progress(run: RunDir, history: History) -> Snapshot | None:
     """The driver's file is saved only now and then, so the end of an attempt may be later."""
     ended = history.progress
@@ -235,7 +230,7 @@ def current_progress(run: RunDir, history: History) -> Snapshot | None:
     stage, saved = history.stage, saved_progress(run, history)
     if stage not in history.active:
         return history.progress
-    offsets = stage_offsets(history, stage)
+    offsets = history.stages[stage].offsets
     mine = saved if saved and saved["stage"] == stage else {}
     if (rank := mine.get("rank", min(offsets, default=None))) is None:
         return None

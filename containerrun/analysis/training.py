@@ -4,8 +4,8 @@ from containerrun.analysis.divergence import diverged
 from containerrun.analysis.progress import Tracker
 from containerrun.config.schema import Stage
 from containerrun.plan.model import trainer_of
-from containerrun.record.history import Failure
 from containerrun.record.layout import RunDir
+from containerrun.record.states import Failure
 
 NOT_RESUMED = "not-resumed"
 

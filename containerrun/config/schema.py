@@ -8,6 +8,9 @@ from msgspec import Struct
 from containerrun import limits
 from containerrun.config import kinds as k
 
+BUILD = ".build"
+"""The build's name among the stages. No other starts with a dot."""
+
 
 class Key(NamedTuple):
     kind: k.Kind | type[Struct]

@@ -88,9 +88,9 @@ def last_outcome(identity: Identity, observer: Observer) -> LastOutcome | None:
         found.append(LastOutcome(events.seconds_of(no_start.time), no_start.outcome, no_start.reason))
     if run := next(filter(links.identity_of, index.newest_first([index.identity_folder(identity)])), None):
         status = observer.status(run)
-        passed_over = status.history.of_kind("not_promoted")
-        detail = f"not promoted: {passed_over[-1]['reason']}" if passed_over else status.reason or ""
-        for start in status.history.of_kind("created", "resumed")[-1:]:
+        refusal = status.history.last(events.NotPromoted)
+        detail = f"not promoted: {refusal.reason}" if refusal else status.reason or ""
+        if opened := status.history.last(events.Opened):
             detail = status.failure.message if status.failure else detail
-            found.append(LastOutcome(events.seconds_of(start["time"]), status.state, detail))
+            found.append(LastOutcome(opened.seconds, status.state, detail))
     return max(found, default=None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from containerrun.errors import Error, Findings
 from containerrun.finalize.hooks import run_hook
@@ -15,8 +15,8 @@ from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import FORMAT, Identity, Plan
 from containerrun.record import events, index, links
-from containerrun.record.history import Failure
 from containerrun.record.layout import text_of, write_whole
+from containerrun.record.states import Failure
 from containerrun.status.model import JSON_KEYS
 
 
@@ -58,6 +58,6 @@ def report_refusal(identity: Identity, draft: Draft | None, message: str) -> str
     if not (plan := _plan_with_hook(identity, draft)) or not plan.config.on_failure:
         return None
     status = dict.fromkeys(JSON_KEYS) | {"format": FORMAT, "name": plan.name, "tag": plan.tag, "promoted": False}
-    status |= {"state": "failed", "failure": Failure("start", message)._asdict(), "ended_at": events.now()}
+    status |= {"state": "failed", "failure": asdict(Failure("start", message)), "ended_at": events.now()}
     plan, nothing = replace(plan, previous_checkpoint=""), Facts(*[""] * len(Facts._fields))
     return run_hook(plan, "on_failure", nothing, status, load_secrets(plan, Findings()), sys.stderr.fileno())

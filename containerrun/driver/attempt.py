@@ -16,14 +16,14 @@ from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.backends.direct.host_checks import check_shards
 from containerrun.backends.slurm.allocation import Allocation
 from containerrun.config.placeholders import Late
-from containerrun.config.schema import Data, Stage
+from containerrun.config.schema import BUILD, Data, Stage
 from containerrun.driver.build import Builder
 from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.patience import patiently
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable
-from containerrun.finalize.promotion import TOO_LITTLE_DATA, seen_shards
+from containerrun.finalize.promotion import seen_shards
 from containerrun.gpu import cards
 from containerrun.nodes.runtimes.base import image_name
 from containerrun.nodes.task import make_task
@@ -33,11 +33,12 @@ from containerrun.plan.model import launcher_of, trainer_of
 from containerrun.plan.resuming import can_resume, stages_read
 from containerrun.plan.selection import select
 from containerrun.plan.shards import pinned_suffixes, read_data, shard_table
-from containerrun.record import create, events
-from containerrun.record.history import SUCCEEDED, Failure, Outcome, effective_plan, read_history
+from containerrun.record import create, event_log, events
+from containerrun.record.history import effective_plan, read_history
 from containerrun.record.journal import LAUNCHER
-from containerrun.record.layout import BUILD, PRIVATE, RunDir
+from containerrun.record.layout import PRIVATE, RunDir
 from containerrun.record.processes import this_host
+from containerrun.record.states import SUCCEEDED, Failure, Outcome, State, failed
 
 T = TypeVar("T")
 _WORKERS_START_SECONDS = 30
@@ -78,18 +79,23 @@ class Attempt:
         except NoUsableCheckpoint as error:
             before = self._history.verdict and self._history.verdict.failure
             message = f"{before.message}; and then {error}" if before else str(error)
-            outcome = Outcome("failed", Failure("start", message.rstrip("."), self._stage, cause=hints.NO_CHECKPOINT))
+            outcome = failed(Failure("start", message.rstrip("."), self._stage, cause=hints.NO_CHECKPOINT))
         except (Error, OSError) as error:
             kind = "node_lost" if isinstance(error, Unreachable) and self._plan.config.hosts else "start"
-            outcome = Outcome("failed", with_hint(Failure(kind, str(error).rstrip("."), self._stage)))
+            outcome = failed(with_hint(Failure(kind, str(error).rstrip("."), self._stage)))
         if outcome and outcome.failure and outcome.failure.kind == "node_lost" and not outcome.failure.stage:
-            outcome = Outcome("failed", outcome.failure._replace(stage=self._stage))  # lost between two stages
+            outcome = failed(replace(outcome.failure, stage=self._stage))  # lost between two stages
         return self._monitor.tear_down(outcome)
 
     def _walk(self, cause: str) -> None:
         run, plan, finished = self._run, self._plan, self._history.finished
         must_build = bool(plan.config.build) and BUILD not in finished
-        events.append(run, "attempt", number=self._number, cause=cause, phase="building" if must_build else "running")
+        event_log.append(
+            run,
+            events.AttemptStarted(
+                number=self._number, cause=cause, phase=State.BUILDING if must_build else State.RUNNING
+            ),
+        )
         if isinstance(self._executor, DirectExecutor):
             self._executor.start_over()
         self._site = self._patiently(plan.nodes, partial(self._executor.prepare, run, self._number))
@@ -123,7 +129,7 @@ class Attempt:
 
     def _wait_for_background(self, names: list[str]) -> None:
         if awaited := [one.name for one in self._monitor.running if one.name in names]:
-            events.append(self._run, "note", message=f"waiting for stage {', '.join(awaited)}")
+            event_log.append(self._run, events.Note(f"waiting for stage {', '.join(awaited)}"))
         self._wait_for(names)
 
     def _count_workers(self) -> None:
@@ -136,18 +142,23 @@ class Attempt:
                 del self._uncounted[one]
                 if len(workers) < len(one.offsets):
                     message = f"{one.stage.launcher} started {len(workers)} of {len(one.offsets)} ranks"
-                    events.append(
-                        self._run, "warning", message=f"{message}. Check launcher_args, and any file in them."
-                    )
+                    event_log.append(self._run, events.Warned(f"{message}. Check launcher_args, and any file in them."))
 
     def _record_site(self) -> None:
         site = self._site
         for node, gpus in site.gpus.items():
-            described = {"uuids": [gpu.uuid for gpu in gpus], "indexes": [gpu.number for gpu in gpus]}
-            events.append(self._run, "gpus", node=node, host=site.hosts[node], **described)
+            event_log.append(
+                self._run,
+                events.GpusTaken(
+                    node=node,
+                    host=site.hosts[node],
+                    uuids=[gpu.uuid for gpu in gpus],
+                    indexes=[gpu.number for gpu in gpus],
+                ),
+            )
         for name, image in site.images[self._plan.nodes[0]].items():
             ids = {site.hosts[node]: images[name].id for node, images in site.images.items() if name in images}
-            events.append(self._run, "image", name=name, id=image.id, digest=image.digest, ids=ids)
+            event_log.append(self._run, events.ImageUsed(name=name, id=image.id, digest=image.digest, ids=ids))
 
     def _facts(self, stage: str) -> Facts:
         site, facts = self._site, self._run.facts(self._number, stage)
@@ -168,7 +179,7 @@ class Attempt:
 
     def _start(self, stage: Stage) -> None:
         if not (nodes := self._plan.nodes_of(stage)):
-            events.append(self._run, "stage_ended", stage=stage.name, succeeded=True)
+            event_log.append(self._run, events.StageEnded(stage=stage.name, succeeded=True))
             return
         self._monitor.add(self._patiently(nodes, partial(self._ready, stage, nodes)), self._secrets)
 
@@ -184,7 +195,7 @@ class Attempt:
         choice = checkpoints.choose()
         checkpoints.begin()
         if choice.warning:
-            events.append(run, "warning", message=choice.warning)
+            event_log.append(run, events.Warned(choice.warning))
         if checkpoint := choice.checkpoint:
             script = trainer_of(stage).selection_script(checkpoint, checkpoints.listing.setup)
             for machine in machines.values() if script else ():
@@ -241,10 +252,10 @@ class Attempt:
             findings.add(f"data.after: the shards are read on {this_host()}. Start the run on one of its hosts.")
         findings.refuse()
         for warning in findings.warnings:
-            events.append(run, "warning", message=warning)
+            event_log.append(run, events.Warned(warning))
         if selection.too_little:
-            events.append(run, TOO_LITTLE_DATA, reason=selection.too_little)
-            events.append(run, "note", message=f"skipped the remaining stages: {selection.too_little}")
+            event_log.append(run, events.TooLittleData(selection.too_little))
+            event_log.append(run, events.Note(f"skipped the remaining stages: {selection.too_little}"))
             return False
         scans = selection.scans
         tokens = scans["train"].tokens if "train" in scans else 0
@@ -258,6 +269,6 @@ class Attempt:
         create.write_shards(run, scans, shard_table(scans))
         create.write_seen(run, selection)
         self._share(f"{PRIVATE}/{run.pinned.name}")
-        events.append(run, "data", train_tokens=plan.train_tokens, pinned_suffixes=plan.pinned_suffixes)
+        event_log.append(run, events.DataRead(train_tokens=plan.train_tokens, pinned_suffixes=plan.pinned_suffixes))
         self._plan = plan
         return True

@@ -4,18 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from containerrun.backends.base import Executor, Site
+from containerrun.config.schema import BUILD
 from containerrun.driver import build_cache
-from containerrun.driver.monitor import Monitor, failed
+from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.patience import patiently
 from containerrun.driver.stage import StageRun
 from containerrun.nodes.runtimes.base import image_name
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import is_within
-from containerrun.record import events
-from containerrun.record.history import Failure
-from containerrun.record.layout import BUILD, RunDir
+from containerrun.record import event_log, events
+from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.logs import read_range
+from containerrun.record.states import Failure, failed
 
 _LOG_BYTES = 1 << 24
 
@@ -31,7 +32,7 @@ class Builder:
         run, plan = self._run, self._plan
         if not (cached := self._restore()):
             if not self._lock.take():
-                events.append(run, "note", message="waiting for another run's build in this workspace")
+                event_log.append(run, events.Note("waiting for another run's build in this workspace"))
                 self._monitor.until(self._lock.take)
             try:
                 if not (cached := self._restore()):
@@ -44,8 +45,8 @@ class Builder:
         log_text = read_range(run.build_log, 0, _LOG_BYTES).decode(errors="replace")
         for stage in plan.stages:
             if problem := trainer_of(stage).build_problem(log_text, plan.config.nodes * stage.ranks_per_node):
-                raise failed(Failure("build", problem, log=run.build_log.name))
-        events.append(run, "stage_ended", stage=BUILD, succeeded=True, cached=cached)
+                raise AttemptOver(failed(Failure("build", problem, log=run.build_log.name)))
+        event_log.append(run, events.StageEnded(stage=BUILD, succeeded=True, cached=cached))
 
     def _key(self) -> str | None:
         plan, config = self._plan, self._plan.config

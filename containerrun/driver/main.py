@@ -16,10 +16,11 @@ from containerrun.driver.attempt import Attempt
 from containerrun.driver.monitor import record_verdict
 from containerrun.driver.signals import Signals
 from containerrun.finalize import finalize
-from containerrun.record import events
-from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
+from containerrun.record import event_log, events
+from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import ProcessId
+from containerrun.record.states import STOPPED, Failure, Outcome, failed
 
 _NEVER_RETRIED = ("nan", "build", "timeout", "preempted")
 
@@ -28,10 +29,11 @@ def _retries_used(history: History) -> int:
     """Since the run last got further: a new checkpoint, a finished stage, or a resume."""
     used = 0
     for event in history.events:
-        if event["event"] == "resumed" or event.get("further") or event.get("succeeded"):
-            used = 0
-        elif event["event"] == "attempt_ended" and event.get("retry_in") is not None:
-            used += 1
+        match event:
+            case events.Resumed() | events.CheckpointSaved(further=True) | events.StageEnded(succeeded=True):
+                used = 0
+            case events.AttemptEnded() if event.retry_in is not None:
+                used += 1
     return used
 
 
@@ -81,7 +83,7 @@ def drive(
     gc.set_threshold(1000)
     signals = Signals(run)
     try:
-        events.append(run, "driver", process=ProcessId.of(os.getpid())._asdict())
+        event_log.append(run, events.DriverStarted(ProcessId.of(os.getpid())))
         started()
         outcome = _attempts(run, executor, signals, allocation, secrets)
     except Exception as error:
@@ -94,7 +96,7 @@ def drive(
             if isinstance(error, OSError)
             else f"a bug in containerrun: {error!r}"
         )
-        outcome = Outcome("failed", with_hint(Failure("start", message)))
+        outcome = failed(with_hint(Failure("start", message)))
     finally:
         executor.close(run)
     if outcome and run.plan_file.exists():

@@ -7,12 +7,13 @@ from contextlib import suppress
 from containerrun.analysis import hints
 from containerrun.backends.base import Executor
 from containerrun.backends.slurm.allocation import Allocation
+from containerrun.config.schema import BUILD
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun, node_lost
 from containerrun.driver.watchdog import WARNING_SECONDS, StallDetector
-from containerrun.record import events
-from containerrun.record.history import STOPPED, SUCCEEDED, Failure, Outcome
-from containerrun.record.layout import BUILD, RunDir
+from containerrun.record import event_log, events
+from containerrun.record.layout import RunDir
+from containerrun.record.states import STOPPED, SUCCEEDED, Failure, Outcome, failed
 from containerrun.text import duration
 
 _POLL_SECONDS = 0.35
@@ -25,10 +26,6 @@ class AttemptOver(Exception):
 
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
-
-
-def failed(failure: Failure) -> AttemptOver:
-    return AttemptOver(Outcome("failed", failure))
 
 
 class Monitor:
@@ -73,15 +70,15 @@ class Monitor:
     def _look_at(self, one: StageRun) -> None:
         if one.name != BUILD and not self._announced and one.ranks_started:
             self._announced = True
-            events.append(self._run, "ranks_started", stage=one.name)
+            event_log.append(self._run, events.RanksStarted(one.name))
         if one.read_logs():
             self._silence.heard()
         if failure := one.training_failure:
-            raise failed(failure)
+            raise AttemptOver(failed(failure))
         if one.alive:
             return
         if self._allocation and self._allocation.was_cut_short(one):
-            raise failed(self._allocation.time_is_up(one.name))
+            raise AttemptOver(failed(self._allocation.time_is_up(one.name)))
         self.running.remove(one)
         if one.name != BUILD:  # the build is not over until its log has been checked
             one.end(SUCCEEDED)
@@ -89,12 +86,12 @@ class Monitor:
     def _check_nodes(self) -> None:
         silent = self._executor.silent_nodes()
         for node in sorted(silent.keys() ^ self._unreachable):
-            events.append(self._run, "unreachable" if node in silent else "reachable", node=node)
+            event_log.append(self._run, events.NodeUnreachable(node) if node in silent else events.NodeReachable(node))
         self._unreachable = set(silent)
         for node, seconds in silent.items():
             self._silence.heard()  # unreachable is not stalled
             if seconds > self._run.plan.config.node_timeout:
-                raise failed(node_lost(self._run, node, self._stage_name))
+                raise AttemptOver(failed(node_lost(self._run, node, self._stage_name)))
 
     @property
     def _stage_name(self) -> str | None:
@@ -107,9 +104,11 @@ class Monitor:
         for limit, since, what, stage in limits:
             if limit and now - since > limit:
                 hint = "Raise `timeout`, or resume for as long again."
-                raise failed(Failure("timeout", f"{what} took over its timeout of {duration(limit)}", stage, hint=hint))
+                raise AttemptOver(
+                    failed(Failure("timeout", f"{what} took over its timeout of {duration(limit)}", stage, hint=hint))
+                )
         if self._allocation and self._allocation.must_stop(stages):
-            raise failed(self._allocation.time_is_up(self._stage_name))
+            raise AttemptOver(failed(self._allocation.time_is_up(self._stage_name)))
         if stages:
             self._check_silence(next((one for one in reversed(stages) if not one.stage.background), stages[-1]))
 
@@ -125,11 +124,11 @@ class Monitor:
         message = f"nothing was printed or written for {duration(limit or WARNING_SECONDS)}"
         if limit is None:
             self._warned = True
-            events.append(self._run, "warning", message=f"{message}. Set stall_timeout to end a run that hangs.")
+            event_log.append(self._run, events.Warned(f"{message}. Set stall_timeout to end a run that hangs."))
             return
         hint = "It may hang in a collective call, or wait for data. If such pauses are normal, raise stall_timeout."
         log = self._run.rank_log(one.name, min(one.offsets)).relative_to(self._run.path)
-        raise failed(Failure("stall", f"the run stalled: {message}", one.name, hint=hint, log=str(log)))
+        raise AttemptOver(failed(Failure("stall", f"the run stalled: {message}", one.name, hint=hint, log=str(log))))
 
     def tear_down(self, outcome: Outcome | None) -> Outcome:
         """Stop what still runs, and settle how the attempt ended."""
@@ -162,7 +161,7 @@ class Monitor:
     def _blame(self, troubled: list[StageRun], silent: dict[int, float]) -> Outcome:
         # A trainer that diverges may go on to crash, and a retry would only diverge again.
         if divergence := next(filter(None, (one.training_failure for one in self.running)), None):
-            return Outcome("failed", divergence)
+            return failed(divergence)
         outcome = next(filter(None, (one.blame(silent) for one in troubled)), None)
         failure = outcome and outcome.failure
         # When everything is sent SIGTERM at once, a rank may die of it before we have heard.
@@ -170,9 +169,8 @@ class Monitor:
         if self._signals.should_stop and is_echo:
             return STOPPED
         unknown = Failure("exit", "the ranks were stopped, and no record says why", self._stage_name)
-        return outcome or Outcome("failed", unknown)
+        return outcome or failed(unknown)
 
 
-def record_verdict(run: RunDir, outcome: Outcome, **more: object) -> None:
-    failure = outcome.failure and outcome.failure._asdict()
-    events.append(run, "attempt_ended", state=outcome.state, failure=failure, **more)
+def record_verdict(run: RunDir, outcome: Outcome, retry_in: float | None = None) -> None:
+    event_log.append(run, events.AttemptEnded(*outcome, retry_in))

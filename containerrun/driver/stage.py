@@ -11,13 +11,13 @@ from containerrun.analysis.checkpoints import Checkpoints, Choice
 from containerrun.analysis.progress import Snapshot, Tracker
 from containerrun.analysis.training import training_failure
 from containerrun.backends.base import Executor
-from containerrun.config.schema import Stage
+from containerrun.config.schema import BUILD, Stage
 from containerrun.errors import Error
 from containerrun.nodes.task import Task, write_task
-from containerrun.record import events
-from containerrun.record.history import Failure, Outcome
+from containerrun.record import event_log, events
 from containerrun.record.journal import LAUNCHER, Journal, read_journal
-from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
+from containerrun.record.layout import RunDir, size_of, write_whole
+from containerrun.record.states import Failure, Outcome, State, failed
 from containerrun.trainers.base import Checkpoint
 
 _SURELY_LOADED_SECONDS = 600
@@ -55,22 +55,24 @@ class StageRun:
         self._secrets = secrets
         for task in self.tasks:
             write_task(task)
-        events.append(
+        event_log.append(
             self.run,
-            "stage_started",
-            stage=self.name,
-            offsets=self.offsets,
-            checkpoint=self.resumed_from and self.resumed_from.path,
-            foreign_checkpoints=sorted(self.checkpoints.foreign or ()) if self.checkpoints else [],
-            doubts_cleared=self._doubts_cleared,
-            checkpoint_step=self.resumed_from and self.resumed_from.step,
+            events.StageStarted(
+                stage=self.name,
+                offsets=self.offsets,
+                checkpoint=self.resumed_from.path if self.resumed_from else None,
+                foreign_checkpoints=sorted(self.checkpoints.foreign or ()) if self.checkpoints else [],
+                doubts_cleared=self._doubts_cleared,
+                checkpoint_step=self.resumed_from.step if self.resumed_from else None,
+            ),
         )
         self.executor.start(self.tasks, secrets, self._started)
 
     def _started(self, task: Task) -> None:
         self.alive.append(task)
-        process = task.process and task.process._asdict()
-        events.append(self.run, "job_started", stage=self.name, node=task.node, process=process, endpoint=task.endpoint)
+        event_log.append(
+            self.run, events.TaskStarted(stage=self.name, node=task.node, process=task.process, endpoint=task.endpoint)
+        )
 
     def refresh(self) -> None:
         looked_at, self.alive = self.alive, [task for task in self.alive if self.executor.is_running(task)]
@@ -104,7 +106,7 @@ class StageRun:
             with suppress(OSError):
                 write_whole(self.run.progress, json.dumps(snapshot))
         for warning in self.tracker.live_warnings():
-            events.append(self.run, "warning", message=warning)
+            event_log.append(self.run, events.Warned(warning))
         if self.checkpoints and self.checkpoints.are_local and now >= self._next_checkpoint_look:
             spent = time.thread_time()
             self._look_for_checkpoint()
@@ -125,7 +127,7 @@ class StageRun:
         try:
             self.executor.machine(self.tasks[0].node).sh(script, timeout=3600)
         except Error as error:
-            events.append(self.run, "warning", message=f"cannot keep a safe copy of the checkpoint: {error}")
+            event_log.append(self.run, events.Warned(f"cannot keep a safe copy of the checkpoint: {error}"))
 
     @property
     def training_failure(self) -> Failure | None:
@@ -150,7 +152,7 @@ class StageRun:
         for task in self.tasks:
             if problem := executor.start_error(task):
                 kind = "signal" if self.journals[task.node].started else "start"
-                return Outcome("failed", blame.with_hint(Failure(kind, problem, stage, task.node)))
+                return failed(blame.with_hint(Failure(kind, problem, stage, task.node)))
         lost = [
             task.node
             for task in self.tasks
@@ -163,7 +165,7 @@ class StageRun:
         outcome = blame.blame(run, self.name, self.tasks[0].attempt, self.journals, self.offsets, gone, self._secrets)
         failure = outcome and outcome.failure
         if lost and (not outcome or (failure and (failure.cause == hints.PEER_LOST or failure.rank is None))):
-            return Outcome("failed", node_lost(run, lost[0], stage))
+            return failed(node_lost(run, lost[0], stage))
         return outcome
 
     def _puts_checkpoint_in_doubt(self, failure: Failure | None) -> bool:
@@ -179,20 +181,22 @@ class StageRun:
 
     def end(self, outcome: Outcome) -> None:
         """Record how it ended, and whether the checkpoint that it started from is in doubt."""
-        run, succeeded, listed = self.run, outcome.state == "succeeded", {}
+        run, succeeded, listed = self.run, outcome.state == State.SUCCEEDED, None
         if self.checkpoints and self.tracker and not self.executor.silent_nodes():
             with suppress(Error):
                 self._look_for_checkpoint()
                 if self._copier:
                     self._copier.shutdown()
-                listed = {"checkpoints": list(map(version, self.checkpoints.own()))}
+                listed = list(map(version, self.checkpoints.own()))
         if self.resumed_from and self._puts_checkpoint_in_doubt(outcome.failure):
             path, modified = version(self.resumed_from)
-            events.append(run, "checkpoint_rejected", stage=self.name, path=path, modified=modified)
+            event_log.append(run, events.CheckpointRejected(stage=self.name, path=path, modified=modified))
         for warning in self.tracker.closing_warnings() if self.tracker and succeeded else ():
-            events.append(run, "warning", message=warning)
+            event_log.append(run, events.Warned(warning))
         progress = self.tracker.snapshot() if self.tracker and not self.stage.background else None
-        events.append(run, "stage_ended", stage=self.name, succeeded=succeeded, progress=progress, **listed)
+        event_log.append(
+            run, events.StageEnded(stage=self.name, succeeded=succeeded, progress=progress, checkpoints=listed)
+        )
 
 
 def node_lost(run: RunDir, node: int, stage: str | None) -> Failure:

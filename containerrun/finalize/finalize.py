@@ -12,14 +12,15 @@ from containerrun.finalize import retention
 from containerrun.finalize.hooks import run_hook
 from containerrun.finalize.promotion import promote_if_better
 from containerrun.plan.make import load_secrets
-from containerrun.record import events, index
-from containerrun.record.history import History, Outcome, effective_plan, read_history
+from containerrun.record import event_log, events, index
+from containerrun.record.history import History, effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
+from containerrun.record.states import Outcome, State
 from containerrun.status.model import Status
 from containerrun.status.recover import recover
 
-_HOOKS = {"succeeded": "on_success", "failed": "on_failure", "lost": "on_failure"}
+_HOOKS = {State.SUCCEEDED: "on_success", State.FAILED: "on_failure", State.LOST: "on_failure"}
 _CREATE_SECONDS = 3
 
 
@@ -41,31 +42,29 @@ def _run_hook(run: RunDir, secrets: dict[str, str]) -> None:
     if not key or history.hook_started or not getattr(run.plan.config, key):
         return
     # Recorded first: a hook may be cut short, but is never run twice.
-    events.append(run, "hook_started", hook=key)
-    checkpoint = history.checkpoint or {}
-    facts = run.facts(history.attempt, history.stage or "")
-    facts = facts._replace(checkpoint=checkpoint.get("path", ""), checkpoint_step=checkpoint.get("step") or 0)
+    event_log.append(run, events.HookStarted(key))
+    path, step = (history.checkpoint.path, history.checkpoint.step) if history.checkpoint else ("", 0)
+    facts = run.facts(history.attempt, history.stage or "")._replace(checkpoint=path, checkpoint_step=step or 0)
     with run.hook_log.open("ab") as log:
         problem = run_hook(effective_plan(run, history), key, facts, status.as_json(), secrets, log)
-    events.append(run, "hook_ended", hook=key, problem=problem)
+    event_log.append(run, events.HookEnded(hook=key, problem=problem))
 
 
 def _close(run: RunDir, outcome: Outcome, secrets: dict[str, str], at: str | None = None) -> None:
     history = read_history(run)
     if not history.outcome:
-        if outcome.state == "succeeded":
+        if outcome.state == State.SUCCEEDED:
             promote_if_better(run, history)
-        failure = outcome.failure and outcome.failure._asdict()
-        events.append(run, "ended", state=outcome.state, failure=failure, progress=history.progress, at=at)
+        event_log.append(run, events.RunEnded(*outcome, history.progress, at))
     if not history.closed:
         _run_hook(run, secrets)
         for old in retention.surplus_runs(run.plan.identity, run.plan.config.run_root, run.plan.config.keep):
             try:
                 retention.remove_run(old)
-                events.append(run, "pruned", run_dir=str(old.path))
+                event_log.append(run, events.Pruned(str(old.path)))
             except OSError as error:
-                events.append(run, "warning", message=f"keep: cannot remove {old.path}: {error.strerror}")
-        events.append(run, "closed")
+                event_log.append(run, events.Warned(f"keep: cannot remove {old.path}: {error.strerror}"))
+        event_log.append(run, events.Closed())
     index.mark_closed(run)
 
 
@@ -76,8 +75,8 @@ def close(run: RunDir, outcome: Outcome, secrets: dict[str, str]) -> None:
 
 def _outlast_starting(history: History) -> None:
     """Docker goes on to create a container whose client has been killed, and lists it only when that is done."""
-    for start in history.of_kind("stage_started")[-1:] if history.images else ():
-        time.sleep(min(_CREATE_SECONDS, max(0, events.seconds_of(start["time"]) + _CREATE_SECONDS - time.time())))
+    for start in history.of_kind(events.StageStarted)[-1:] if history.images else ():
+        time.sleep(min(_CREATE_SECONDS, max(0, start.seconds + _CREATE_SECONDS - time.time())))
 
 
 def _catch_up(status: Status) -> None:
@@ -85,20 +84,22 @@ def _catch_up(status: Status) -> None:
     run, history, plan = status.run, status.history, effective_plan(status.run, status.history)
     if not plan.config.slurm:
         executor = DirectExecutor(plan)
-        for task in history.tasks:
-            if task.get("endpoint"):
-                executor.nodes[task["node"]].runtime("docker").endpoint = task["endpoint"]
+        for task in history.tasks.values():
+            if task.endpoint:
+                executor.nodes[task.node].runtime("docker").endpoint = task.endpoint
         _outlast_starting(history)
         executor.close(run)
     recovered = recover(run, history)
     for stage in (stage for stage in plan.stages if stage.name in history.active):
-        succeeded, progress, listed = stage.name in recovered.finished, recovered.progress.get(stage.name), {}
+        succeeded, progress, listed = stage.name in recovered.finished, recovered.progress.get(stage.name), None
         with suppress(Error):
             checkpoints = Checkpoints(run, history, stage)
             checkpoints.disown_others()
             checkpoints.record_newest((progress or {}).get("step"))
-            listed = {} if plan.config.hosts else {"checkpoints": list(map(version, checkpoints.own()))}
-        events.append(run, "stage_ended", stage=stage.name, succeeded=succeeded, progress=progress, **listed)
+            listed = None if plan.config.hosts else list(map(version, checkpoints.own()))
+        event_log.append(
+            run, events.StageEnded(stage=stage.name, succeeded=succeeded, progress=progress, checkpoints=listed)
+        )
 
 
 def complete(status: Status) -> None:
@@ -109,7 +110,7 @@ def complete(status: Status) -> None:
         return
     with suppress(OSError), _alone(run):
         # Anything new means that someone else has completed it, and perhaps resumed it.
-        if len(events.read(run)) == len(status.history.events):
+        if len(event_log.read(run)) == len(status.history.events):
             if not status.history.outcome:
                 _catch_up(status)
             _close(run, status.outcome, load_secrets(run.plan, Findings()), status.ended_at)

@@ -11,12 +11,9 @@ from containerrun.plan.model import Plan
 from containerrun.plan.paths import is_within
 from containerrun.plan.seen import SeenShard
 from containerrun.plan.shards import parse_shard_table
-from containerrun.record import events, links, model_link
+from containerrun.record import event_log, events, links, model_link
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
-
-TOO_LITTLE_DATA = "too_little_data"
-"""The event of a run that ends early, because the stage of `data.after` made too little that is new."""
 
 
 def promoted_run(plan: Plan) -> RunDir | None:
@@ -33,7 +30,7 @@ def _check_link(plan: Plan, key: str) -> None:
 
 
 def _checkpoint_path(run: RunDir, history: History) -> str:
-    path: str = history.checkpoint["path"] if history.checkpoint else ""
+    path = history.checkpoint.path if history.checkpoint else ""
     # The run directory may have been moved or renamed since.
     inside = re.fullmatch(rf".*/{re.escape(run.id[:15])}[^/]*/(.+)", path, re.DOTALL)
     return str(run.path / inside[1]) if inside and (run.path / inside[1]).exists() else path
@@ -50,7 +47,7 @@ def previous_checkpoint(plan: Plan) -> str:
     path = _checkpoint_path(promoted, history)
     is_its_own = is_within(path, str(promoted.path)) and os.path.exists(path)
     if plan.uses_previous_checkpoint and not (is_its_own or plan.config.hosts):  # other hosts are asked for it later
-        _check_intact(promoted, path, history.checkpoint["modified"])
+        _check_intact(promoted, path, history.checkpoint.modified)
     return path
 
 
@@ -96,8 +93,8 @@ def _check_intact(promoted: RunDir, path: str, modified: float) -> None:
 
 def _objection(run: RunDir, history: History, earlier: History | None) -> str | None:
     plan = run.plan
-    if history.train_tokens is None and (skips := history.of_kind(TOO_LITTLE_DATA)):
-        return str(skips[-1]["reason"])
+    if not history.data and (skip := history.last(events.TooLittleData)):
+        return skip.reason
     # Without a model to go on from, the shards would count as seen and what was learned from them would be lost.
     continues = plan.config.data and plan.config.data.only_new and plan.uses_previous_checkpoint
     if not history.checkpoint and (continues or (earlier and earlier.checkpoint)):
@@ -108,7 +105,7 @@ def _objection(run: RunDir, history: History, earlier: History | None) -> str | 
 
 
 def _snapshots(history: History) -> list[promote_if.Snapshot]:
-    return [event["progress"] for event in history.of_kind("stage_ended") if event.get("progress")]
+    return [event.snapshot for event in history.of_kind(events.StageEnded) if event.snapshot]
 
 
 def promote_if_better(run: RunDir, history: History) -> None:
@@ -117,10 +114,10 @@ def promote_if_better(run: RunDir, history: History) -> None:
     # It is the current one already if a driver was killed just after moving the link.
     if not (current and current.id == run.id):
         if objection := _objection(run, history, earlier):
-            events.append(run, "not_promoted", reason=objection)
+            event_log.append(run, events.NotPromoted(objection))
             return
         links.point(links.PROMOTED, run)
     replaced = _checkpoint_path(current, earlier) if current and earlier else ""
     if problem := model_link.point(run, _checkpoint_path(run, history), replaced):
-        events.append(run, "warning", message=problem)
-    events.append(run, "promoted")
+        event_log.append(run, events.Warned(problem))
+    event_log.append(run, events.Promoted())

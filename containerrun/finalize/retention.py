@@ -10,8 +10,9 @@ from containerrun.plan.bind import view_of
 from containerrun.plan.model import Identity
 from containerrun.plan.paths import is_within
 from containerrun.record import index, links
-from containerrun.record.history import SUCCEEDED, read_history
+from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
+from containerrun.record.states import SUCCEEDED, State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -46,7 +47,7 @@ def finished_runs(identity: Identity, run_root: str) -> list[tuple[Status, bool]
     """The identity's finished runs, newest first, each with whether it is protected from pruning."""
     observer = Observer()
     statuses = observer.statuses(filter(_has_our_name, index.runs_of(identity, run_root)))
-    last_success = next((status for status in statuses if status.state == "succeeded"), None)
+    last_success = next((status for status in statuses if status.state == State.SUCCEEDED), None)
     in_use = _paths_in_use(run_root) if len(statuses) > 1 else {}
 
     def is_protected(status: Status) -> bool:

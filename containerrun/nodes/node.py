@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from shlex import join, quote
 
-from containerrun.config.schema import Run, Stage
+from containerrun.config.schema import BUILD, Run, Stage
 from containerrun.errors import Error
 from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu
@@ -19,7 +19,7 @@ from containerrun.nodes.task import Task, bare_task
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
 from containerrun.record.journal import LAUNCHER, read_journal
-from containerrun.record.layout import BUILD, RunDir, size_of
+from containerrun.record.layout import RunDir, size_of
 
 
 def gpu_candidates(machine: Machine, config: Run, wanted: cards.Wanted) -> tuple[list[Gpu], int]:

@@ -5,11 +5,12 @@ from shlex import join, quote
 
 from msgspec import Struct
 
+from containerrun.config.schema import BUILD
 from containerrun.gpu.cards import Gpu
 from containerrun.plan.bind import BASH, Binding, Process
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import Mount
-from containerrun.record.layout import BUILD, RunDir, TaskFolder
+from containerrun.record.layout import RunDir, TaskFolder
 from containerrun.record.processes import ProcessId
 
 # Read when the driver starts, so that an upgrade cannot change a run that is under way.

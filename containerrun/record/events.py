@@ -1,16 +1,17 @@
-"""events.jsonl: what happened, one JSON object a line, only ever appended to."""
+"""The kinds of event in a run's record. Their tags, fields and order of fields are the stored format.
 
-import errno
-import json
-import os
+A field that has a default is stored only when it differs, so a new field needs one.
+"""
+
 from datetime import datetime
 from typing import Any
 
-from containerrun.errors import NO_ROOM
-from containerrun.record.layout import RunDir
+from msgspec import UNSET, Struct, UnsetType
 
-Event = dict[str, Any]
-RESERVE_BYTES = 1 << 17
+from containerrun.record.processes import ProcessId
+from containerrun.record.states import Failure, Outcome, State
+
+KINDS: dict[str, type["Event"]] = {}
 
 
 def now() -> str:
@@ -21,42 +22,216 @@ def seconds_of(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp()
 
 
-def _write(run: RunDir, line: bytes) -> None:
-    with open(run.events, "a+b", buffering=0) as file:
-        # A crash or a full disk may have torn the last line.
-        if (size := file.seek(0, os.SEEK_END)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
-            line = b"\n" + line
-        if file.write(line) != len(line):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(run.events))
+class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
+    time: str = ""
+    """Set when it is appended."""
+
+    @property
+    def seconds(self) -> float:
+        return seconds_of(self.time)
 
 
-def append(run: RunDir, event: str, **fields: Any) -> None:
-    line = json.dumps({"time": now(), "event": event, **fields}).encode() + b"\n"
-    try:
-        _write(run, line)
-    except OSError as error:
-        if error.errno not in NO_ROOM or not run.reserve.exists():
-            raise
-        # The reserve is there so that a run that filled its disk can still say so.
-        run.reserve.unlink()
-        _write(run, line)
+class Unknown(Event):
+    """One that a later release wrote."""
 
 
-def parse(text: bytes) -> list[Event]:
-    """A line counts once its newline is written. Torn lines are skipped."""
-    events = []
-    for line in text.split(b"\n")[:-1]:
-        try:
-            event = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(event, dict) and "event" in event and "time" in event:
-            events.append(event)
-    return events
+# The run
 
 
-def read(run: RunDir) -> list[Event]:
-    try:
-        return parse(run.events.read_bytes())
-    except FileNotFoundError:
-        return []
+class Opened(Event):
+    """Until there is a driver, `process` is what keeps the run live."""
+
+    process: ProcessId
+    phase: State
+
+
+class Created(Opened, tag="created"):
+    pass
+
+
+class Resumed(Opened, tag="resumed"):
+    pass
+
+
+class DriverStarted(Event, tag="driver"):
+    process: ProcessId
+
+
+class Note(Event, tag="note"):
+    message: str
+
+
+class Warned(Event, tag="warning"):
+    message: str
+
+
+# Slurm
+
+
+class Submitted(Event, tag="submitted"):
+    job: str
+    slurm_log_size: int
+
+
+class Requeued(Event, tag="requeued"):
+    job: str
+    reason: str
+
+
+class AllocationEntered(Event, tag="allocation"):
+    job: str
+    restarts: int
+    slurm_log_size: int
+
+
+# An attempt
+
+
+class AttemptStarted(Event, tag="attempt"):
+    number: int
+    cause: str
+    phase: State
+
+
+class GpusTaken(Event, tag="gpus"):
+    node: int
+    host: str
+    uuids: list[str]
+    indexes: list[int]
+
+
+class ImageUsed(Event, tag="image"):
+    name: str
+    id: str
+    digest: str | None
+    ids: dict[str, str]
+    """By host."""
+
+
+class NodeUnreachable(Event, tag="unreachable"):
+    node: int
+
+
+class NodeReachable(Event, tag="reachable"):
+    node: int
+
+
+class DataRead(Event, tag="data"):
+    train_tokens: int | None
+    pinned_suffixes: dict[str, str] = {}
+
+
+class TooLittleData(Event, tag="too_little_data"):
+    """The stage of `data.after` made too little that is new, so the later ones are left out."""
+
+    reason: str
+
+
+class Ending(Event):
+    state: State
+    failure: Failure | None
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.state, self.failure)
+
+
+class AttemptEnded(Ending, tag="attempt_ended"):
+    retry_in: float | None = None
+
+
+# A stage
+
+
+class StageEvent(Event):
+    stage: str
+
+
+class StageStarted(StageEvent, tag="stage_started"):
+    offsets: dict[int, int]
+    """Where each rank's log stood."""
+    checkpoint: str | None
+    foreign_checkpoints: list[tuple[str, float]]
+    doubts_cleared: bool = False
+    checkpoint_step: int | None = None
+
+
+class TaskStarted(StageEvent, tag="job_started"):
+    node: int
+    process: ProcessId | None
+    endpoint: str
+
+
+class RanksStarted(StageEvent, tag="ranks_started"):
+    pass
+
+
+class CheckpointSaved(StageEvent, tag="checkpoint"):
+    path: str
+    step: int | None
+    modified: float
+    further: bool
+    certain: bool = False
+    """Whether `step` is more than the name's likeliest number."""
+    log_step: int | None = None
+    attempt: int = 0
+
+
+class CheckpointRejected(StageEvent, tag="checkpoint_rejected"):
+    path: str
+    modified: float
+
+
+class StageEnded(StageEvent, tag="stage_ended"):
+    succeeded: bool
+    cached: bool | None = None
+    progress: dict[str, Any] | UnsetType | None = UNSET
+    checkpoints: list[tuple[str, float]] | None = None
+    """All that are the stage's own, where they could be listed."""
+
+    @property
+    def snapshot(self) -> dict[str, Any] | None:
+        return None if self.progress is UNSET else self.progress
+
+
+# The end
+
+
+class Promoted(Event, tag="promoted"):
+    pass
+
+
+class NotPromoted(Event, tag="not_promoted"):
+    reason: str
+
+
+class RunEnded(Ending, tag="ended"):
+    progress: dict[str, Any] | None
+    at: str | None
+    """When it really ended, if that was noticed only later."""
+
+
+class HookStarted(Event, tag="hook_started"):
+    hook: str
+
+
+class HookEnded(Event, tag="hook_ended"):
+    hook: str
+    problem: str | None
+
+
+class Pruned(Event, tag="pruned"):
+    run_dir: str
+
+
+class Closed(Event, tag="closed"):
+    pass
+
+
+def _register(kind: type[Event]) -> None:
+    for subclass in kind.__subclasses__():
+        KINDS[str(subclass.__struct_config__.tag)] = subclass
+        _register(subclass)
+
+
+_register(Event)

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import msgspec
 
+from containerrun.config.schema import BUILD
 from containerrun.errors import Error
 from containerrun.plan.bind import Facts
 from containerrun.plan.model import FORMAT, Plan
 from containerrun.plan.shards import PINNED
 
 PRIVATE = ".containerrun"
-BUILD = ".build"
-"""The build's name among the stages. No stage's name starts with a dot."""
 
 
 class _Versioned(msgspec.Struct):

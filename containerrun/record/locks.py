@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from containerrun.record.processes import ProcessId
 
 _FOREIGN_LOCK_SECONDS = 120
@@ -29,7 +31,7 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._text = json.dumps([ProcessId.of(os.getpid())])
+        self._text = json.dumps([astuple(ProcessId.of(os.getpid()))])
 
     def holder(self) -> ProcessId | None:
         try:
@@ -55,7 +57,7 @@ class Lock:
 
     def share_with(self, process: ProcessId) -> None:
         """Keep the lock for as long as that process lives, even if this one is killed."""
-        self._text = json.dumps([*json.loads(self._text), process])
+        self._text = json.dumps([*json.loads(self._text), astuple(process)])
         temporary = self.path.with_name(f"{self.path.name}.{os.getpid()}")
         temporary.symlink_to(self._text)
         temporary.replace(self.path)

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 
 @cache
@@ -40,7 +41,7 @@ def all_pids() -> Iterator[int]:
     return (int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
-class ProcessId(NamedTuple):
+class ProcessId(Struct, frozen=True):
     host: str
     boot_id: str
     pid: int
@@ -49,10 +50,6 @@ class ProcessId(NamedTuple):
     @classmethod
     def of(cls, pid: int) -> "ProcessId":
         return cls(this_host(), _boot_id(), pid, start_time(read_proc(pid, "stat").decode("latin-1")) or "ended")
-
-    @classmethod
-    def load(cls, stored: dict[str, Any] | None) -> "ProcessId | None":
-        return cls(*(stored[name] for name in cls._fields)) if stored else None
 
     @property
     def is_local(self) -> bool:

@@ -3,12 +3,11 @@
 import time
 from dataclasses import dataclass, field
 
+from containerrun.record import events
 from containerrun.record.events import seconds_of
-from containerrun.record.history import Failure
+from containerrun.record.history import AttemptRecord
+from containerrun.record.states import Failure, State
 from containerrun.status.model import Status
-
-# What the next driver, or a later command, writes: it does not show that the attempt was still running.
-_AFTERWARDS = ("resumed", "submitted", "driver")
 
 
 @dataclass
@@ -17,36 +16,44 @@ class AttemptSpan:
     cause: str
     start: float
     end: float
-    state: str = "lost"
+    state: State = State.LOST
     failure: Failure | None = None
     gpus: dict[int, int] = field(default_factory=dict)
     """How many it held on each node."""
+    is_over: bool = False
+    """Whether the record shows its end."""
 
     @property
     def seconds(self) -> float:
         return max(0.0, self.end - self.start)
 
 
+def _span(record: AttemptRecord) -> AttemptSpan:
+    started = record.started
+    span = AttemptSpan(started.number, started.cause, started.seconds, started.seconds)
+    for event in record.later:
+        if isinstance(event, events.GpusTaken):
+            span.gpus[event.node] = len(event.uuids)
+            continue
+        span.end = seconds_of(event.at) if isinstance(event, events.RunEnded) and event.at else event.seconds
+        if isinstance(event, events.Ending):
+            span.state, span.failure = event.outcome
+        elif isinstance(event, events.Requeued):
+            span.state = State.REQUEUED
+        is_retried = isinstance(event, events.AttemptEnded) and event.retry_in is not None
+        if is_retried or isinstance(event, events.RunEnded | events.Requeued):
+            span.is_over = True
+            break
+    return span
+
+
 def read_attempts(status: Status) -> list[AttemptSpan]:
-    attempts: list[AttemptSpan] = []
-    current: AttemptSpan | None = None
-    for event in status.history.events:
-        kind, moment = event["event"], seconds_of(event.get("at") or event["time"])
-        if kind == "attempt":
-            attempts.append(current := AttemptSpan(event["number"], event["cause"], moment, moment))
-        elif not current or kind in _AFTERWARDS:
-            current = None
-        elif kind == "gpus":
-            current.gpus[event["node"]] = len(event["uuids"])
-        else:
-            current.end = moment
-            if kind in ("attempt_ended", "ended"):
-                current.state, current.failure = event["state"], Failure.load(event.get("failure"))
-            elif kind == "requeued":
-                current.state = "requeued"
-            if kind in ("ended", "requeued") or "retry_in" in event:
-                current = None
-    if current and status.state != "queued":
-        current.state, current.failure = status.state, status.failure
-        current.end = seconds_of(status.ended_at) if status.ended_at else time.time() if status.is_live else current.end
-    return attempts
+    records = status.history.attempts
+    spans = list(map(_span, records))
+    # Once another driver has come, the status is no longer about the last attempt.
+    is_current = records and records[-1].later == status.history.since(events.AttemptStarted)
+    if is_current and not spans[-1].is_over and status.state != State.QUEUED:
+        last = spans[-1]
+        last.state, last.failure = status.outcome
+        last.end = seconds_of(status.ended_at) if status.ended_at else time.time() if status.is_live else last.end
+    return spans

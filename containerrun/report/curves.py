@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from containerrun.analysis.divergence import Divergence
 from containerrun.analysis.progress import parser_for, progress_lines
+from containerrun.record import events
 from containerrun.record.layout import size_of
 from containerrun.record.logs import Follower
 from containerrun.report.series import Series
@@ -158,26 +159,30 @@ def _read_stretch(attempt: int, readings: Iterator[Reading], *, draws: bool) -> 
 
 def _stage_curves(status: Status, stage: str, *, draws: bool) -> Curves:
     run, history = status.run, status.history
-    attempt, starts, lead = 0, [], None
-    for event in history.events:
-        if event["event"] == "attempt":
-            attempt = event["number"]
-        elif event["event"] == "stage_started" and event["stage"] == stage:
-            starts.append((attempt, event["offsets"]))
-        elif event["event"] == "stage_ended" and event["stage"] == stage and event.get("progress"):
-            lead = event["progress"]["rank"]
+    starts = [
+        (record.started.number, event.offsets)
+        for record in history.attempts
+        for event in record.later
+        if isinstance(event, events.StageStarted) and event.stage == stage
+    ]
+    snapshots = [event.snapshot for event in history.of_kind(events.StageEnded) if event.stage == stage]
+    lead = next((snapshot["rank"] for snapshot in reversed(snapshots) if snapshot), None)
     if lead is None:
         now = status.progress or {}
-        lead = now["rank"] if now.get("stage") == stage else min(map(int, starts[0][1]))
+        lead = now["rank"] if now.get("stage") == stage else min(starts[0][1])
     parser, log = parser_for(run, stage), run.rank_log(stage, lead)
-    offsets = [at.get(str(lead), 0) for _, at in starts]
+    offsets = [at.get(lead, 0) for _, at in starts]
     size, growing = size_of(log), status.is_live and stage in history.active
     stretches = [
         _read_stretch(attempt, _readings(parser.fresh(), log, start, end, final=not growing or end < size), draws=draws)
         for (attempt, _), start, end in zip(starts, offsets, [*offsets[1:], size], strict=True)
     ]
     stretches[-1].has_ended = not growing
-    saved = {event["step"] for event in history.of_kind("checkpoint") if event["stage"] == stage} - {None}
+    saved = {
+        event.step
+        for event in history.of_kind(events.CheckpointSaved)
+        if event.stage == stage and event.step is not None
+    }
     read = [
         stretch
         for stretch in stretches
@@ -191,8 +196,8 @@ def _stage_curves(status: Status, stage: str, *, draws: bool) -> Curves:
         and failure.rank != lead
     ):
         log = run.rank_log(stage, failure.rank)
-        readings = _readings(parser.fresh(), log, starts[-1][1].get(str(failure.rank), 0), size_of(log), final=True)
-        elsewhere = _read_stretch(attempt, readings, draws=False)
+        readings = _readings(parser.fresh(), log, starts[-1][1].get(failure.rank, 0), size_of(log), final=True)
+        elsewhere = _read_stretch(starts[-1][0], readings, draws=False)
     return Curves(stage, read, sorted(saved), elsewhere)
 
 

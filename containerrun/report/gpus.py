@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
+from containerrun.record import events
 from containerrun.record.events import seconds_of
 from containerrun.record.logs import Follower
 from containerrun.report.attempts import AttemptSpan
@@ -107,14 +108,18 @@ def _samples(file: Path) -> Iterator[Sample]:
 
 
 def _zone(status: Status, node: int, first_clock: float) -> float:
-    """nvidia-smi's times name no zone. But sampling began just as the node's GPUs were taken, or a job was started."""
-    events = [event for event in status.history.of_kind("gpus", "job_started") if event["node"] == node]
-    for event in events:
-        difference = first_clock - seconds_of(event["time"])
+    """nvidia-smi's times name no zone. But sampling began just as the node's GPUs were taken, or a task was started."""
+    starts = [
+        event
+        for event in status.history.events
+        if isinstance(event, events.GpusTaken | events.TaskStarted) and event.node == node
+    ]
+    for event in starts:
+        difference = first_clock - event.seconds
         zone = round(difference / _ZONE_STEP) * _ZONE_STEP
         if abs(difference - zone) < 60 and abs(zone) <= 14 * 3600:
             return zone
-    offset = datetime.fromisoformat(events[0]["time"]).utcoffset() if events else None
+    offset = datetime.fromisoformat(starts[0].time).utcoffset() if starts else None
     return offset.total_seconds() if offset else 0
 
 

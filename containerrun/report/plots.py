@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from containerrun.record import events
 from containerrun.record.events import seconds_of
 from containerrun.report.curves import Curves
 from containerrun.report.gpus import MOST_LINES
@@ -206,10 +207,10 @@ def _time_marks(axes: Axes, summary: Summary, ink: str, unit: float) -> list[Leg
     marks = [((one.start - origin) / unit, f"attempt {one.number}") for one in summary.attempts[1:]]
     if (plan := summary.status.run.plan).pipeline:
         named = {stage.name for stage in plan.stages if not stage.background}
-        starts = [event for event in history.of_kind("stage_started") if event["stage"] in named]
-        marks += [((seconds_of(event["time"]) - origin) / unit, event["stage"]) for event in starts]
+        starts = [event for event in history.of_kind(events.StageStarted) if event.stage in named]
+        marks += [((event.seconds - origin) / unit, event.stage) for event in starts]
     _rules(axes, marks, ink)
-    return _checkpoints(axes, [(seconds_of(one["time"]) - origin) / unit for one in history.of_kind("checkpoint")], ink)
+    return _checkpoints(axes, [(one.seconds - origin) / unit for one in history.of_kind(events.CheckpointSaved)], ink)
 
 
 def _gpu_chart(summaries: list[Summary], name: str, title: str, unit: str, y_unit: float) -> Chart:

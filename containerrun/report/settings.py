@@ -5,6 +5,7 @@ import shlex
 from typing import Any, NamedTuple
 
 from containerrun.config.placeholders import as_text
+from containerrun.record.history import effective_plan
 from containerrun.status.model import Status
 
 _DERIVED = ("world_size", "train_tokens", "steps_per_epoch", "max_steps")
@@ -21,7 +22,7 @@ def _settings(status: Status) -> dict[str, Any]:
     plan = status.run.plan
     params = {f"params.{name}": plan.values[name] for name in plan.config.params if name in plan.values}
     derived = {name: plan.values.get(name) for name in _DERIVED if name not in plan.config.params}
-    derived["train_tokens"] = plan.train_tokens or status.history.train_tokens
+    derived["train_tokens"] = effective_plan(status.run, status.history).train_tokens
     derived |= {"gpus": plan.config.gpus, "git commit": plan.git_commit, "from checkpoint": plan.from_checkpoint}
     return plan.settings | params | {name: value for name, value in derived.items() if value}
 

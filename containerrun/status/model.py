@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import asdict
+
 from containerrun import errors
 from containerrun.analysis.error_lines import relevant_lines
-from containerrun.analysis.progress import Snapshot, current_progress, parser_for, stage_offsets
+from containerrun.analysis.progress import Snapshot, current_progress, parser_for
+from containerrun.config.schema import BUILD
 from containerrun.record import events
-from containerrun.record.history import Failure, History, Outcome
-from containerrun.record.layout import BUILD, RunDir
+from containerrun.record.history import History
+from containerrun.record.layout import RunDir
 from containerrun.record.links import is_promoted
+from containerrun.record.states import Failure, Outcome, State
 
-LIVE_STATES = ("queued", "building", "running", "unreachable")
 JSON_KEYS = (
     *("format", "name", "tag", "id", "run_dir", "stage", "attempt", "state", "reason", "started_at", "ended_at"),
     *("failure", "progress", "eta_seconds", "silent_seconds", "checkpoint", "promoted", "slurm_job"),
 )
-_EXIT_CODES = {"succeeded": 0, "stopped": errors.STOPPED, "unreachable": errors.UNREACHABLE}
+_EXIT_CODES = {State.SUCCEEDED: 0, State.STOPPED: errors.STOPPED, State.UNREACHABLE: errors.UNREACHABLE}
 
 
 def _progress_json(progress: Snapshot) -> dict[str, Any]:
@@ -40,10 +43,10 @@ class Status:
     @property
     def outcome(self) -> Outcome:
         history = self.history
-        return history.outcome or self.found or Outcome("unreachable" if history.unreachable else history.phase)
+        return history.outcome or self.found or Outcome(State.UNREACHABLE if history.unreachable else history.phase)
 
     @property
-    def state(self) -> str:
+    def state(self) -> State:
         return self.outcome.state
 
     @property
@@ -60,7 +63,7 @@ class Status:
 
     @property
     def is_live(self) -> bool:
-        return self.state in LIVE_STATES
+        return self.state.is_live
 
     @property
     def exit_code(self) -> int:
@@ -78,7 +81,7 @@ class Status:
         if not (failure := self.failure) or not failure.log:
             return []
         stage, log = failure.stage or BUILD, self.run.path / failure.log
-        offsets = stage_offsets(self.history, stage) if stage in self.history.stages else {}
+        offsets = self.history.stages[stage].offsets if stage in self.history.stages else {}
         start = next((offset for rank, offset in offsets.items() if self.run.rank_log(stage, rank) == log), 0)
         if stage == BUILD:
             return relevant_lines(log, start, 20)
@@ -100,7 +103,9 @@ class Status:
     @property
     def eta_seconds(self) -> float | None:
         progress = self.progress or {}
-        if self.state != "running" or any(progress.get(name) is None for name in ("step", "total", "seconds_per_step")):
+        if self.state != State.RUNNING or any(
+            progress.get(name) is None for name in ("step", "total", "seconds_per_step")
+        ):
             return None
         return float(round(max(0, progress["total"] - progress["step"]) * progress["seconds_per_step"], 1))
 
@@ -110,9 +115,9 @@ class Status:
         if not self.is_live:
             return None
         logs = [
-            self.run.rank_log(stage, int(rank))
+            self.run.rank_log(stage, rank)
             for stage in self.history.active
-            for rank in self.history.stages[stage]["offsets"]
+            for rank in self.history.stages[stage].offsets
         ]
         times = [log.stat().st_mtime for log in logs if log.exists()]
         return round(max(0.0, time.time() - max(times)), 1) if times else None
@@ -127,11 +132,11 @@ class Status:
             "run_dir": str(run.path),
             "stage": self.stage,
             "attempt": max(1, history.attempt),
-            "state": self.state,
+            "state": self.state.value,
             "reason": self.reason,
             "started_at": history.started_at,
             "ended_at": history.ended_at or self.ended_at,
-            "failure": self.failure._asdict() if self.failure else None,
+            "failure": asdict(self.failure) if self.failure else None,
             "progress": progress and _progress_json(progress),
             "eta_seconds": self.eta_seconds,
             "silent_seconds": self.silent_seconds,

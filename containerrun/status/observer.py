@@ -8,9 +8,10 @@ from shlex import quote
 from typing import TYPE_CHECKING
 
 from containerrun.errors import Unreachable
-from containerrun.record import events
-from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
+from containerrun.record import event_log, events
+from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
+from containerrun.record.states import LOST, STOPPED, Failure, Outcome, State, failed
 from containerrun.status.model import Status
 
 if TYPE_CHECKING:
@@ -66,11 +67,11 @@ class Observer:
                 found = (
                     None
                     if _heartbeat_age(run) < _SILENT_DRIVER_SECONDS and history.slurm_job
-                    else Outcome("unreachable")
+                    else Outcome(State.UNREACHABLE)
                 )
                 status = Status(run, history, found, str(error) if found else None)
             # The driver may have written its last events and left since we read them.
-            if status.is_live or len(events.read(run)) == len(history.events):
+            if status.is_live or len(event_log.read(run)) == len(history.events):
                 return status
             history = None
 
@@ -86,10 +87,10 @@ class Observer:
         elsewhere = driver is not None and not driver.is_local
         if driver and (_heartbeat_age(run) < _SILENT_DRIVER_SECONDS if elsewhere else driver.is_alive):
             return Status(run, history)
-        if history.of_kind("allocation") and (status := self._in_users_job(run, history)):
+        if history.of_kind(events.AllocationEntered) and (status := self._in_users_job(run, history)):
             return status
         if driver and elsewhere and not run.plan.config.hosts:
-            if (ended := _ended(run, history, None)).state != "lost":
+            if (ended := _ended(run, history, None)).state != State.LOST:
                 return ended
             raise Unreachable(
                 f"it was started on {driver.host}, which has gone silent. Look there, or give it up with "
@@ -110,7 +111,7 @@ class Observer:
             self.queue.hurry()
         listed = self.queue.find(job)
         if listed and listed.state in slurm.WAITING:
-            return Status(run, history, Outcome("queued"), listed.reason if listed.reason != "None" else None)
+            return Status(run, history, Outcome(State.QUEUED), listed.reason if listed.reason != "None" else None)
         if listed and listed.state in ("SUSPENDED", "STOPPED"):
             return Status(run, history, reason=f"Slurm has suspended job {job}")
         if listed and listed.state not in slurm.ENDED:
@@ -121,9 +122,9 @@ class Observer:
         """The status of a run in an allocation that we did not submit, if that has ended or been requeued."""
         from containerrun.backends.slurm import commands as slurm
 
-        start = history.of_kind("allocation")[-1]
-        job = start["job"]
-        if os.environ.get("SLURM_JOB_ID") == job and int(os.environ.get("SLURM_RESTART_COUNT", 0)) > start["restarts"]:
+        start = history.of_kind(events.AllocationEntered)[-1]
+        job = start.job
+        if os.environ.get("SLURM_JOB_ID") == job and int(os.environ.get("SLURM_RESTART_COUNT", 0)) > start.restarts:
             return _ended_by_slurm(run, history, job, "PREEMPTED")  # we are in the job's next start
         listed = self.queue.find(job)
         if listed and listed.state not in (*slurm.ENDED, *slurm.WAITING):
@@ -139,17 +140,17 @@ def _ended_by_slurm(run: RunDir, history: History, job: str, state: str) -> Stat
     log = slurm_words(run, history)
     ending = slurm_ending(log, job, state, history.stage)
     if not ending and not history.driver:
-        requeued = history.of_kind("submitted", "requeued")[-1]["event"] == "requeued"
+        requeued = any(isinstance(event, events.Requeued) for event in history.since(events.Submitted))
         if not state and (requeued or not log):  # it left the queue without starting
             ending = STOPPED
         elif not requeued:
             said = " ".join(log.split()[-40:]) or "it wrote no output"
             hint = "Check that the nodes see run_root and containerrun's Python at the same paths as this machine."
-            ending = Outcome("failed", Failure("start", f"Slurm job {job} could not start: {said}", hint=hint))
+            ending = failed(Failure("start", f"Slurm job {job} could not start: {said}", hint=hint))
     status = _ended(run, history, ending)
-    if status.state == "stopped" and STOPPED not in (ending, history.verdict) and not run.stop_request.exists():
-        status.found = Outcome("lost")  # the SIGTERM was Slurm tidying up after a driver that died
-    if status.state == "lost":
+    if status.state == State.STOPPED and STOPPED not in (ending, history.verdict) and not run.stop_request.exists():
+        status.found = LOST  # the SIGTERM was Slurm tidying up after a driver that died
+    if status.state == State.LOST:
         status.reason = f"Slurm job {job} ended with no outcome ({state or 'forgotten'}): see {run.slurm_log}"
     return status
 
@@ -159,7 +160,7 @@ def _ended(run: RunDir, history: History, from_slurm: Outcome | None) -> Status:
 
     recovered = recover(run, history)
     own = recovered.outcome
-    outcome = own if own and own.state == "succeeded" else from_slurm or own or Outcome("lost")
+    outcome = own if own and own.state == State.SUCCEEDED else from_slurm or own or LOST
     history.progress = recovered.progress.get(history.stage or "") or history.progress
-    reason = "it has no outcome, and nothing of it is alive" if outcome.state == "lost" else None
+    reason = "it has no outcome, and nothing of it is alive" if outcome.state == State.LOST else None
     return Status(run, history, outcome, reason, recovered.at)

@@ -4,11 +4,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from containerrun.analysis import blame, hints
-from containerrun.analysis.progress import Snapshot, Tracker, saved_progress, stage_offsets
+from containerrun.analysis.progress import Snapshot, Tracker, saved_progress
 from containerrun.analysis.training import training_failure
-from containerrun.record.history import STOPPED, SUCCEEDED, History, Outcome
+from containerrun.config.schema import BUILD
+from containerrun.record.history import History
 from containerrun.record.journal import read_journal
-from containerrun.record.layout import BUILD, RunDir, size_of
+from containerrun.record.layout import RunDir, size_of
+from containerrun.record.states import STOPPED, SUCCEEDED, Outcome, failed
 
 _OTHER_RANKS_BYTES = 1 << 20
 
@@ -23,7 +25,7 @@ class Recovered(NamedTuple):
 
 def _tracker(run: RunDir, history: History, stage: str) -> Tracker:
     """What the driver had not read yet: all of the log that gives the progress, and the end of the others."""
-    offsets, saved = stage_offsets(history, stage), saved_progress(run, history)
+    offsets, saved = dict(history.stages[stage].offsets), saved_progress(run, history)
     saved = saved if saved and saved["stage"] == stage else None
     lead = saved["rank"] if saved else min(offsets)
     for rank, offset in offsets.items():
@@ -48,13 +50,13 @@ def recover(run: RunDir, history: History) -> Recovered:
         folders = {node: run.task(history.attempt, name, node) for node in nodes}
         journals = {node: read_journal(folder) for node, folder in folders.items()}
         written += [folder.journal for folder in folders.values()]
-        blamed = blame.blame(run, name, history.attempt, journals, stage_offsets(history, name), set())
+        blamed = blame.blame(run, name, history.attempt, journals, history.stages[name].offsets, set())
         if name != BUILD:
             tracker = _tracker(run, history, name)
             progress[name] = None if plan.stage(name).background else tracker.snapshot()
-            resumed_step = history.stages[name].get("checkpoint_step")
+            resumed_step = history.stages[name].checkpoint_step
             if failure := training_failure(run, plan.stage(name), tracker, resumed_step):
-                blamed = Outcome("failed", failure)
+                blamed = failed(failure)
             if not blamed and all(one.succeeded and not one.signalled for one in journals.values()):
                 finished.add(name)
         outcome = outcome or blamed

@@ -20,7 +20,7 @@ from containerrun.nodes.machines.ssh import SshMachine
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import SCRIPTS, Task
 from containerrun.plan.model import Plan
-from containerrun.record import events
+from containerrun.record import event_log, events
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import this_host
 
@@ -246,7 +246,7 @@ class DirectExecutor(Executor):
             hang_up_on(host)
             message = f"{host} cannot be reached, so ranks may still run there. The next `up` of this run removes them."
             with suppress(OSError):
-                events.append(run, "warning", message=message)
+                event_log.append(run, events.Warned(message))
 
         self.on_each(leave)
 

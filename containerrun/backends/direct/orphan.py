@@ -4,21 +4,22 @@ import time
 from contextlib import suppress
 
 from containerrun.backends.direct.executor import DirectExecutor
+from containerrun.config.schema import BUILD
 from containerrun.errors import Error
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task, bare_task
 from containerrun.record.history import History
-from containerrun.record.layout import BUILD, RunDir
-from containerrun.record.processes import ProcessId
+from containerrun.record.layout import RunDir
 
 
 def active_tasks(run: RunDir, history: History) -> list[Task]:
-    plan, started = run.plan, {(event["stage"], event["node"]): event for event in history.tasks}
+    plan = run.plan
     tasks = []
     for stage in history.active:
         for node in plan.nodes[:1] if stage == BUILD else plan.nodes_of(plan.stage(stage)):
-            task, event = bare_task(run, stage, history.attempt, node), started.get((stage, node), {})
-            task.process, task.endpoint = ProcessId.load(event.get("process")), event.get("endpoint", "")
+            task = bare_task(run, stage, history.attempt, node)
+            if started := history.tasks.get((stage, node)):
+                task.process, task.endpoint = started.process, started.endpoint
             tasks.append(task)
     return tasks
 

@@ -6,6 +6,8 @@ import re
 import time
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from containerrun.analysis import hints
 from containerrun.analysis.blame import because
 from containerrun.backends.slurm import commands as slurm
@@ -14,20 +16,30 @@ from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Unreachable
 from containerrun.plan.model import launcher_of
 from containerrun.plan.resuming import can_resume
-from containerrun.record import events
-from containerrun.record.history import STOPPED, Failure, History, Outcome, read_history
-from containerrun.record.layout import BUILD, RunDir, size_of, write_whole
+from containerrun.record import event_log, events
+from containerrun.record.history import History, read_history
+from containerrun.record.layout import RunDir, size_of, write_whole
 from containerrun.record.logs import read_range
 from containerrun.record.processes import ProcessId
+from containerrun.record.states import STOPPED, Failure, Outcome, State, failed
 
-REQUEUED = Outcome("requeued")
+REQUEUED = Outcome(State.REQUEUED)
 _SIGNAL_LEAD_SECONDS = 120
 _FRUITLESS_REQUEUES = 3
 
 
 def slurm_words(run: RunDir, history: History) -> str:
     """What the job has printed since it was last submitted or started. Earlier jobs wrote to the same file."""
-    start = max([event.get("slurm_log_size", 0) for event in history.of_kind("submitted", "allocation")], default=0)
+    start = max(
+        [
+            0,
+            *(
+                event.slurm_log_size
+                for event in history.events
+                if isinstance(event, events.Submitted | events.AllocationEntered)
+            ),
+        ]
+    )
     return os.fsdecode(read_range(run.slurm_log, max(start, size_of(run.slurm_log) - (1 << 16)), 1 << 16))
 
 
@@ -44,7 +56,7 @@ def slurm_ending(log: str, job: str, state: str, stage: str | None) -> Outcome |
         failure = because(Failure("oom", f"Slurm job {job} ran out of memory", stage), hints.HOST_MEMORY)
     else:
         return STOPPED if state == "CANCELLED" or ("CANCELLED" in words and "DUE TO" not in words) else None
-    return Outcome("failed", failure)
+    return failed(failure)
 
 
 class Allocation:
@@ -55,11 +67,12 @@ class Allocation:
         assert settings
         self._run, self._job = run, os.environ["SLURM_JOB_ID"]
         self._ours, self.restarts = ours, int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        events.append(run, "allocation", job=self._job, restarts=self.restarts, slurm_log_size=size_of(run.slurm_log))
+        event_log.append(
+            run, events.AllocationEntered(job=self._job, restarts=self.restarts, slurm_log_size=size_of(run.slurm_log))
+        )
         self._may_requeue = ours and settings.requeue is not False
         self._requeue_at_limit = ours and bool(settings.requeue)
         self._signal, _, self._lead = settings.signal.partition("@")
-        self._first_event = len(read_history(run).events)
         self._signal_at = self._stop_at = math.inf
         self._signal_is_past = self._signalled = False
         self._read_limit()
@@ -99,7 +112,7 @@ class Allocation:
 
     def _send_signal(self, one: StageRun) -> None:
         self._signalled = True
-        events.append(self._run, "note", message=f"near the time limit: sending SIG{self._signal} to the ranks")
+        event_log.append(self._run, events.Note(f"near the time limit: sending SIG{self._signal} to the ranks"))
         write_whole(one.tasks[0].folder.signal, self._signal + "\n")
 
     def was_cut_short(self, one: StageRun) -> bool:
@@ -113,7 +126,7 @@ class Allocation:
         message += f", and the ranks ended after SIG{self._signal} with no last step in their log" * self._signalled
         failure = because(Failure("timeout", message, stage), hints.TIME_LIMIT)
         stuck = "A job requeues itself only after a new checkpoint or stage. Raise slurm.time, or save more often."
-        return failure._replace(hint=stuck) if self._requeue_at_limit else failure
+        return replace(failure, hint=stuck) if self._requeue_at_limit else failure
 
     def explain(self, outcome: Outcome, signals: Signals, stage: str | None) -> Outcome:
         """The outcome, unless it is only what Slurm's ending of the job looks like from inside."""
@@ -123,7 +136,7 @@ class Allocation:
         if signals.stop_requested and outcome.failure and outcome.failure.kind == "start":
             outcome = STOPPED
         # In the user's own job, Slurm's SIGTERM also reaches `up`, which takes it for a request to stop.
-        if outcome.state == "succeeded" or (signals.stop_requested and self._ours):
+        if outcome.state == State.SUCCEEDED or (signals.stop_requested and self._ours):
             return outcome
         fields = self._describe()
         state = fields.get("JobState", "")
@@ -138,13 +151,14 @@ class Allocation:
         if signals.terminated or state not in ("RUNNING", ""):
             return slurm_ending(slurm_words(self._run, history), self._job, state, stage) or STOPPED
         if self._signalled and outcome.failure and outcome.failure.kind in ("exit", "signal"):
-            return Outcome("failed", self.time_is_up(stage))
+            return failed(self.time_is_up(stage))
         return outcome
 
     def _made_headway(self) -> bool:
         return any(
-            event.get("further") or (event["event"] == "stage_ended" and event["succeeded"] and event["stage"] != BUILD)
-            for event in read_history(self._run).events[self._first_event :]
+            (isinstance(event, events.CheckpointSaved) and event.further)
+            or (isinstance(event, events.StageEnded) and event.succeeded and event.cached is None)  # not the build
+            for event in read_history(self._run).since(events.AllocationEntered)
         )
 
     def _is_cured_by_requeue(self, failure: Failure) -> bool:
@@ -157,7 +171,7 @@ class Allocation:
     def requeue_after(self, outcome: Outcome) -> bool:
         """Have the job start again if that is the cure, and say whether it will."""
         if outcome == REQUEUED:
-            events.append(self._run, "requeued", job=self._job, reason="Slurm requeued the job")
+            event_log.append(self._run, events.Requeued(job=self._job, reason="Slurm requeued the job"))
             return True
         if not (failure := outcome.failure) or not self._is_cured_by_requeue(failure):
             return False
@@ -167,11 +181,11 @@ class Allocation:
         if fields.get("Requeue") == "0" or fields.get("JobState", "RUNNING") not in states:
             return False
         # Recorded first: the requeue ends this process.
-        events.append(self._run, "requeued", job=self._job, reason=failure.message)
+        event_log.append(self._run, events.Requeued(job=self._job, reason=failure.message))
         try:
             slurm.command(["scontrol", "requeue", self._job])
         except Error as error:
-            events.append(self._run, "warning", message=str(error))
+            event_log.append(self._run, events.Warned(str(error)))
             # If it is we who are cut off, Slurm requeues the job by itself.
             return isinstance(error, Unreachable) or int(self._describe().get("Restarts", 0)) > self.restarts
         return True

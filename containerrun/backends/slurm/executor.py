@@ -21,7 +21,7 @@ from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.runtimes.base import Image, image_name
 from containerrun.nodes.task import Task
 from containerrun.plan.model import Plan
-from containerrun.record import events
+from containerrun.record import event_log, events
 from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir, TaskFolder, text_of
@@ -79,8 +79,8 @@ def _check_images(run: RunDir, reports: list[Report]) -> None:
         for report in reports:
             if name in report.images and report.images[name].content != first.images[name].content:
                 raise Error(f"image: {name} differs between {first.host} and {report.host}. Pull it again on both.")
-        if name in known and first.images[name].id not in known[name]["ids"].values():
-            events.append(run, "warning", message=f"the image {name} has changed since the last attempt")
+        if name in known and first.images[name].id not in known[name].ids.values():
+            event_log.append(run, events.Warned(f"the image {name} has changed since the last attempt"))
 
 
 class SlurmExecutor(Executor):

@@ -67,8 +67,8 @@ def prepare(run: RunDir, node: Node, master: str) -> Report:
     for stage in node.container_stages:
         node.runtime(stage.runtime).check(stage, findings)
         findings.refuse()
-        known = history.images.get(image_name(stage), {})
-        node.get_image(stage, lambda _: None, known.get("ids", {}).get(os.uname().nodename, known.get("id", "")))
+        known = history.images.get(image_name(stage))
+        node.get_image(stage, lambda _: None, known.ids.get(os.uname().nodename, known.id) if known else "")
     address = ""
     with suppress(OSError):
         address = socket.gethostbyname(master)

@@ -7,9 +7,9 @@ from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
 from containerrun.cli.views.log_stream import LogStream, current_stage
+from containerrun.config.schema import BUILD
 from containerrun.errors import Error
 from containerrun.plan import suggested
-from containerrun.record.layout import BUILD
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 from containerrun.text import suggestion

@@ -9,7 +9,7 @@ from containerrun.status.observer import Observer
 
 def _text(summary: Summary) -> str:
     run = summary.status.run
-    rows = [("state", summary.status.state), ("running time", summary.time_text), *summary.gpu_rows()]
+    rows = [("state", summary.status.state.value), ("running time", summary.time_text), *summary.gpu_rows()]
     if not summary.usage.cards:
         rows.append(("GPUs", "not sampled" if run.plan.config.gpus else "none"))
     if not summary.curves:

@@ -15,7 +15,7 @@ def _row(status: Status) -> list[str]:
     run, loss = status.run, (status.progress or {}).get("loss")
     times = [status.eta_seconds, status.silent_seconds, status.elapsed_seconds]
     detail = status.failure.message if status.failure else status.reason or ""
-    cells = [str(run.plan.identity), run.id, status.state, status.stage or "", step_text(status)]
+    cells = [str(run.plan.identity), run.id, status.state.value, status.stage or "", step_text(status)]
     cells += ["" if loss is None else f"{loss:.4f}", *("" if time is None else duration(round(time)) for time in times)]
     return [cell or "-" for cell in cells] + [detail.partition("\n")[0]]
 

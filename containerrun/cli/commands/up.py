@@ -10,6 +10,7 @@ from containerrun.cli.views.plain_view import EventView
 from containerrun.cli.watch import full_view, watch
 from containerrun.cron import skipped
 from containerrun.errors import Error
+from containerrun.record import events
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -75,7 +76,7 @@ def command(
     messages.say(f"{run.label} is in {run.path}")
     observer = Observer()
     first = observer.status(run)
-    seen = max(n for n, event in enumerate(first.history.events) if event["event"] in ("created", "resumed"))
+    seen = len(first.history.events) - len(first.history.since(events.Opened)) - 1
     if detach:
         return watch(observer, run, EventView(messages, seen), messages, owns_run=True, enough=_has_started)
     view = EventView(messages, seen) if cron else full_view(messages, seen, first, attaching=False)

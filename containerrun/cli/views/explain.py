@@ -5,12 +5,14 @@ import os
 from containerrun.analysis import hints
 from containerrun.analysis.blame import node_name
 from containerrun.analysis.training import NOT_RESUMED
+from containerrun.config.schema import BUILD
 from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.suggested import start_command
-from containerrun.record import links
+from containerrun.record import events, links
 from containerrun.record.events import Event
-from containerrun.record.layout import BUILD, RunDir
+from containerrun.record.layout import RunDir
 from containerrun.record.logs import read_end, screen_lines
+from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.text import duration, printable
 
@@ -39,11 +41,11 @@ def resume_command(run: RunDir, checkpoint: str = "") -> str:
 
 def _ways_on(status: Status) -> list[tuple[str, str | None]]:
     run, checkpoint, failure = status.run, status.history.checkpoint, status.failure
-    if status.is_live or status.state == "succeeded" or (failure and failure.kind == "nan"):
+    if status.is_live or status.state == State.SUCCEEDED or (failure and failure.kind == "nan"):
         return []
     # --from-checkpoint is for one stage of a pipeline, which must not be given another's weights.
     loader = first_to_resume(run.plan)
-    own = status.checkpoint if checkpoint and loader and loader.name == checkpoint["stage"] else None
+    own = status.checkpoint if checkpoint and loader and loader.name == checkpoint.stage else None
     path = own if checkpoint else run.plan.from_checkpoint
     new_run = resume_command(run, path) if path else None
     if failure and failure.cause == NOT_RESUMED:
@@ -74,37 +76,31 @@ def last_gpu_sample(run: RunDir, node: int) -> list[str]:
 def event_text(run: RunDir, event: Event) -> str | None:
     """What someone who is watching should be told of an event, if anything."""
     match event:
-        case {"event": "submitted"}:
-            return f"submitted Slurm job {event['job']}"
-        case {"event": "requeued"}:
-            return f"{event['reason']}; it continues when job {event['job']} starts again"
-        case {"event": "stage_started", "stage": stage}:
-            what = (
-                "building"
-                if stage == BUILD
-                else f"starting stage {stage}"
-                if run.plan.pipeline
-                else "starting the ranks"
-            )
-            return what + (f", from {event['checkpoint']}" if event["checkpoint"] else "")
-        case {"event": "stage_ended", "cached": True}:
+        case events.Submitted():
+            return f"submitted Slurm job {event.job}"
+        case events.Requeued():
+            return f"{event.reason}; it continues when job {event.job} starts again"
+        case events.StageStarted():
+            what = f"starting stage {event.stage}" if run.plan.pipeline else "starting the ranks"
+            return "building" if event.stage == BUILD else what + f", from {event.checkpoint}" * bool(event.checkpoint)
+        case events.StageEnded(cached=True):
             return "the build is cached"
-        case {"event": "attempt_ended", "retry_in": delay}:
-            return f"{event['failure']['message']}; retrying in {duration(delay)}"
-        case {"event": "unreachable"}:
-            return f"{node_name(run, event['node'])} cannot be reached; reconnecting"
-        case {"event": "reachable"}:
-            return f"{node_name(run, event['node'])} can be reached again"
-        case {"event": "warning"}:
-            return f"warning: {event['message']}"
-        case {"event": "note"}:
-            return str(event["message"])
+        case events.AttemptEnded(failure=failure, retry_in=delay) if failure and delay is not None:
+            return f"{failure.message}; retrying in {duration(delay)}"
+        case events.NodeUnreachable():
+            return f"{node_name(run, event.node)} cannot be reached; reconnecting"
+        case events.NodeReachable():
+            return f"{node_name(run, event.node)} can be reached again"
+        case events.Warned():
+            return f"warning: {event.message}"
+        case events.Note():
+            return event.message
     return None
 
 
 def hook_problem(status: Status) -> str | None:
-    ends = status.history.of_kind("hook_ended") if status.history.hook_started else []
-    return f"{ends[-1]['problem']}: see {status.run.hook_log}" if ends and ends[-1]["problem"] else None
+    ends = status.history.of_kind(events.HookEnded) if status.history.hook_started else []
+    return f"{ends[-1].problem}: see {status.run.hook_log}" if ends and ends[-1].problem else None
 
 
 def explain(status: Status) -> str:
@@ -125,13 +121,13 @@ def explain(status: Status) -> str:
         rows.append(("silent for", duration(silent)))
     if status.is_live and history.verdict and history.verdict.failure:
         rows.append(("last failure", history.verdict.failure.message))
-    if status.state == "succeeded" and (run.plan.config.promote_if or run.plan.uses_previous_checkpoint):
-        refusals = history.of_kind("not_promoted")
-        rows.append(("promoted", f"no: {refusals[-1]['reason']}" if refusals else "yes"))
-    if status.state != "succeeded":
+    if status.state == State.SUCCEEDED and (run.plan.config.promote_if or run.plan.uses_previous_checkpoint):
+        refusals = history.of_kind(events.NotPromoted)
+        rows.append(("promoted", f"no: {refusals[-1].reason}" if refusals else "yes"))
+    if status.state != State.SUCCEEDED:
         sample = last_gpu_sample(run, (failure and failure.node) or run.plan.nodes[0])
         rows += [("" if number else "last sample", line) for number, line in enumerate(sample)]
-    rows += [("warning", event["message"]) for event in history.of_kind("warning")[-3:]]
+    rows += [("warning", event.message) for event in history.of_kind(events.Warned)[-3:]]
     rows += [("hook", hook_problem(status)), ("run directory", str(run.path))]
     rows += _ways_on(status)
     lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]

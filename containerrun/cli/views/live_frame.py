@@ -9,8 +9,9 @@ from rich.text import Text
 
 from containerrun.cli.views.explain import step_text
 from containerrun.cli.views.live_readings import CardSample, last_cards, loss_curve, rank_states
-from containerrun.record.layout import BUILD
+from containerrun.config.schema import BUILD
 from containerrun.record.logs import read_end, screen_lines
+from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.text import duration, printable, some
 
@@ -69,8 +70,8 @@ class Frame:
         self._status, self._run, self._history = status, status.run, status.history
         self._width, self._height = width, height
         failure = status.failure
-        building = status.state == "building" or (failure and failure.kind == "build")
-        self._stage = BUILD if building else None if status.state == "queued" else status.stage
+        building = status.state == State.BUILDING or (failure and failure.kind == "build")
+        self._stage = BUILD if building else None if status.state == State.QUEUED else status.stage
         progress = status.progress or {}
         self._progress = progress if progress.get("stage") == self._stage else {}
 
@@ -88,7 +89,7 @@ class Frame:
         notes = [duration(round(status.elapsed_seconds))]
         notes += [f"attempt {history.attempt}"] * (history.attempt > 1)
         notes += [f"job {history.slurm_job}"] * bool(history.slurm_job)
-        state = status.state, _STYLES.get(status.state, "")
+        state = status.state.value, _STYLES.get(status.state, "")
         line = Text.assemble((str(self._run.plan.identity), "bold"), "  ", state, "  ", " · ".join(notes))
         if (silent := status.silent_seconds or 0) >= 10:
             line.append(f" · silent for {duration(silent)}", "yellow")
@@ -162,11 +163,11 @@ class Frame:
         yield from (_row("", row) for row in (rows if len(rows) <= _MOST_RANK_LINES else []))
 
     def _gpus(self, room: int) -> list[Text]:
-        held = {event["node"]: event for event in self._history.of_kind("gpus") if event["indexes"]}
-        cards = {node: found for node in sorted(held) if (found := last_cards(self._run, node, held[node]["indexes"]))}
-        if not cards or self._status.state == "queued":
+        held = {node: event for node, event in self._history.gpus.items() if event.indexes}
+        cards = {node: found for node in sorted(held) if (found := last_cards(self._run, node, held[node].indexes))}
+        if not cards or self._status.state == State.QUEUED:
             return []
-        hosts = {node: printable(held[node]["host"]).rpartition("@")[2] for node in cards}
+        hosts = {node: printable(held[node].host).rpartition("@")[2] for node in cards}
         hosts = {node: host if len(host) <= 8 else f"node {node}" for node, host in hosts.items()}
         pad = max(map(len, hosts.values()))
         labels = {node: f"{hosts[node]:>{pad}}:" * (len(self._run.plan.nodes) > 1) for node in cards}
@@ -189,11 +190,11 @@ class Frame:
         return ""
 
     def _log(self, room: int) -> list[Text]:
-        if not self._stage or not (started := self._history.stages.get(self._stage)) or not started["offsets"]:
+        if not self._stage or not (started := self._history.stages.get(self._stage)) or not started.offsets:
             return []
-        rank = self._progress.get("rank", min(map(int, started["offsets"])))
+        rank = self._progress.get("rank", min(started.offsets))
         log = self._run.rank_log(self._stage, rank)
-        lines = screen_lines(read_end(log, 1 << 16, started["offsets"].get(str(rank), 0)))[-room:]
+        lines = screen_lines(read_end(log, 1 << 16, started.offsets.get(rank, 0)))[-room:]
         title = f"── {log.relative_to(self._run.path)} "
         rule = title + self._sample_age().rjust(max(0, self._width - len(title) - 2), "─") + "──"
         return [Text(rule, "dim"), *(Text(line[: 2 * self._width].expandtabs()) for line in lines)]

@@ -8,6 +8,7 @@ from containerrun.analysis.progress import parser_for
 from containerrun.record.journal import Exit, read_journal
 from containerrun.record.layout import RunDir, size_of
 from containerrun.record.logs import read_end, read_range, screen_lines
+from containerrun.record.states import State
 from containerrun.status.model import Status
 
 _PROBE_BYTES = 1 << 13
@@ -64,7 +65,7 @@ def rank_states(status: Status, stage: str) -> dict[int, str]:
     for node in plan.nodes_of(plan.stage(stage)):
         journal = read_journal(run.task(history.attempt, stage, node))
         ends, started = {end.who: _ended_as(end) for end in journal.exits}, set(journal.started)
-        cut_off = node in history.unreachable or (status.state == "unreachable" and not history.unreachable)
+        cut_off = node in history.unreachable or (status.state == State.UNREACHABLE and not history.unreachable)
         for rank in plan.ranks_of(plan.stage(stage), node):
             otherwise = "unreachable" if cut_off else "running" if str(rank) in started else "starting"
             over = "done" if stage in history.finished else otherwise if status.is_live or cut_off else "stopped"

@@ -1,11 +1,12 @@
 """A run's logs as one stream: one file's bytes as written, or several files' lines with a prefix."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
 
+from containerrun.config.schema import BUILD
+from containerrun.record import events
 from containerrun.record.history import History
-from containerrun.record.layout import BUILD, RunDir
+from containerrun.record.layout import RunDir
 from containerrun.record.logs import Follower, start_of_last_lines
 
 
@@ -39,9 +40,9 @@ class LogStream:
         first = min((index for index, stage in enumerate(stages) if stage.name in self._stages), default=0)
         later = {stage.name for stage in stages[first:] if not stage.background}
         # What was printed before a resume is not news.
-        for event in reversed([*takewhile(lambda event: event["event"] != "resumed", reversed(history.events))]):
-            if event["event"] == "stage_started" and (name := event["stage"]) in later - self._stages:
-                self.add(name, offsets={int(rank): offset for rank, offset in event["offsets"].items()})
+        for event in history.since(events.Opened):
+            if isinstance(event, events.StageStarted) and event.stage in later - self._stages:
+                self.add(event.stage, offsets=event.offsets)
 
     def follow_new_ranks(self) -> None:
         """launcher_args may start ranks that the plan does not know."""

@@ -6,6 +6,7 @@ import sys
 from containerrun.cli.messages import Messages
 from containerrun.cli.views.explain import event_text
 from containerrun.cli.views.log_stream import LogStream, current_stage
+from containerrun.record import events
 from containerrun.record.history import fold
 from containerrun.status.model import Status
 
@@ -46,11 +47,9 @@ class PlainView(EventView):
         # A resume shows its own attempt only.
         finished = fold(history.events[:seen]).finished
         stage = next((one.name for one in run.plan.stages if one.name not in finished), run.plan.stages[-1].name)
-        starts = [
-            event for event in history.events[seen:] if event["event"] == "stage_started" and event["stage"] == stage
-        ]
-        offsets = {int(rank): offset for rank, offset in starts[0]["offsets"].items()} if starts else None
-        self._stream.add(stage, 0 if seen and not starts else None, offsets)
+        new = history.events[seen:]
+        starts = [event for event in new if isinstance(event, events.StageStarted) and event.stage == stage]
+        self._stream.add(stage, 0 if seen and not starts else None, starts[0].offsets if starts else None)
 
     def show(self, status: Status) -> None:
         super().show(status)

@@ -3,7 +3,7 @@
 import os
 from shlex import join, quote
 
-from containerrun.config.schema import Stage
+from containerrun.config.schema import BUILD, Stage
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
 from containerrun.nodes.task import Task
@@ -11,7 +11,6 @@ from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
-from containerrun.record.layout import BUILD
 from containerrun.record.processes import ProcessId
 
 
