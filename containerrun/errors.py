@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 FAILED = 1
 BAD_INPUT = 2
@@ -11,15 +12,47 @@ BUSY = 75
 STOPPED = 130
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _MOST_LISTED = 40
+E = TypeVar("E", bound="Error")
 
 
 class Error(Exception):
     """Bad usage, configuration or pre-flight. The message names the file or key, and the fix.
 
-    An error is reworded by making its class again, so a subclass takes only the message.
+    Code tells errors apart by their classes and attributes, never by their text.
     """
 
     code = BAD_INPUT
+    host = ""
+    """The host that the message names already."""
+
+    def reworded(self: E, message: str) -> E:
+        """The same error in other words."""
+        error = type(self)(message)
+        error.__dict__.update(self.__dict__)
+        return error
+
+    def about(self: E, host: str) -> E:
+        self.host = host
+        return self
+
+
+class Refusal(Error):
+    """Another program's refusal. `said` is its own words."""
+
+    said = ""
+    status = 0
+
+    def saying(self, said: str, status: int = 0) -> "Refusal":
+        self.said, self.status = said, status
+        return self
+
+
+class StartProblem(Error):
+    """It stops `up`, but not a shell."""
+
+
+class NodesNotPlaced(StartProblem):
+    """The run is sound only with --node-rank."""
 
 
 class Failed(Error):
@@ -59,7 +92,7 @@ class Findings:
         try:
             yield
         except Error as problem:
-            self.add(type(problem)(f"{prefix}{problem}"))
+            self.add(problem.reworded(f"{prefix}{problem}"))
 
     def refuse(self) -> None:
         """Raise every problem as one error, with the code of the one that waiting would help least."""
@@ -69,4 +102,4 @@ class Findings:
             lines = ["  - " + str(problem).replace("\n", "\n    ") for problem in self.problems[:_MOST_LISTED]]
             lines += ["  ... and more, once these are mended."] * (len(self.problems) > _MOST_LISTED)
             worst = min(self.problems, key=lambda problem: problem.code)
-            raise type(worst)("\n".join([f"{len(self.problems)} problems:", *lines]))
+            raise worst.reworded("\n".join([f"{len(self.problems)} problems:", *lines]))

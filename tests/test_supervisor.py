@@ -78,7 +78,7 @@ def test_a_missing_program_is_named(project):
 def test_a_wrapper_that_dies_before_it_starts_its_rank_ends_the_run(project):
     """No signal can be aimed so well, so a copy of the run's own supervisor has rank 1's wrapper leave early."""
     site = """
-        from containerrun.nodes.task import SCRIPTS
+        from containerrun.nodes.task_files import SCRIPTS
         SCRIPTS["supervise.sh"] = SCRIPTS["supervise.sh"].replace("cr_rank() {", 'cr_rank() { [ "$1" = 0 ] || exit')
     """
     env = {"PYTHONPATH": str(project.write("site/sitecustomize.py", site).parent)}

@@ -9,10 +9,12 @@ from stat import S_ISDIR
 from typing import NamedTuple
 
 from containerrun.analysis.checkpoints import Checkpoints
+from containerrun.backends.registry import scheduler_for
 from containerrun.config.merge import read_runs
 from containerrun.errors import Error, Findings
 from containerrun.finalize import retention
-from containerrun.nodes.runtimes.docker.request import ORIGIN_LABEL, RUN_DIR_LABEL, UID_LABEL, origin
+from containerrun.nodes.runtimes.base import Leftover
+from containerrun.nodes.runtimes.registry import users_by_runtime
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
@@ -123,50 +125,26 @@ def files(plan: Plan, *, checkpoints: bool) -> Iterator[Removal]:
             yield from _checkpoints(status)
 
 
-def _is_orphan(labels: dict[str, str], observer: Observer, only: Plan | None) -> bool:
-    run = RunDir(labels[RUN_DIR_LABEL])
+def _is_orphan(leftover: Leftover, observer: Observer, only: Plan | None) -> bool:
+    run = RunDir(leftover.run_dir)
     try:
         owner = run.plan_file.stat().st_uid
     except FileNotFoundError:
         is_meant = not only or str(run.path.parent) == only.config.run_root
-        return is_meant and labels.get(ORIGIN_LABEL) == origin()
+        return is_meant and leftover.is_from_here
     except OSError:
         return False
     identity = links.identity_of(run)
-    if not identity or owner != os.getuid() or run.plan.uid != labels[UID_LABEL]:
+    if not identity or owner != os.getuid() or run.plan.uid != leftover.uid:
         return False
     return (not only or identity == only.identity) and not observer.status(run).is_live
 
 
-def _containers_on(host: str, context: str, only: Plan | None) -> list[Removal]:
-    from containerrun.nodes.runtimes.docker.engine import Engine
-    from containerrun.nodes.runtimes.docker.runtime import remove_container
-
-    engine, observer, found = Engine(host, context), Observer(), []
-    # Listed before any run is looked at, so that one that is resumed meanwhile cannot lose its new container.
-    with engine.errors("list containers"):
-        listed = engine.api.containers(all=True, filters={"label": [UID_LABEL, RUN_DIR_LABEL]})
-    for one in listed:
-        name, labels = (one["Names"] or [""])[0].lstrip("/"), one["Labels"]
-        # An image that was committed from one of ours passes its labels on, but not the name.
-        if name.endswith(labels[UID_LABEL]) and _is_orphan(labels, observer, only):
-            what = f"container {name}" + (f" on {host}" if host else "")
-            found.append(Removal(what, None, partial(remove_container, engine, one["Id"], wait=True)))
-    return found
-
-
 def containers(plans: list[Plan], only: Plan | None, findings: Findings) -> Iterator[Removal]:
-    """On this machine's engine, and on those that the plans have been run on."""
-    used = {
-        (host, "" if host else plan.config.docker.context)
-        for plan in plans
-        if any(stage.runtime == "docker" for stage in plan.stages) and not plan.config.slurm
-        if index.identity_folder(plan.identity).exists()
-        for host in plan.config.hosts or [""]
-    }
-    for host, context in sorted(used | {("", "")}):
-        try:
-            yield from _containers_on(host, context, only)
-        except Error as error:
-            if (host, context) in used:
-                findings.warn(f"containers were not looked for: {error}")
+    """On this machine, and on those that the plans have been run on."""
+    started = [plan for plan in plans if index.identity_folder(plan.identity).exists()]
+    for runtime, users in users_by_runtime(started):
+        places = [(host, plan) for plan in users for host in scheduler_for(plan).hosts]
+        # Listed before any run is looked at, so that one that is resumed meanwhile cannot lose its new container.
+        leftovers, observer = list(runtime.leftovers(places, findings)), Observer()
+        yield from (Removal(found.what, None, found.remove) for found in leftovers if _is_orphan(found, observer, only))

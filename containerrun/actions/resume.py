@@ -1,14 +1,25 @@
-"""What `--resume` would continue from, asked before anything is started."""
+"""Whether `--resume` may continue a run, and from what. `plan` and `up` both ask here."""
 
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from containerrun.actions.changes import check_resumable
+from containerrun.actions.preflight import check_site
 from containerrun.analysis.checkpoints import Checkpoints
-from containerrun.backends.direct.executor import DirectExecutor
+from containerrun.backends.base import Scheduler
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
-from containerrun.plan.model import trainer_of
+from containerrun.gpu.cards import Wanted
+from containerrun.plan.make import load_secrets
+from containerrun.plan.model import Plan, trainer_of
+from containerrun.plan.preflight import check_files
 from containerrun.plan.resuming import can_resume
+from containerrun.plan.shards import Progress, Scan
 from containerrun.record import index
-from containerrun.record.history import History, read_history
+from containerrun.record.history import effective_plan, read_history
 from containerrun.record.layout import RunDir
+from containerrun.status.model import Status
 from containerrun.trainers.base import Checkpoint
 
 
@@ -34,16 +45,34 @@ def _check_nodes_agree(run: RunDir, stage: Stage, checkpoint: Checkpoint | None)
                 raise Error(f"--resume: this node would take {checkpoint.path}, but node {node} {what}. {fix}")
 
 
-def choose_checkpoints(
-    run: RunDir, history: History, executor: DirectExecutor | None, findings: Findings
-) -> dict[str, Checkpoint | None]:
-    """By unfinished stage. Problems go to the findings."""
-    plan, chosen = run.plan, {}
-    for stage in (stage for stage in plan.stages if stage.name in history.stages.keys() - history.finished):
-        machines = [executor.machine(node) for node in plan.nodes_of(stage)] if executor else []
+class Resumption(NamedTuple):
+    plan: Plan
+    gpus: Wanted
+    """As runs.toml has them now: a run may go on on other cards."""
+    scheduler: Scheduler
+    secrets: dict[str, str]
+    scans: dict[str, Scan]
+    checkpoints: dict[str, Checkpoint | None]
+    """By unfinished stage."""
+
+
+def check_resume(
+    latest: Status, now: Plan, findings: Findings, progress: Progress, *, lenient: bool = False
+) -> Resumption:
+    """`now` is what runs.toml gives today, with the run's own overrides. Problems go to the findings."""
+    run, history, gpus = latest.run, latest.history, now.config.gpus
+    plan = effective_plan(run, history)
+    plan = replace(plan, config=replace(plan.config, gpu_pool=now.config.gpu_pool))
+    secrets = load_secrets(plan, findings)
+    # Once the run has a checkpoint of its own, it no longer needs the one that it started from.
+    check_files(replace(plan, from_checkpoint="") if history.checkpoint else plan, findings)
+    scans = check_resumable(run, now, secrets, findings, progress)
+    scheduler, chosen = check_site(plan, gpus, scans, findings, lenient=lenient), {}
+    unfinished = [stage for stage in plan.stages if stage.name in history.stages.keys() - history.finished]
+    for stage in () if findings.problems else unfinished:
         with findings.collect():
-            choice = Checkpoints(run, history, stage, {machine.host: machine for machine in machines}).choose()
+            files = {} if findings.unchecked else scheduler.files_by_host(run, stage)
+            chosen[stage.name] = Checkpoints(run, history, stage, files).choose().checkpoint
             if plan.node_rank is not None and plan.config.nodes > 1:
-                _check_nodes_agree(run, stage, choice.checkpoint)
-            chosen[stage.name] = choice.checkpoint
-    return chosen
+                _check_nodes_agree(run, stage, chosen[stage.name])
+    return Resumption(plan, gpus, scheduler, secrets, scans, chosen)

@@ -8,22 +8,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from containerrun.actions import changes, interrupts, launch, preflight, resume
+from containerrun.actions import changes, interrupts, launch, preflight
+from containerrun.actions.resume import check_resume
 from containerrun.actions.stop import settle
-from containerrun.backends.direct.executor import DirectExecutor
-from containerrun.backends.direct.host_checks import get_images
+from containerrun.backends.base import Scheduler
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
-from containerrun.gpu.cards import Wanted
+from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.plan.draft import Draft
-from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, Request
-from containerrun.plan.preflight import check_files
 from containerrun.plan.shards import Progress
 from containerrun.plan.suggested import command
 from containerrun.record import index
-from containerrun.record.history import effective_plan
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.states import State
@@ -40,9 +35,9 @@ class Skipped(Exception):
     """There is nothing to do, and this is why."""
 
 
-class _GpusBusy(Exception):
-    def __init__(self, error: Busy, executor: DirectExecutor, wanted: Wanted) -> None:
-        self.error, self.executor, self.wanted = error, executor, wanted
+class _MustWait(Exception):
+    def __init__(self, busy: GpusBusy, scheduler: Scheduler, gpus: GpuRequest) -> None:
+        self.busy, self.scheduler, self.gpus = busy, scheduler, gpus
 
 
 class Options(NamedTuple):
@@ -72,9 +67,9 @@ class Start:
             while True:
                 try:
                     return self._try()
-                except _GpusBusy as busy:
+                except _MustWait as wait:
                     # Afterwards everything is checked again: the wait may have been hours.
-                    self._wait_for_gpus(busy, deadline)
+                    self._wait_for_gpus(wait, deadline)
         finally:
             if self._turn >= 0:
                 os.close(self._turn)
@@ -150,83 +145,63 @@ class Start:
         latest = self._settle_earlier_runs(plan)
         if self._options.resume and latest:
             return self._resume(latest)
-        planned, executor = preflight.check(draft, plan, self._progress)
-        self._refuse_if_unsound(draft.findings, executor, plan.config.gpus)
+        planned, scheduler = preflight.check(draft, plan, self._progress)
+        gpus = GpuRequest(plan.config.gpus, self._options.allow_busy_gpus)
+        self._refuse_if_unsound(draft.findings, scheduler, gpus)
         if planned.selection.too_little:
             raise Skipped(planned.selection.too_little)
-        images = get_images(executor, {}, self._progress) if executor else {}
+        images = scheduler.get_images({}, self._progress)
         success = changes.last_success(plan) if self._options.if_changed else None
         if success and not changes.changes_since(success, planned, images):
             counted = f" (if_changed counts {', '.join(plan.config.if_changed)})" if plan.config.if_changed else ""
             raise Skipped(f"nothing has changed since {success.label} succeeded{counted}")
-        with self._gpus(executor, plan.config.gpus, latest), self._last_look(plan, latest):
-            return launch.start_new(planned, executor, [self._turn])
+        with self._reserved(scheduler, gpus, latest), self._last_look(plan, latest):
+            return launch.start_new(planned, scheduler, [self._turn])
 
     def _resume(self, latest: Status) -> RunDir:
-        run, history = latest.run, latest.history
+        run = latest.run
         if latest.state == State.SUCCEEDED:
             raise Skipped(f"{run.label} has already succeeded")
         draft, now = self._draft(changes.as_started(self._request, run.plan))
-        plan, findings, gpus = effective_plan(run, history), draft.findings, now.config.gpus
-        plan = replace(plan, config=replace(plan.config, gpu_pool=now.config.gpu_pool))
-        secrets = load_secrets(plan, findings)
-        # Once the run has a checkpoint of its own, it no longer needs the one that it started from.
-        check_files(replace(plan, from_checkpoint="") if history.checkpoint else plan, findings)
-        scans = changes.check_resumable(run, now, secrets, findings, self._progress)
-        executor = preflight.check_site(plan, gpus, scans, findings, lenient=False)
-        if executor and not findings.problems:
-            executor.on_each(lambda node: executor.find_who_shares(run, node))
-        if not findings.problems:
-            resume.choose_checkpoints(run, history, executor, findings)
-        self._refuse_if_unsound(findings, executor, gpus)
-        if executor:
-            get_images(executor, {name: image.ids for name, image in history.images.items()}, self._progress)
-        with self._gpus(executor, gpus, latest), self._last_look(plan, latest):
-            launch.resume(run, executor, secrets, [self._turn])
+        found = check_resume(latest, now, draft.findings, self._progress)
+        scheduler, gpus = found.scheduler, GpuRequest(found.gpus, self._options.allow_busy_gpus)
+        self._refuse_if_unsound(draft.findings, scheduler, gpus)
+        scheduler.get_images(latest.history.images, self._progress)
+        with self._reserved(scheduler, gpus, latest), self._last_look(found.plan, latest):
+            launch.resume(run, scheduler, found.secrets, [self._turn])
         return run
 
-    def _refuse_if_unsound(self, findings: Findings, executor: DirectExecutor | None, gpus: Wanted) -> None:
+    def _refuse_if_unsound(self, findings: Findings, scheduler: Scheduler, gpus: GpuRequest) -> None:
         for warning in findings.warnings:
             self._warn(warning)
         reachable = not any(isinstance(problem, Unreachable) for problem in findings.problems)
-        if findings.problems and reachable and executor and gpus and not self._options.wait_gpus:
+        if findings.problems and reachable and gpus.wanted and not self._options.wait_gpus:
             with suppress(Error):
                 try:
-                    executor.on_each(lambda node: node.free_gpus(gpus, share=self._options.allow_busy_gpus))
-                except Busy as busy:
+                    scheduler.check_gpus_are_free(gpus)
+                except GpusBusy as busy:
                     findings.add(busy)
         findings.refuse()
 
     @contextmanager
-    def _gpus(self, executor: DirectExecutor | None, wanted: Wanted, latest: Status | None) -> Iterator[None]:
-        if not executor:
-            yield
-            return
+    def _reserved(self, scheduler: Scheduler, gpus: GpuRequest, latest: Status | None) -> Iterator[None]:
+        unfinished = latest.run if latest and latest.state != State.SUCCEEDED else None
         try:
-            if latest and latest.state != State.SUCCEEDED and executor.plan.config.hosts:
-                # A node that was lost may have come back with the last run's ranks and claims still on it.
-                executor.on_each(lambda node: node.clear(latest.run.plan.uid))
-                executor.on_each(lambda node: node.machine.release())
-            try:
-                if wanted:
-                    executor.on_each(lambda node: node.claim_gpus(wanted, share=self._options.allow_busy_gpus))
-            except Busy as error:
-                raise _GpusBusy(error, executor, wanted) from None
-            yield
-        except BaseException:
-            executor.on_each(lambda node: node.machine.release())
-            raise
+            with scheduler.reserve(gpus, unfinished):
+                yield
+        except GpusBusy as busy:
+            raise _MustWait(busy, scheduler, gpus) from None
 
-    def _wait_for_gpus(self, busy: _GpusBusy, deadline: float) -> None:
-        began, error = time.monotonic(), busy.error
+    def _wait_for_gpus(self, wait: _MustWait, deadline: float) -> None:
+        began, busy = time.monotonic(), wait.busy
         while (left := deadline - time.monotonic()) > 0:
-            self._progress(f"waiting for GPUs, {duration(left)} left: {str(error).splitlines()[-1].strip()}")
+            self._progress(f"waiting for GPUs, {duration(left)} left: {busy.lines[-1]}")
             # The jitter keeps two runs that need the same hosts from colliding for ever.
             time.sleep(min(left, 5, 0.3 + (time.monotonic() - began) / 20 + os.getpid() % 10 / 50))
             try:
-                busy.executor.on_each(lambda node: node.free_gpus(busy.wanted))
+                wait.scheduler.check_gpus_are_free(wait.gpus)
                 return
-            except Busy as still:
-                error = still
+            except GpusBusy as still:
+                busy = still
         waited = self._options.wait_gpus
-        raise Busy(f"gave up after waiting {duration(waited)}. {error}") if waited else error
+        raise busy.reworded(f"gave up after waiting {duration(waited)}. {busy}") if waited else busy

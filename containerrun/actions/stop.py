@@ -3,12 +3,11 @@
 import time
 from contextlib import suppress
 
-from containerrun.backends.direct.orphan import active_tasks
-from containerrun.backends.slurm import commands as slurm
 from containerrun.errors import Error, Unreachable
 from containerrun.finalize import finalize
+from containerrun.nodes.task import active_tasks
 from containerrun.record.layout import RunDir
-from containerrun.record.states import STOPPED, State
+from containerrun.record.states import STOPPED
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -27,8 +26,6 @@ def settle(observer: Observer, status: Status) -> Status:
         time.sleep(0.01)
         status = observer.status(status.run)
     if not status.is_live:
-        if status.run.plan.config.slurm and not status.history.outcome:
-            _stop_tasks(status)  # a container outlives a task that was killed
         finalize.complete(status)
     return observer.status(status.run)
 
@@ -44,22 +41,10 @@ def stop(observer: Observer, run: RunDir) -> Status:
     """Files carry the request, so it works from any host that shares them, and with or without a driver."""
     deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS
     request_stop(run)
-    told = cancelled = False
     while (status := observer.status(run)).is_live:
-        history, overdue = status.history, time.monotonic() > deadline
         _stop_tasks(status)
-        driver = history.driver
-        if history.slurm_job:
-            if not cancelled and (status.state == State.QUEUED or overdue):
-                cancelled = True
-                slurm.command(["scancel", history.slurm_job])
-                observer.queue.hurry()
-        elif not (driver and driver.is_alive):
-            if not told:
-                told = True
-                observer.orphan(run).stop(history)
-            if status.state == State.UNREACHABLE and (overdue or run.plan.config.hosts):
-                finalize.complete(Status(run, history, STOPPED))
-                raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
+        if observer.scheduler(run).cancel(run, status.history, status.state, overdue=time.monotonic() > deadline):
+            finalize.complete(Status(run, status.history, STOPPED))
+            raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
         time.sleep(0.05)
     return settle(observer, status)

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from containerrun.analysis import hints
 from containerrun.analysis.error_lines import Found, read_error
 from containerrun.analysis.error_lines import relevant_lines as relevant_lines
-from containerrun.config.schema import BUILD
+from containerrun.analysis.progress import parser_for
+from containerrun.analysis.subject import subject
 from containerrun.plan import suggested
 from containerrun.record.history import read_history
 from containerrun.record.journal import LAUNCHER, Exit, Journal
@@ -53,9 +54,7 @@ class _Logs(NamedTuple):
     secrets: dict[str, str] | None
 
     def error(self, log: Path, rank: int | None) -> Found:
-        from containerrun.analysis.progress import parser_for  # it imports this module, through divergence
-
-        parser = None if self.stage == BUILD else parser_for(self.run, self.stage)
+        parser = None if self.run.plan.stage(self.stage).is_build else parser_for(self.run, self.stage)
         return read_error(log, self.offsets.get(-1 if rank is None else rank, 0), parser)
 
     def explained(self, failure: Failure, found: Found) -> Failure:
@@ -89,19 +88,6 @@ def because(failure: Failure, cause: str) -> Failure:
     return replace(failure, hint=hints.signature(cause).hint, cause=cause)
 
 
-def node_name(run: RunDir, node: int) -> str:
-    hosts = run.plan.config.hosts
-    return f"node {node} ({hosts[node]})" if hosts else f"node {node}"
-
-
-def subject(run: RunDir, stage: str, node: int, rank: int | None) -> str:
-    if stage == BUILD:
-        return "the build"
-    who = run.plan.stage(stage).launcher if rank is None else f"rank {rank}"
-    where = f" on {node_name(run, node)}" if run.plan.config.nodes > 1 or run.plan.config.hosts else ""
-    return who + where + (f" of stage {stage}" if run.plan.pipeline else "")
-
-
 def _signal_name(code: int | None) -> str | None:
     with suppress(ValueError):
         return signal.Signals((code or 0) - 128).name
@@ -110,15 +96,16 @@ def _signal_name(code: int | None) -> str | None:
 
 def _exit_failure(logs: _Logs, node: int, end: Exit, oom: bool) -> tuple[Failure, Found]:
     run, stage = logs.run, logs.stage
-    rank = None if end.who == LAUNCHER or stage == BUILD else int(end.who)
+    is_build = run.plan.stage(stage).is_build
+    rank = None if end.who == LAUNCHER or is_build else int(end.who)
     log = run.launcher_log(stage, node) if end.who == LAUNCHER else run.rank_log(stage, int(end.who))
     name = _signal_name(end.code)
     how = f"was killed by {name} (exit code {end.code})" if name else f"exited with code {end.code}"
     how = "was killed for using too much memory (exit code 137)" if oom else how
     how = "ended unseen: the process that watched it was killed" if end.code is None else how
-    kind = "build" if stage == BUILD else "oom" if oom else "signal" if name or end.code is None else "exit"
+    kind = "build" if is_build else "oom" if oom else "signal" if name or end.code is None else "exit"
     message = f"{subject(run, stage, node, rank)} {how}"
-    shown_stage = None if stage == BUILD else stage
+    shown_stage = run.plan.stage(stage).public_name
     failure = Failure(kind, message, shown_stage, node, rank, end.code, name, log=str(log.relative_to(run.path)))
     found = logs.error(log, None if end.who == LAUNCHER else int(end.who))
     return because(failure, hints.HOST_MEMORY) if oom else logs.explained(failure, found), found
@@ -151,8 +138,8 @@ def _raised_first(logs: _Logs, journals: dict[int, Journal]) -> list[Failure]:
 def _vanished(logs: _Logs, node: int, attempt: int, journal: Journal) -> Failure:
     run, stage = logs.run, logs.stage
     said = " ".join(text_of(run.task(attempt, stage, node).supervisor_log).split()[-40:])
-    where = f"the supervisor on {node_name(run, node)}" if run.plan.config.nodes > 1 else "the supervisor"
-    shown_stage = None if stage == BUILD else stage
+    where = f"the supervisor on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 else "the supervisor"
+    shown_stage = run.plan.stage(stage).public_name
     if journal.stopping == "launcher":
         log = run.launcher_log(stage, node)
         message = f"{subject(run, stage, node, None)} stopped its workers"

@@ -238,7 +238,7 @@ def next_checkpoint(run: RunDir, history: History) -> str | None:
     path = last.path
     if last.stage in history.finished:
         return path
-    if not os.path.exists(path) and run.plan.config.hosts:  # it is on hosts that share nothing with us
+    if not os.path.exists(path) and run.plan.is_remote:  # it is on hosts that share nothing with us
         stage = [event for event in history.of_kind(events.CheckpointSaved) if event.stage == last.stage]
         known = {event.path: Checkpoint(event.path, None, event.modified, ()) for event in stage}
         return Doubts.of(history.events, last.stage).choose(list(known.values())[::-1]).path

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from containerrun.analysis.blame import subject
+from containerrun.analysis.subject import subject
 from containerrun.record.layout import RunDir
 from containerrun.record.states import Failure
 from containerrun.trainers.lines import Reading

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from containerrun import limits
 from containerrun.config import kinds as k
+from containerrun.config.runtime_registry import RUNTIMES, RuntimeKind
 
 BUILD = ".build"
 """The build's name among the stages. No other starts with a dot."""
@@ -58,7 +59,7 @@ class Slurm(Struct, frozen=True, kw_only=True):
     options: Annotated[list[str], Key(k.LINES, "Any other sbatch flags. They win over ours.")] = []
 
 
-_RUNTIME = k.choice("docker", "host", "apptainer")
+_RUNTIME = k.choice(*RUNTIMES)
 _LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "per-node", "once")
 _TRAINER = k.choice("llmc", "hf", "lightning", "nanogpt", "nanochat", "generic")
 _RANKS = k.whole(1, limits.RANKS_PER_NODE)
@@ -96,6 +97,27 @@ class Stage(Work, frozen=True, kw_only=True):
     name: Annotated[str, Key(k.NAME, "The stage's name.")] = "train"
     background: Annotated[bool, Key(k.FLAG, "Run beside the later stages, without GPUs.")] = False
     wait_for: Annotated[list[str], Key(k.NAMES, "Background stages that must finish first.")] = []
+
+    @property
+    def is_build(self) -> bool:
+        return self.name == BUILD
+
+    @property
+    def public_name(self) -> str | None:
+        """As a status gives it: the build is no stage of the user's."""
+        return None if self.is_build else self.name
+
+    @property
+    def runtime_kind(self) -> RuntimeKind:
+        return RUNTIMES[self.runtime]
+
+    @property
+    def image_name(self) -> str:
+        return (self.image or self.dockerfile) if self.runtime_kind.is_container else ""
+
+    @property
+    def names_image_file(self) -> bool:
+        return self.runtime_kind.uses_image_files and "://" not in self.image
 
 
 class Run(Work, frozen=True, kw_only=True):

@@ -8,9 +8,10 @@ import subprocess
 from typing import Any, NamedTuple
 
 from containerrun.actions import preflight
+from containerrun.backends.registry import scheduler_class, scheduler_for
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
-from containerrun.nodes.task import build_argv
+from containerrun.nodes.task_files import build_argv
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, Request
 
@@ -50,7 +51,7 @@ def _first_words(script: str) -> list[str]:
 
 def _host_programs(plan: Plan, stage: Stage) -> tuple[list[str], list[str]]:
     """The programs that the stage surely finds through our PATH, and those that it may."""
-    if stage.runtime != "host" or plan.config.hosts or "PATH" in stage.env or stage.prelude.strip():
+    if stage.runtime_kind.is_container or plan.is_remote or "PATH" in stage.env or stage.prelude.strip():
         return [], []
     binding, node, build = Binding(plan, stage, Facts()), plan.nodes[0], plan.config.build
     processes = [*binding.processes(node)[:1], binding.launcher(node)] if stage.command else []
@@ -62,19 +63,11 @@ def _host_programs(plan: Plan, stage: Stage) -> tuple[list[str], list[str]]:
 
 
 def _surroundings(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
-    config, runtimes = plan.config, {stage.runtime for stage in plan.stages}
+    config = plan.config
     scope = Binding(plan, None, Facts()).scope()
     hooks = {key: scope.fill(getattr(config, key), key) for key in ("on_success", "on_failure")}
     settings = hooks | {key: getattr(config, key) for key in ("gpus", "gpu_pool", "env_file", "keep")}
-    if config.slurm:
-        settings |= {name: value for name, value in os.environ.items() if re.match("SBATCH_|SLURM_CONF$", name)}
-    elif not config.hosts:
-        if config.gpus:
-            settings["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if "docker" in runtimes:
-            from containerrun.nodes.runtimes.docker.engine import Engine
-
-            settings["the Docker engine"] = Engine("", config.docker.context).endpoint.replace("/var/run/", "/run/")
+    settings |= scheduler_for(plan).cron_settings()
     doubts: dict[str, Any] = {}
     for stage in plan.stages:
         sure, maybe = _host_programs(plan, stage)
@@ -82,7 +75,7 @@ def _surroundings(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
         doubts |= _programs(maybe)
     for hook in hooks.values():
         doubts |= _programs(hook[:1] if isinstance(hook, list) else _first_words(hook))
-    if "host" in runtimes and not config.hosts:
+    if not (plan.is_remote or all(stage.runtime_kind.is_container for stage in plan.stages)):
         inherited = (name for name in ("LD_LIBRARY_PATH", "PYTHONPATH") if name not in plan.main_stage.env)
         doubts |= {name: os.environ.get(name) for name in inherited}
     return settings, doubts
@@ -106,7 +99,7 @@ def resolve(request: Request) -> Resolution:
         missing_secrets=[name for name in config.pass_env if name not in planned.secrets],
         schedule=config.schedule,
         has_failure_hook=bool(config.on_failure),
-        may_hang=not (config.timeout or config.slurm)
+        may_hang=not (config.timeout or scheduler_class(config).has_time_limit)
         and any(stage.stall_timeout is None and not stage.timeout for stage in plan.stages),
     )
 

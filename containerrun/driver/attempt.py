@@ -1,9 +1,7 @@
 """One attempt: get the nodes ready, build, and walk the stages that have not finished."""
 
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -11,22 +9,17 @@ from containerrun.analysis import hints
 from containerrun.analysis.blame import with_hint
 from containerrun.analysis.checkpoints import Checkpoints, Choice, shown_step
 from containerrun.analysis.progress import saved_progress
-from containerrun.backends.base import Executor, Site
-from containerrun.backends.direct.executor import DirectExecutor
-from containerrun.backends.direct.host_checks import check_shards
-from containerrun.backends.slurm.allocation import Allocation
+from containerrun.backends.base import Allocation, Executor, Site
 from containerrun.config.placeholders import Late
-from containerrun.config.schema import BUILD, Data, Stage
+from containerrun.config.schema import Data, Stage
 from containerrun.driver.build import Builder
 from containerrun.driver.monitor import AttemptOver, Monitor
-from containerrun.driver.patience import patiently
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable
 from containerrun.finalize.promotion import seen_shards
 from containerrun.gpu import cards
-from containerrun.nodes.runtimes.base import image_name
-from containerrun.nodes.task import make_task
+from containerrun.nodes.task_files import make_task
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.model import launcher_of, trainer_of
@@ -40,15 +33,7 @@ from containerrun.record.layout import PRIVATE, RunDir
 from containerrun.record.processes import this_host
 from containerrun.record.states import SUCCEEDED, Failure, Outcome, State, failed
 
-T = TypeVar("T")
 _WORKERS_START_SECONDS = 30
-
-
-def stage_gpus(stage: Stage, held: list[cards.Gpu]) -> list[cards.Gpu]:
-    if not isinstance(stage.gpus, list):
-        return held[: stage.gpus] if isinstance(stage.gpus, int) else held
-    named = [gpu for name in stage.gpus if (gpu := cards.find(held, name))]
-    return named if len(named) == len(stage.gpus) else held[: len(stage.gpus)]  # a resume may be on other cards
 
 
 class Attempt:
@@ -57,7 +42,7 @@ class Attempt:
         run: RunDir,
         executor: Executor,
         signals: Signals,
-        allocation: Allocation | None,
+        allocation: Allocation,
         secrets: dict[str, str],
     ) -> None:
         self._run, self._executor, self._secrets = run, executor, secrets
@@ -81,7 +66,7 @@ class Attempt:
             message = f"{before.message}; and then {error}" if before else str(error)
             outcome = failed(Failure("start", message.rstrip("."), self._stage, cause=hints.NO_CHECKPOINT))
         except (Error, OSError) as error:
-            kind = "node_lost" if isinstance(error, Unreachable) and self._plan.config.hosts else "start"
+            kind = "node_lost" if isinstance(error, Unreachable) and self._executor.is_remote else "start"
             outcome = failed(with_hint(Failure(kind, str(error).rstrip("."), self._stage)))
         if outcome and outcome.failure and outcome.failure.kind == "node_lost" and not outcome.failure.stage:
             outcome = failed(replace(outcome.failure, stage=self._stage))  # lost between two stages
@@ -89,20 +74,19 @@ class Attempt:
 
     def _walk(self, cause: str) -> None:
         run, plan, finished = self._run, self._plan, self._history.finished
-        must_build = bool(plan.config.build) and BUILD not in finished
+        must_build = bool(plan.config.build) and plan.build_stage.name not in finished
         event_log.append(
             run,
             events.AttemptStarted(
                 number=self._number, cause=cause, phase=State.BUILDING if must_build else State.RUNNING
             ),
         )
-        if isinstance(self._executor, DirectExecutor):
-            self._executor.start_over()
-        self._site = self._patiently(plan.nodes, partial(self._executor.prepare, run, self._number))
+        self._executor.begin_attempt()
+        self._site = self._monitor.when_reachable(plan.nodes, partial(self._executor.prepare, self._number))
         self._record_site()
         if must_build:
             Builder(run, plan, self._executor, self._site, self._monitor).make(self._start_build)
-        self._share(run.build.name, f"{PRIVATE}/{run.pinned.name}")
+        self._push(run.build.name, f"{PRIVATE}/{run.pinned.name}")
         for stage in plan.stages:
             if stage.name not in finished:
                 self._stage = stage.name
@@ -113,22 +97,19 @@ class Attempt:
                 self._wait_for([] if stage.background else [stage.name])
         self._wait_for_background([stage.name for stage in plan.stages])
 
-    def _patiently(self, nodes: list[int], action: Callable[[], T]) -> T:
-        return patiently(self._executor, self._monitor, nodes, action)
-
-    def _share(self, *names: str) -> None:
+    def _push(self, *names: str) -> None:
         if nodes := self._executor.needs_sync():
-            self._patiently(nodes, partial(self._executor.push, self._run, list(names)))
+            self._monitor.when_reachable(nodes, partial(self._executor.push, list(names)))
 
     def _wait_for(self, names: list[str]) -> None:
         def have_ended() -> bool:
             self._count_workers()
-            return not any(one.name in names for one in self._monitor.running)
+            return not any(one.name in names for one in self._monitor.stages)
 
         self._monitor.until(have_ended)
 
     def _wait_for_background(self, names: list[str]) -> None:
-        if awaited := [one.name for one in self._monitor.running if one.name in names]:
+        if awaited := [one.name for one in self._monitor.stages if one.name in names]:
             event_log.append(self._run, events.Note(f"waiting for stage {', '.join(awaited)}"))
         self._wait_for(names)
 
@@ -168,20 +149,19 @@ class Attempt:
             master_addr=site.master_addr, master_port=port, sync_dir=sync_dir, checkpoint="", checkpoint_step=0
         )
 
-    def _running(self, name: str, binding: Binding, nodes: list[int], meta: str = "") -> StageRun:
-        stage, site = binding.stage, self._site
-        tasks = []
-        for node in nodes:
-            image = site.images[node].get(image_name(stage))
-            gpus, own_meta = stage_gpus(stage, site.gpus[node]), meta if node == self._plan.nodes[0] else ""
-            tasks.append(make_task(self._run, binding, name, node, gpus, image.id if image else "", own_meta))
-        return StageRun(self._run, self._executor, name, stage, tasks)
+    def _stage_run(self, binding: Binding, meta: str = "") -> StageRun:
+        stage, site, lease, tasks = binding.stage, self._site, self._executor.lease_seconds, []
+        for node in self._plan.nodes_of(stage):
+            image, gpus = site.images[node].get(stage.image_name), cards.for_stage(stage.gpus, site.gpus[node])
+            own_meta = meta if node == self._plan.nodes[0] else ""
+            tasks.append(make_task(self._run, binding, node, gpus, image.id if image else "", own_meta, lease))
+        return StageRun(self._run, self._executor, stage, tasks)
 
     def _start(self, stage: Stage) -> None:
         if not (nodes := self._plan.nodes_of(stage)):
             event_log.append(self._run, events.StageEnded(stage=stage.name, succeeded=True))
             return
-        self._monitor.add(self._patiently(nodes, partial(self._ready, stage, nodes)), self._secrets)
+        self._monitor.add(self._monitor.when_reachable(nodes, partial(self._ready, stage, nodes)), self._secrets)
 
     def _ready(self, stage: Stage, nodes: list[int]) -> StageRun:
         run = self._run
@@ -207,10 +187,9 @@ class Attempt:
         if trainer_of(stage).needs_master_ipv4(binding.trainer_argv(binding.scope(), 0, 0)):
             address = self._executor.ipv4(binding.facts.master_addr)
             binding.facts = binding.facts._replace(master_addr=address)
-        wants_meta = not history.stages.keys() - {BUILD} or (
-            stage == plan.main_stage and stage.name not in history.stages
-        )
-        running = self._running(stage.name, binding, nodes, create.meta_text(binding, {}) if wants_meta else "")
+        is_first = all(start.is_build for start in history.stages.values())
+        wants_meta = is_first or (stage == plan.main_stage and stage.name not in history.stages)
+        running = self._stage_run(binding, create.meta_text(binding, {}) if wants_meta else "")
         choice = choice if can_resume(plan, stage) else Choice(None)
         running.follow(checkpoints, choice, saved_progress(run, history) if choice.checkpoint else None)
         if binding.launcher(nodes[0]):
@@ -218,10 +197,9 @@ class Attempt:
         return running
 
     def _start_build(self) -> StageRun:
-        plan = self._plan
-        facts = self._patiently(plan.nodes[:1], partial(self._facts, BUILD))
-        running = self._running(BUILD, Binding(plan, plan.main_stage, facts), plan.nodes[:1])
-        running.tasks[0].folders.append(str(self._run.build))
+        stage = self._plan.build_stage
+        facts = self._monitor.when_reachable(self._plan.nodes_of(stage), partial(self._facts, stage.name))
+        running = self._stage_run(Binding(self._plan, stage, facts))
         self._monitor.add(running, self._secrets)
         return running
 
@@ -263,12 +241,11 @@ class Attempt:
         preflight.check_steps(plan, findings)
         for stage in plan.stages:
             preflight.check_stage(plan, stage, run.facts(1, stage.name), scans, findings, lambda _: None)
-        if isinstance(executor, DirectExecutor) and executor.is_remote:
-            self._patiently(plan.nodes, lambda: executor.on_each(lambda node: check_shards(node, scans, findings)))
+        self._monitor.when_reachable(plan.nodes, partial(executor.check_shards, scans, findings))
         findings.refuse()
         create.write_shards(run, scans, shard_table(scans))
         create.write_seen(run, selection)
-        self._share(f"{PRIVATE}/{run.pinned.name}")
+        self._push(f"{PRIVATE}/{run.pinned.name}")
         event_log.append(run, events.DataRead(train_tokens=plan.train_tokens, pinned_suffixes=plan.pinned_suffixes))
         self._plan = plan
         return True

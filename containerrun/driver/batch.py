@@ -4,11 +4,7 @@ import os
 import sys
 import time
 
-from containerrun.backends.slurm.allocation import Allocation
-from containerrun.backends.slurm.executor import SlurmExecutor
 from containerrun.driver.main import drive
-from containerrun.errors import Findings
-from containerrun.plan.make import load_secrets
 from containerrun.plan.suggested import start_command
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
@@ -25,7 +21,7 @@ def main(run_dir: str) -> int:
         resume = start_command(run.plan, "up", "--resume")
         print(f"containerrun: job {job} is no longer this run's. To continue the run, use `{resume}`.")
         return 1
-    drive(run, SlurmExecutor(run.plan), load_secrets(run.plan, Findings()), Allocation(run, ours=True))
+    drive(run)
     return Status(run, read_history(run)).exit_code
 
 

@@ -1,15 +1,13 @@
 """The build: from the cache, or as a task on the first node under the workspace's lock."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from containerrun.backends.base import Executor, Site
-from containerrun.config.schema import BUILD
 from containerrun.driver import build_cache
 from containerrun.driver.monitor import AttemptOver, Monitor
-from containerrun.driver.patience import patiently
 from containerrun.driver.stage import StageRun
-from containerrun.nodes.runtimes.base import image_name
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import is_within
 from containerrun.record import event_log, events
@@ -44,19 +42,18 @@ class Builder:
                 self._lock.release()
         log_text = read_range(run.build_log, 0, _LOG_BYTES).decode(errors="replace")
         for stage in plan.stages:
-            if problem := trainer_of(stage).build_problem(log_text, plan.config.nodes * stage.ranks_per_node):
+            if problem := trainer_of(stage).build_problem(log_text, plan.world_size(stage)):
                 raise AttemptOver(failed(Failure("build", problem, log=run.build_log.name)))
-        event_log.append(run, events.StageEnded(stage=BUILD, succeeded=True, cached=cached))
+        event_log.append(run, events.StageEnded(stage=plan.build_stage.name, succeeded=True, cached=cached))
 
     def _key(self) -> str | None:
         plan, config = self._plan, self._plan.config
         # We hash our own files. A host is known to build the same ones only if it sees a run directory among them.
-        is_remote = config.hosts and plan.node_rank is None
-        if is_remote and (
+        if self._executor.is_remote and (
             self._node in self._executor.needs_sync() or not is_within(config.run_root, config.workspace)
         ):
             return None
-        image = self._site.images[self._node].get(image_name(plan.main_stage))
+        image = self._site.images[self._node].get(plan.main_stage.image_name)
         return build_cache.cache_key(plan, image, self._site.gpus[self._node])
 
     def _restore(self) -> bool:
@@ -70,8 +67,8 @@ class Builder:
 
         def is_over() -> bool:
             self._lock.renew()
-            return not self._monitor.running
+            return not self._monitor.stages
 
         self._monitor.until(is_over)
-        patiently(executor, self._monitor, [node], lambda: executor.pull(run, node, [run.build.name]))
+        self._monitor.when_reachable([node], partial(executor.pull, node, [run.build.name]))
         return read_range(run.build_log, running.offsets[0], _LOG_BYTES)

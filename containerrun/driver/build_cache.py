@@ -9,7 +9,7 @@ from pathlib import Path
 from containerrun.config.placeholders import Late
 from containerrun.gpu.cards import Gpu
 from containerrun.nodes.runtimes.base import Image
-from containerrun.nodes.task import build_argv
+from containerrun.nodes.task_files import build_argv
 from containerrun.plan import fingerprint
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, digest
@@ -44,7 +44,7 @@ def cache_key(plan: Plan, image: Image | None, gpus: list[Gpu]) -> str | None:
     env = {name: value for name, value in env.items() if name in stage.env or name in named}
     if any(isinstance(word, Late) for word in argv) or "CR_BUILD_DIR" in named or "CR_RUN_" in named:
         return None
-    host = [os.uname().machine, *map(os.environ.get, _TOOL_VARIABLES)] if stage.runtime == "host" else []
+    host = [os.uname().machine, *map(os.environ.get, _TOOL_VARIABLES)] if not stage.runtime_kind.is_container else []
     inputs = fingerprint.hash_files(plan.config.workspace, fingerprint.build_inputs(plan.config))
     parts = [argv, stage.prelude, env, host, build.outputs, inputs, image, sorted({gpu.capability for gpu in gpus})]
     return digest(json.dumps([plan.config.workspace, *parts]), 32)

@@ -8,14 +8,13 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from containerrun.record import heartbeat
 from containerrun.record.layout import RunDir
-
-HEARTBEAT_SECONDS = 5
 
 
 class Signals:
     def __init__(self, run: RunDir) -> None:
-        self._stop_request, self._heartbeat = run.stop_request, run.heartbeat
+        self._run, self._stop_request = run, run.stop_request
         self._plan_file = run.plan_file
         self.directory_is_gone = False
         """The run was deleted or renamed, so nobody could find it to stop it."""
@@ -45,11 +44,11 @@ class Signals:
         was_missing = False
         while True:
             with suppress(OSError):
-                self._heartbeat.touch()
+                heartbeat.beat(self._run)
             # Twice running, and by no other error, so that a file server's hiccup ends no run.
             self.directory_is_gone = (is_missing := self._is_missing()) and was_missing
             was_missing = is_missing
-            time.sleep(HEARTBEAT_SECONDS)
+            time.sleep(heartbeat.SECONDS)
 
     @property
     def stop_requested(self) -> bool:

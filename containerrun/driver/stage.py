@@ -5,15 +5,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from containerrun import log
 from containerrun.analysis import blame, hints
 from containerrun.analysis.checkpoint_rules import version
 from containerrun.analysis.checkpoints import Checkpoints, Choice
 from containerrun.analysis.progress import Snapshot, Tracker
 from containerrun.analysis.training import training_failure
-from containerrun.backends.base import Executor
-from containerrun.config.schema import BUILD, Stage
+from containerrun.backends.base import Executor, Poll
+from containerrun.config.schema import Stage
 from containerrun.errors import Error
-from containerrun.nodes.task import Task, write_task
+from containerrun.nodes.task import Task
+from containerrun.nodes.task_files import write_task
 from containerrun.record import event_log, events
 from containerrun.record.journal import LAUNCHER, Journal, read_journal
 from containerrun.record.layout import RunDir, size_of, write_whole
@@ -24,11 +26,9 @@ _SURELY_LOADED_SECONDS = 600
 
 
 class StageRun:
-    def __init__(self, run: RunDir, executor: Executor, name: str, stage: Stage, tasks: list[Task]) -> None:
-        """`stage` has the settings: for the build, the main stage's."""
-        self.run, self.executor, self.name, self.stage, self.tasks = run, executor, name, stage, tasks
-        ranks = [0] if name == BUILD else run.plan.ranks_of(stage)
-        self.offsets = {rank: size_of(run.rank_log(name, rank)) for rank in ranks}
+    def __init__(self, run: RunDir, executor: Executor, stage: Stage, tasks: list[Task]) -> None:
+        self.run, self.executor, self.stage, self.name, self.tasks = run, executor, stage, stage.name, tasks
+        self.offsets = {rank: size_of(run.rank_log(stage.name, rank)) for rank in run.plan.ranks_of(stage)}
         self.tracker: Tracker | None = None
         self.checkpoints: Checkpoints | None = None
         self.resumed_from: Checkpoint | None = None
@@ -74,8 +74,8 @@ class StageRun:
             self.run, events.TaskStarted(stage=self.name, node=task.node, process=task.process, endpoint=task.endpoint)
         )
 
-    def refresh(self) -> None:
-        looked_at, self.alive = self.alive, [task for task in self.alive if self.executor.is_running(task)]
+    def refresh(self, poll: Poll) -> None:
+        looked_at, self.alive = self.alive, [task for task in self.alive if task in poll.running]
         self.journals |= {task.node: read_journal(self._folders[task.node]) for task in looked_at}
 
     @property
@@ -134,21 +134,29 @@ class StageRun:
         step = self.resumed_from.step if self.resumed_from else None
         return training_failure(self.run, self.stage, self.tracker, step) if self.tracker else None
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Ranks that exit 0 after the time limit's signal have saved and left, unless that was their last step."""
+        progress = self.tracker.values if self.tracker else {}
+        finished = progress.get("total") is not None and progress.get("step") == progress["total"]
+        return any(journal.signalled for journal in self.journals.values()) and not finished
+
     def stop(self) -> None:
-        self.refresh()
         self.stopped = list(self.alive)
         for task in self.stopped:
+            log.info("stopping %s", task.name)
             self.executor.stop(task)
 
     def kill_the_rest(self) -> None:
         for task in self.tasks:
             if task in self.alive or not self.journals[task.node].done:
+                log.info("killing what is left of %s", task.name)
                 self.executor.kill(task)
         self.alive = []
 
     def blame(self, silent: dict[int, float]) -> Outcome | None:
         """Call it once the tasks have been stopped."""
-        run, executor, stage = self.run, self.executor, None if self.name == BUILD else self.name
+        run, executor, stage = self.run, self.executor, self.stage.public_name
         for task in self.tasks:
             if problem := executor.start_error(task):
                 kind = "signal" if self.journals[task.node].started else "start"
@@ -179,10 +187,13 @@ class StageRun:
         is_blind = not (self.tracker and self.tracker.snapshot()) and failure.kind != "stall"
         return not (is_blind and time.monotonic() - self.started_at > _SURELY_LOADED_SECONDS)
 
-    def end(self, outcome: Outcome) -> None:
-        """Record how it ended, and whether the checkpoint that it started from is in doubt."""
+    def end(self, outcome: Outcome, *, can_look: bool = True) -> None:
+        """Record how it ended, and whether the checkpoint that it started from is in doubt.
+
+        Without `can_look`, a node is silent, and its files cannot be listed.
+        """
         run, succeeded, listed = self.run, outcome.state == State.SUCCEEDED, None
-        if self.checkpoints and self.tracker and not self.executor.silent_nodes():
+        if self.checkpoints and self.tracker and can_look:
             with suppress(Error):
                 self._look_for_checkpoint()
                 if self._copier:
@@ -201,4 +212,4 @@ class StageRun:
 
 def node_lost(run: RunDir, node: int, stage: str | None) -> Failure:
     hint = "Check the machine and its network, then resume: whatever is left on it is removed first."
-    return Failure("node_lost", f"{blame.node_name(run, node)} was lost", stage, node, hint=hint)
+    return Failure("node_lost", f"{run.plan.node_name(node)} was lost", stage, node, hint=hint)

@@ -1,19 +1,18 @@
 """Completing a finished run's record, links and hooks: by its driver or, failing that, by the next command."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from containerrun.analysis.checkpoint_rules import version
 from containerrun.analysis.checkpoints import Checkpoints
-from containerrun.backends.direct.executor import DirectExecutor
+from containerrun.backends.registry import scheduler_for
 from containerrun.errors import Error, Findings
 from containerrun.finalize import retention
 from containerrun.finalize.hooks import run_hook
 from containerrun.finalize.promotion import promote_if_better
 from containerrun.plan.make import load_secrets
 from containerrun.record import event_log, events, index
-from containerrun.record.history import History, effective_plan, read_history
+from containerrun.record.history import effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.states import Outcome, State
@@ -21,7 +20,6 @@ from containerrun.status.model import Status
 from containerrun.status.recover import recover
 
 _HOOKS = {State.SUCCEEDED: "on_success", State.FAILED: "on_failure", State.LOST: "on_failure"}
-_CREATE_SECONDS = 3
 
 
 @contextmanager
@@ -73,22 +71,10 @@ def close(run: RunDir, outcome: Outcome, secrets: dict[str, str]) -> None:
         _close(run, outcome, secrets)
 
 
-def _outlast_starting(history: History) -> None:
-    """Docker goes on to create a container whose client has been killed, and lists it only when that is done."""
-    for start in history.of_kind(events.StageStarted)[-1:] if history.images else ():
-        time.sleep(min(_CREATE_SECONDS, max(0, start.seconds + _CREATE_SECONDS - time.time())))
-
-
 def _catch_up(status: Status) -> None:
     """Record what the driver would have, and remove what it would have."""
     run, history, plan = status.run, status.history, effective_plan(status.run, status.history)
-    if not plan.config.slurm:
-        executor = DirectExecutor(plan)
-        for task in history.tasks.values():
-            if task.endpoint:
-                executor.nodes[task.node].runtime("docker").endpoint = task.endpoint
-        _outlast_starting(history)
-        executor.close(run)
+    scheduler_for(plan).cleanup(run, history)
     recovered = recover(run, history)
     for stage in (stage for stage in plan.stages if stage.name in history.active):
         succeeded, progress, listed = stage.name in recovered.finished, recovered.progress.get(stage.name), None
@@ -96,7 +82,7 @@ def _catch_up(status: Status) -> None:
             checkpoints = Checkpoints(run, history, stage)
             checkpoints.disown_others()
             checkpoints.record_newest((progress or {}).get("step"))
-            listed = None if plan.config.hosts else list(map(version, checkpoints.own()))
+            listed = None if plan.is_remote else list(map(version, checkpoints.own()))
         event_log.append(
             run, events.StageEnded(stage=stage.name, succeeded=succeeded, progress=progress, checkpoints=listed)
         )

@@ -7,6 +7,7 @@ import subprocess
 from contextlib import suppress
 from typing import IO, Any
 
+from containerrun.backends.registry import scheduler_class
 from containerrun.config.placeholders import Expression, Scope, as_text, pieces
 from containerrun.errors import Error
 from containerrun.plan.bind import Binding, Facts, known_values, variable_name
@@ -52,9 +53,8 @@ def run_hook(
     """What went wrong with the hook, if anything did."""
     config = plan.config
     # A hook that starts the next run must not take it to be inside this job, which is ending.
-    inherited = {
-        name: value for name, value in os.environ.items() if not (config.slurm and name.startswith("SLURM_JOB"))
-    }
+    passing = scheduler_class(config).passing_variables
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(passing)}
     try:
         argv, env = _command(plan, key, facts, status)
         hook = subprocess.Popen(

@@ -46,7 +46,7 @@ def previous_checkpoint(plan: Plan) -> str:
         return ""
     path = _checkpoint_path(promoted, history)
     is_its_own = is_within(path, str(promoted.path)) and os.path.exists(path)
-    if plan.uses_previous_checkpoint and not (is_its_own or plan.config.hosts):  # other hosts are asked for it later
+    if plan.uses_previous_checkpoint and not (is_its_own or plan.is_remote):  # other hosts are asked for it later
         _check_intact(promoted, path, history.checkpoint.modified)
     return path
 

@@ -24,7 +24,7 @@ def _named_paths(run: RunDir) -> set[str]:
     texts = {str(text) for value in values for text in (value if isinstance(value, list) else [value]) if text}
     words = texts | {text.partition("=")[2] for text in texts}
     words |= {word for text in texts for word in re.split(r"""[\s'"=,:;()<>|&]+""", text)}
-    views = [view_of(config, runtime) for runtime in {"host", *(stage.runtime for stage in plan.stages)}]
+    views = [view_of(config, stage) for stage in (None, *plan.stages)]
     return {os.path.realpath(view.meant(word)) for word in words if 0 < len(word) < 4096 for view in views}
 
 

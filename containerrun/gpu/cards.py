@@ -17,6 +17,16 @@ class Gpu(NamedTuple):
     """As nvcc writes it, such as "80"; empty if unknown."""
 
 
+class GpuRequest(NamedTuple):
+    wanted: Wanted
+    share: bool = False
+    """Take busy cards if too few are free."""
+    granted: bool = False
+    """A scheduler has given us the visible cards, so they need no claim, and only our own runs can be in the way."""
+    patience: float = 0
+    """How many seconds to wait for busy cards first."""
+
+
 def find(gpus: list[Gpu], name: int | str) -> Gpu | None:
     """By index, or by UUID or the start of one."""
     matches = [
@@ -62,10 +72,29 @@ def candidates(gpus: list[Gpu], wanted: Wanted, pool: list[int | str], variable:
     return found, count
 
 
-def too_busy(pool: list[Gpu], count: int, holders: dict[str, str]) -> Busy:
-    taken = [f"\n  GPU {gpu.number}: {holders[gpu.uuid]}" for gpu in pool if gpu.uuid in holders]
-    return Busy(
+class GpusBusy(Busy):
+    holders: dict[int, str]
+    """Who has each busy card, by its number."""
+    free: int
+
+    @property
+    def lines(self) -> list[str]:
+        return [f"GPU {number}: {holder}" for number, holder in self.holders.items()]
+
+
+def too_busy(pool: list[Gpu], count: int, holders: dict[str, str]) -> GpusBusy:
+    taken = {gpu.number: holders[gpu.uuid] for gpu in pool if gpu.uuid in holders}
+    error = GpusBusy(
         f"gpus: the run needs {counted(count, 'GPU')}, and {len(taken)} of the {len(pool)} it may use "
         f"{'is' if len(taken) == 1 else 'are'} busy. Queue with --wait-gpus 1h, or share with --allow-busy-gpus."
-        + "".join(taken)
     )
+    error.holders, error.free = taken, len(pool) - len(taken)
+    return error.reworded("\n  ".join([str(error), *error.lines]))
+
+
+def for_stage(wanted: Wanted, held: list[Gpu]) -> list[Gpu]:
+    """A stage's share of the cards that its run holds."""
+    if not isinstance(wanted, list):
+        return held[:wanted] if isinstance(wanted, int) else held
+    named = [gpu for name in wanted if (gpu := find(held, name))]
+    return named if len(named) == len(wanted) else held[: len(wanted)]  # a resume may be on other cards

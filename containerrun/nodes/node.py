@@ -1,25 +1,29 @@
 """One node of a run: its machine, its runtimes, and what the run holds there."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from shlex import join, quote
 
-from containerrun.config.schema import BUILD, Run, Stage
+from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error
 from containerrun.gpu import cards
-from containerrun.gpu.cards import Gpu
+from containerrun.gpu.cards import Gpu, GpuRequest, GpusBusy
 from containerrun.nodes.machines.base import Machine
-from containerrun.nodes.machines.local import user_name
+from containerrun.nodes.machines.local import supervised_here, user_name
 from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
-from containerrun.nodes.runtimes.apptainer import ApptainerRuntime
-from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime, image_name
+from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
+from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task import Task, bare_task
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
+from containerrun.record import events
+from containerrun.record.history import History
 from containerrun.record.journal import LAUNCHER, read_journal
 from containerrun.record.layout import RunDir, size_of
+from containerrun.record.processes import this_host
 
 
 def gpu_candidates(machine: Machine, config: Run, wanted: cards.Wanted) -> tuple[list[Gpu], int]:
@@ -39,7 +43,7 @@ class Node:
 
     @property
     def sync_machine(self) -> SshMachine | None:
-        """The machine, if it has a run directory of its own that we must copy to and from."""
+        """The machine, if it has a run directory of its own, which we must copy to and from."""
         return self.machine if isinstance(self.machine, SshMachine) and not self.shares_run_dir else None
 
     @contextmanager
@@ -49,30 +53,24 @@ class Node:
             yield
         except Error as error:
             host = self.machine.host
-            raise error if host in str(error) else type(error)(f"on {host}: {error}") from None
+            raise error if error.host or not host else error.reworded(f"on {host}: {error}").about(host) from None
 
     def runtime(self, name: str) -> Runtime:
         if name not in self._runtimes:
-            kind: type[Runtime] = ApptainerRuntime if name == "apptainer" else Runtime
-            if name == "docker":
-                # Importing docker takes longer than all the rest of `ps`.
-                from containerrun.nodes.runtimes.docker.runtime import DockerRuntime
-
-                kind = DockerRuntime
-            self._runtimes[name] = kind(self.plan, self.machine)
+            self._runtimes[name] = runtime_class(name)(self.plan, self.machine)
         return self._runtimes[name]
 
     @property
     def container_stages(self) -> list[Stage]:
         """One stage for each image that this node needs."""
-        mine = [stage for stage in self.plan.stages if self.rank in self.plan.nodes_of(stage) and image_name(stage)]
-        return list({image_name(stage): stage for stage in mine}.values())
+        mine = [stage for stage in self.plan.stages if self.rank in self.plan.nodes_of(stage) and stage.image_name]
+        return list({stage.image_name: stage for stage in mine}.values())
 
     def _runtimes_in_use(self) -> list[Runtime]:
         return [self.runtime(name) for name in {stage.runtime for stage in self.container_stages}]
 
     def get_image(self, stage: Stage, progress: Progress, pinned_id: str = "") -> Image:
-        runtime, name = self.runtime(stage.runtime), image_name(stage)
+        runtime, name = self.runtime(stage.runtime), stage.image_name
         image = runtime.find_image(stage, pinned_id) or (runtime.find_image(stage) if pinned_id else None)
         if not image:
             runtime.fetch_image(stage, progress)
@@ -82,32 +80,73 @@ class Node:
         self.images[name] = image
         return image
 
-    def free_gpus(self, wanted: cards.Wanted, *, share: bool = False) -> tuple[list[Gpu], int]:
-        """The cards that could be taken now, and how many are needed. Raises Busy if there are too few."""
-        pool, count = gpu_candidates(self.machine, self.plan.config, wanted)
+    @property
+    def host_name(self) -> str:
+        return self.machine.host or this_host()
+
+    def get_images(
+        self, known: Mapping[str, events.ImageUsed], progress: Progress, builder: "Node | None" = None, *, exact: bool
+    ) -> None:
+        """Have each stage's image, and prefer the `known` ones of an earlier attempt. If `exact`, no other will do.
+
+        A Dockerfile's image is copied from the `builder`, since two builds of it differ.
+        """
+        for stage in (stage for stage in self.container_stages if stage.image_name not in self.images):
+            name, runtime = stage.image_name, self.runtime(stage.runtime)
+            own_id = known[name].ids.get(self.host_name, "") if name in known else ""
+            wanted = own_id or (known[name].id if name in known else "")
+            if stage.dockerfile and builder and builder is not self:
+                here = runtime.find_image(stage, wanted)
+                if not here or here.content != builder.images[name].content:
+                    progress(f"copying the image to {self.machine.host}")
+                    runtime.copy_image(stage, builder.runtime(stage.runtime))
+            if self.get_image(stage, progress, wanted).id != own_id and own_id and exact:
+                raise Error(
+                    f"--resume: the run's image {name} ({own_id[:19]}) is gone. Start a new run from its checkpoint."
+                )
+
+    def _gpu_users(self, pool: list[Gpu]) -> dict[str, str]:
         users: dict[str, str] = {}
         for runtime in self._runtimes_in_use():
             with suppress(Error):
                 users |= runtime.gpu_users()
-        users |= self.machine.gpu_users(pool)
+        return users | self.machine.gpu_users(pool)
+
+    def free_gpus(self, request: GpuRequest) -> tuple[list[Gpu], int]:
+        """The cards that could be taken now, and how many are needed. Raises GpusBusy if there are too few."""
+        pool, count = gpu_candidates(self.machine, self.plan.config, request.wanted)
+        users = supervised_here() if request.granted else self._gpu_users(pool)
         free = [gpu for gpu in pool if gpu.uuid not in users]
         if len(free) >= count:
             return free, count
-        if not share:
+        if not request.share:
             raise cards.too_busy(pool, count, users)
-        return pool if isinstance(wanted, list) else free + [gpu for gpu in pool if gpu not in free], count
+        return pool if isinstance(request.wanted, list) else free + [gpu for gpu in pool if gpu not in free], count
 
-    def claim_gpus(self, wanted: cards.Wanted, *, share: bool) -> None:
+    def take_gpus(self, request: GpuRequest) -> None:
         holder = f"containerrun {self.plan.identity} of user {user_name(os.getuid())}, from {self.plan.file}"
-        while True:
-            free, count = self.free_gpus(wanted, share=share)
-            taken = self.machine.claim([gpu.uuid for gpu in free], count, holder)
-            if len(taken) == count or share:
-                chosen = [gpu for gpu in free if gpu.uuid in taken]
-                self.gpus = chosen if len(chosen) == count else free[:count]
-                return
-            # Another run was quicker. Looking again finds other cards, or who has these.
-            self.machine.release()
+        deadline = time.monotonic() + request.patience
+        while request.wanted and not self.gpus:
+            may_wait = time.monotonic() < deadline
+            try:
+                free, count = self.free_gpus(request._replace(share=request.share and not may_wait))
+            except GpusBusy:
+                if not may_wait:
+                    raise
+                time.sleep(0.5)
+                continue
+            taken = [] if request.granted else self.machine.claim([gpu.uuid for gpu in free], count, holder)
+            if len(taken) == count:
+                self.gpus = [gpu for gpu in free if gpu.uuid in taken]
+            elif request.share or request.granted:
+                self.gpus = free[:count]
+            else:  # another run was quicker; looking again finds other cards, or who has these
+                self.machine.release()
+
+    def prepare(self, history: History, gpus: GpuRequest, *, exact_images: bool) -> None:
+        """Get the images and the GPUs of an attempt, under either backend. What the node has already, it keeps."""
+        self.get_images(history.images, lambda _: None, exact=exact_images)
+        self.take_gpus(gpus)
 
     def _run_of(self, task: Task) -> RunDir:
         run = RunDir(task.run_dir)
@@ -121,7 +160,7 @@ class Node:
         if str(task.folder.meta) in task.files:  # unlike the logs, it is written anew
             run.run_meta.unlink(missing_ok=True)
             lines.append(join(["rm", "-f", str(run.run_meta)]))
-        if task.stage != BUILD and self.plan.stage(task.stage).launcher_args:  # they may give this node other ranks
+        if self.plan.stage(task.stage).launcher_args:  # they may give this node other ranks
             logs |= {run.rank_log(task.stage, rank) for rank in run.logged_ranks(task.stage)}
         lines += [join(["cr_pad", str(log), str(size)]) for log in logs if (size := size_of(log))]
         if lines:
@@ -137,6 +176,11 @@ class Node:
         """For a task whose start was cut short before we knew its process."""
         found = (self.machine.identify(pid, task.name) for pid in self.machine.pids_with(task.name))
         task.process = next(filter(None, found), None)
+
+    def attach(self, task: Task) -> None:
+        """For a task that another process started."""
+        if task.endpoint:
+            self.runtime(task.runtime).endpoint = task.endpoint
 
     def has_started(self, task: Task) -> bool:
         self.find_supervisor(task)
@@ -162,7 +206,7 @@ class Node:
 
     def fetch_old_logs(self, run: RunDir) -> None:
         """What its ranks printed after we lost sight of it belongs before the next attempt's lines."""
-        logs = [Path(log) for stage in self.plan.stages for log in bare_task(run, stage.name, 1, self.rank).logs]
+        logs = [Path(log) for stage in self.plan.stages for log in bare_task(run, stage, 1, self.rank).logs]
         while self.sync_machine and self.sync_machine.fetch([log for log in logs if log.parent.exists()]):
             pass
 

@@ -1,24 +1,21 @@
-"""A task: one node's share of one stage, as the files and the argv that start its supervisor."""
-
-from pathlib import Path
-from shlex import join, quote
+"""A task: one node's share of one stage, in one attempt."""
 
 from msgspec import Struct
 
-from containerrun.config.schema import BUILD
+from containerrun.config.schema import Stage
+from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu
-from containerrun.plan.bind import BASH, Binding, Process
-from containerrun.plan.model import Plan, launcher_of, trainer_of
+from containerrun.plan.bind import view_of
+from containerrun.plan.model import Plan
 from containerrun.plan.paths import Mount
+from containerrun.record.history import History
 from containerrun.record.layout import RunDir, TaskFolder
 from containerrun.record.processes import ProcessId
 
-# Read when the driver starts, so that an upgrade cannot change a run that is under way.
-SCRIPTS = {name: (Path(__file__).with_name("scripts") / name).read_text() for name in ("supervise.sh", "build.sh")}
-_LEASE_SECONDS = 15
-
 
 class Task(Struct, kw_only=True, eq=False):
+    """A live Slurm job's driver passes this to slurm_task as JSON, so a new field needs a default."""
+
     name: str
     """Unique among all runs. The task's processes carry it, and its container is named by it."""
     run_dir: str
@@ -44,131 +41,38 @@ class Task(Struct, kw_only=True, eq=False):
         return RunDir(self.run_dir).task(self.attempt, self.stage, self.node)
 
 
-def task_name(plan: Plan, stage: str, attempt: int, node: int) -> str:
-    return f"{stage.lstrip('.')}{'_' if stage == BUILD else ''}-{attempt}-{node}-{plan.uid}"
+def task_name(plan: Plan, stage: Stage, attempt: int, node: int) -> str:
+    return f"{stage.public_name or 'build_'}-{attempt}-{node}-{plan.uid}"
 
 
-def container_name(plan: Plan, task: str) -> str:
-    return f"containerrun-{plan.name}-{task}"
-
-
-def bare_task(run: RunDir, stage: str, attempt: int, node: int) -> Task:
+def bare_task(run: RunDir, stage: Stage, attempt: int, node: int) -> Task:
     """Enough of a task to find it again, stop it and fetch its logs."""
     plan = run.plan
-    settings = plan.main_stage if stage == BUILD else plan.stage(stage)
-    logs = [run.rank_log(stage, rank) for rank in ([0] if stage == BUILD else plan.ranks_of(settings, node))]
-    logs += [] if stage == BUILD else [run.launcher_log(stage, node)] + [run.run_meta] * (node == plan.nodes[0])
+    logs = [run.rank_log(stage.name, rank) for rank in plan.ranks_of(stage, node)]
+    logs += [] if stage.is_build else [run.launcher_log(stage.name, node)] + [run.run_meta] * (node == plan.nodes[0])
     return Task(
         name=task_name(plan, stage, attempt, node),
         run_dir=str(run.path),
-        stage=stage,
+        stage=stage.name,
         node=node,
         attempt=attempt,
-        runtime=settings.runtime,
-        grace=settings.grace,
+        runtime=stage.runtime,
+        grace=stage.grace,
         logs=list(map(str, logs)),
     )
 
 
-def _exports(env: dict[str, str]) -> str:
-    return "export " + " ".join(f"{name}={quote(value)}" for name, value in env.items()) if env else ":"
-
-
-def _script(
-    values: dict[str, str], env: dict[str, str], defaults: list[str], after: list[str], processes: list[Process]
-) -> str:
-    """job.sh. Every value is quoted here, and the supervisor never evaluates one. `after` follows the user's `env`."""
-    ranks = [process for process in processes if process.rank >= 0]
-    common = dict(set.intersection(*(set(process.env.items()) for process in processes)))
-    lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]
-    lines += ["cr_environment() {", *defaults, _exports(env), _exports(dict(sorted(common.items()))), *after, "}"]
-    lines += ["cr_launch() {", "case $1 in"]
-    for process in processes:
-        own = {name: value for name, value in process.env.items() if name not in common}
-        label = "launcher" if process.rank < 0 else process.rank
-        lines.append(f"{label}) {_exports(own)}; cr_exec {join(process.argv)} ;;")
-    if len(ranks) < len(processes):
-        # launcher_args may have changed the number of ranks, or which node has which.
-        lines.append(f'*) export CR_RANK="$RANK" CR_LOCAL_RANK="$LOCAL_RANK"; cr_exec {join(ranks[0].argv)} ;;')
-    return "\n".join([*lines, "esac", "}", ""])
-
-
-def _build_process(run: RunDir, binding: Binding, node: int, gpus: list[Gpu]) -> Process:
-    build, inside = run.plan.config.build, binding.view.inside
-    assert build
-    scope = binding.scope(rank=0, local_rank=0, node_rank=node)
-    capability = min((gpu.capability for gpu in gpus if gpu.capability), key=int, default="")
-    wrapper = ["sh", inside(str(run.build_script)), inside(str(run.build)), capability, str(len(build.outputs))]
-    argv = [*wrapper, *(output.rstrip("/") for output in build.outputs), *build_argv(binding)]
-    return Process(0, binding.with_prelude(argv), binding.environment(scope, node))
-
-
-def build_argv(binding: Binding) -> list[str]:
-    build, scope = binding.plan.config.build, binding.scope()
-    assert build
-    return (
-        [*BASH, build.shell, "build"] if build.shell else [scope.text(word, "build.command") for word in build.command]
-    )
-
-
-def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str], list[str]]:
-    """The variables that we set for every process, and shell lines for those that depend on the image."""
-    env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-    defaults = ['[ -w "${HOME-}" ] || export HOME=/tmp'] if binding.stage.runtime == "docker" else []
-    if binding.stage.launcher == "per-rank" and binding.stage.ranks_per_node > 1:
-        defaults.append('export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"')
-    return env, defaults
-
-
-def make_task(run: RunDir, binding: Binding, stage: str, node: int, gpus: list[Gpu], image: str, meta: str) -> Task:
-    """`stage` is the binding's, or BUILD. With `meta`, the task also writes run_meta.txt."""
-    attempt = int(binding.facts.attempt)
-    task = bare_task(run, stage, attempt, node)
-    folder = task.folder
-
-    def inside(path: Path) -> str:
-        return binding.view.inside(str(path))
-
-    supervise = ["sh", inside(run.supervisor)]
-    values = {"name": task.name, "workspace": binding.view.workspace, "logs": inside(run.stage_folder(stage))}
-    values |= {"grace": f"{task.grace:f}".rstrip("0").rstrip(".")}
-    values |= {"meta": inside(run.run_meta)} if meta else {}
-    values |= {"lease": str(_LEASE_SECONDS)} if run.plan.config.slurm else {}
-    if stage == BUILD:
-        processes = [_build_process(run, binding, node, gpus)]
-        values |= {"ranks": "0", "log": inside(run.build_log)}
-    else:
-        processes = binding.processes(node)
-        task.files = {str(run.command_file(stage, one.rank)): join(one.argv) + "\n" for one in processes}
-        values["ranks"] = " ".join(str(process.rank) for process in processes)
-        if launcher := binding.launcher(node):
-            own_python = processes[0].argv[:2] == ["python", "-u"]
-            processes.append(launcher._replace(argv=[*launcher.argv, *supervise, "worker", inside(folder.path)]))
-            values |= {"ranks": "", "launcher": "1", "log": inside(run.launcher_log(stage, node))}
-            values |= {"own_python": "1"} if own_python else {}
-        if launcher_of(binding.stage).starts_ranks and binding.facts.sync_dir:
-            task.folders = [binding.facts.sync_dir]
-
-    env, defaults = rank_environment(binding, gpus)
-    after = []
-    if stage != BUILD and (python_files := trainer_of(binding.stage).python_files()):
-        task.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
-        after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-    task.files[str(folder.script)] = _script(values, env, defaults, after, processes)
-    task.files |= {str(folder.meta): meta} if meta else {}
-    task.folders = [*task.folders, str(run.stage_folder(stage))]
-    task.argv = [*supervise, "run", inside(folder.path), task.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
-    task.image, task.gpus, task.mounts = image, gpus, binding.view.mounts
-    return task
-
-
-def write_task(task: Task) -> None:
-    for folder in (*task.folders, str(task.folder.path)):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    for path, text in task.files.items():
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
-    # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
-    for awaited in (task.folder.journal, *(Path(log) for log in task.logs if Path(log).match("rank*.log"))):
-        awaited.open("ab").close()
+def active_tasks(run: RunDir, history: History) -> list[Task]:
+    """The tasks of the stages that have not ended, as far as the record describes them."""
+    tasks = []
+    for stage in (stage for stage in run.plan.all_stages if stage.name in history.active):
+        for node in run.plan.nodes_of(stage):
+            task = bare_task(run, stage, history.attempt, node)
+            task.mounts = view_of(run.plan.config, stage).mounts
+            if started := history.tasks.get((stage.name, node)):
+                task.process, task.endpoint = started.process, started.endpoint
+            if taken := history.gpus.get(node):
+                held = [Gpu(number, uuid, "", "") for number, uuid in zip(taken.indexes, taken.uuids, strict=True)]
+                task.gpus = cards.for_stage(stage.gpus, held)
+            tasks.append(task)
+    return tasks

@@ -45,8 +45,9 @@ class Process(NamedTuple):
     env: dict[str, str]
 
 
-def view_of(config: Run, runtime: str) -> View:
-    if runtime == "host":
+def view_of(config: Run, stage: Stage | None) -> View:
+    """The files as the stage's ranks see them or, with no stage, as the host does."""
+    if not (stage and stage.runtime_kind.is_container):
         return View(config.workspace)
     mounts = [Mount(config.workspace, config.workspace_mount)]
     if not is_within(os.path.realpath(config.run_root), os.path.realpath(config.workspace)):
@@ -91,7 +92,7 @@ class Binding:
     def __init__(self, plan: Plan, stage: Stage | None, facts: Facts) -> None:
         config = plan.config
         self.plan, self.stage = plan, stage or plan.main_stage
-        self.view = view_of(config, stage.runtime if stage else "host")
+        self.view = view_of(config, stage)
         self.facts = facts._replace(
             master_addr=config.master_addr or facts.master_addr, master_port=config.master_port or facts.master_port
         )
@@ -124,7 +125,7 @@ class Binding:
             "tag": plan.tag or "",
             "workspace": self.view.workspace,
             "nodes": config.nodes,
-            "world_size": config.nodes * self.stage.ranks_per_node,
+            "world_size": plan.world_size(self.stage),
             "total_batch_size": from_data(config, "total_batch_size", "total_batch_size"),
             "epochs": from_data(config, "epochs", "epochs"),
             "train_tokens": from_data(config, "train", "train_tokens", lambda _: tokens),

@@ -6,7 +6,7 @@ from typing import Any
 
 from containerrun import limits
 from containerrun.config.schema import Stage
-from containerrun.errors import Findings
+from containerrun.errors import Error, Findings, NodesNotPlaced, StartProblem
 from containerrun.plan import promote_if
 from containerrun.plan.advice import launcher_warnings
 from containerrun.plan.bind import variable_name
@@ -25,7 +25,7 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
         where = f"stages.{stage.name}." if plan.pipeline else ""
         if bool(stage.command) == bool(stage.shell.strip()):
             fatal.add(f"{where}command: set exactly one of `command` and `shell`.")
-        if config.nodes * stage.ranks_per_node > limits.RANKS:
+        if plan.world_size(stage) > limits.RANKS:
             fatal.add(f"nodes: the run would have over {limits.RANKS:,} ranks. Lower nodes or ranks_per_node.")
         for problem in _stage_problems(plan, stage, gpu_count):
             findings.add(where + problem)
@@ -34,8 +34,8 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
             parse_mount(config.workspace, text)
     if plan.node_rank is not None and plan.node_rank not in range(config.nodes):
         fatal.add(f"--node-rank {plan.node_rank}: out of range. Give 0 to {config.nodes - 1}.")
-    for problem in (*_run_problems(plan), *_node_problems(plan), *_build_problems(plan)):
-        findings.add(problem)
+    for found in (*_run_problems(plan), *_node_problems(plan), *_build_problems(plan)):
+        findings.add(found)
     for warning in launcher_warnings(plan):
         findings.warn(warning)
     if config.promote_if:
@@ -47,12 +47,12 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
 
 
 def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[str]:
-    if stage.runtime != "host" and not (stage.image or stage.dockerfile):
+    if stage.runtime_kind.is_container and not (stage.image or stage.dockerfile):
         yield f'image: the {stage.runtime} runtime needs one. Set image or dockerfile, or runtime = "host".'
     if stage.image and stage.dockerfile:
         yield "image: set only one of `image` and `dockerfile`."
-    if stage.runtime == "apptainer" and stage.dockerfile:
-        yield "dockerfile: Apptainer cannot build one. Set image to an image file or a docker:// name."
+    if stage.runtime_kind.is_container and stage.dockerfile and not stage.runtime_kind.builds_dockerfiles:
+        yield f"dockerfile: {stage.runtime.title()} cannot build one. Set image to an image file or a docker:// name."
     if stage.command and re.match(r"[A-Za-z_]\w*=", stage.command[0]):
         yield f"command: it starts by setting {stage.command[0].partition('=')[0]}. Move that to `env`, or use `shell`."
     if stage.shell and stage.launcher == "llmc":
@@ -87,7 +87,7 @@ def _among(gpus: list[int | str], run_gpus: list[int | str] | int | str) -> bool
     return run_gpus == "all" or (isinstance(run_gpus, list) and set(gpus) <= set(run_gpus))
 
 
-def _run_problems(plan: Plan) -> Iterator[str]:
+def _run_problems(plan: Plan) -> Iterator[Error | str]:
     config, names = plan.config, [stage.name for stage in plan.stages]
     for name in {name for name in names if names.count(name) > 1}:
         yield f"stages: two are named {name}. Give each its own name."
@@ -95,7 +95,7 @@ def _run_problems(plan: Plan) -> Iterator[str]:
         yield 'workspace_mount: give an absolute path below /, such as "/workspace".'
     if config.data and config.data.after and config.data.after not in names[:-1]:
         fix = suggestion(config.data.after, names[:-1], "Name the stage that writes the shards.")
-        yield f"data.after: no stage before the last is named {config.data.after}. {fix}"
+        yield StartProblem(f"data.after: no stage before the last is named {config.data.after}. {fix}")
     if plan.from_checkpoint and not first_to_resume(plan):
         yield '--from-checkpoint: the command cannot be told of one. Set resume_args, as in "--resume ${checkpoint}".'
     variables: dict[str, str] = {}
@@ -104,12 +104,14 @@ def _run_problems(plan: Plan) -> Iterator[str]:
             yield f"params: {other} and {name} would both be ${variable_name(name)}. Rename one."
 
 
-def _node_problems(plan: Plan) -> Iterator[str]:
+def _node_problems(plan: Plan) -> Iterator[Error | str]:
     config = plan.config
     if config.hosts and config.slurm:
         yield "hosts: Slurm chooses the nodes. Remove `hosts`, or set slurm = false."
     if config.hosts and config.nodes != len(config.hosts):
-        yield f"nodes: it is {config.nodes}, but `hosts` has {len(config.hosts)}. Remove `nodes`, or make them agree."
+        yield StartProblem(
+            f"nodes: it is {config.nodes}, but `hosts` has {len(config.hosts)}. Remove `nodes`, or make them agree."
+        )
     if len(set(config.hosts)) < len(config.hosts):
         yield "hosts: a host is listed twice. List each once, and set ranks_per_node."
     if plan.node_rank is not None:
@@ -118,7 +120,9 @@ def _node_problems(plan: Plan) -> Iterator[str]:
         if config.nodes > 1 and not (config.master_addr or config.hosts):
             yield "master_addr: --node-rank needs node 0's address. Set it, or add --set master_addr=ADDRESS."
     elif config.nodes > 1 and not (config.hosts or config.slurm):
-        yield f"nodes: it is {config.nodes}. Name them in `hosts`, add [slurm], or start each with --node-rank K."
+        yield NodesNotPlaced(
+            f"nodes: it is {config.nodes}. Name them in `hosts`, add [slurm], or start each with --node-rank K."
+        )
     if config.slurm and (not isinstance(config.gpus, int) or config.gpu_pool):
         yield "gpus: Slurm chooses the cards. Give a count, as in gpus = 8, and no gpu_pool."
 

@@ -133,12 +133,11 @@ class Draft:
 
     def _stage(self, reader: Reader[Stage]) -> Stage:
         stage = reader.whole(self.findings)
-        is_file = stage.runtime == "apptainer" and "://" not in stage.image
         stall = trainer_of(stage).stall_timeout or None if stage.stall_timeout is None else stage.stall_timeout
         return replace(
             stage,
             ranks_per_node=self._ranks(stage),
-            image=self._path(stage.image) if is_file else stage.image,
+            image=self._path(stage.image) if stage.names_image_file else stage.image,
             dockerfile=self._path(stage.dockerfile),
             stall_timeout=stall,
         )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from containerrun.config.schema import Run, Stage
+from containerrun.config.schema import BUILD, Run, Stage
 from containerrun.launchers.base import Launcher
 from containerrun.launchers.registry import LAUNCHERS
 from containerrun.trainers.base import Assumed, Trainer
@@ -86,7 +86,28 @@ class Plan(Struct, frozen=True, kw_only=True):
         return "previous_checkpoint" in repr(self.config).lower()
 
     def stage(self, name: str) -> Stage:
-        return next(stage for stage in self.stages if stage.name == name)
+        return self.build_stage if name == BUILD else next(stage for stage in self.stages if stage.name == name)
+
+    @property
+    def build_stage(self) -> Stage:
+        """The build as a stage: one process on the first node, with the main stage's image and environment."""
+        main = self.main_stage
+        kept = ("runtime", "image", "dockerfile", "gpus", "ranks_per_node", "env", "prelude", "grace")
+        settings = {name: getattr(main, name) for name in kept}
+        return Stage(name=BUILD, launcher="once", stall_timeout=0.0, fail_on_nan=False, **settings)
+
+    @property
+    def all_stages(self) -> list[Stage]:
+        """In order, with the build if there is one."""
+        return [self.build_stage, *self.stages] if self.config.build else self.stages
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it runs on other machines, whose files and programs may not be ours."""
+        return bool(self.config.hosts)
+
+    def node_name(self, node: int) -> str:
+        return f"node {node} ({self.config.hosts[node]})" if self.config.hosts else f"node {node}"
 
     def assumed_for(self, stage: Stage) -> Assumed:
         return self.assumed.get(stage.name) or Assumed()
@@ -100,6 +121,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def nodes_of(self, stage: Stage) -> list[int]:
         """The nodes on which this run starts the stage."""
+        if stage.is_build:
+            return self.nodes[:1]
         nodes = range(self.config.nodes if launcher_of(stage).every_node else 1)
         return [node for node in nodes if self.node_rank in (None, node)]
 
@@ -109,6 +132,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def ranks_of(self, stage: Stage, node: int | None = None) -> list[int]:
         """Global ranks. A stage with one process a node numbers them by node."""
+        if stage.is_build:
+            return [0]
         each = stage.ranks_per_node if launcher_of(stage).starts_ranks else 1
         return [n * each + local for n in self.nodes_of(stage) if node in (None, n) for local in range(each)]
 

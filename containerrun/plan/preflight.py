@@ -2,7 +2,6 @@
 
 import glob
 import os
-import shutil
 
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Stage
@@ -12,8 +11,6 @@ from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import parse_mount
 from containerrun.plan.shards import Progress, Scan
 from containerrun.plan.stage_inputs import StageInputs
-from containerrun.plan.suggested import command
-from containerrun.text import size
 
 
 def _check_data_comes_first(binding: Binding, findings: Findings) -> None:
@@ -89,23 +86,9 @@ def check_files(plan: Plan, findings: Findings) -> None:
     if plan.from_checkpoint and not config.hosts and not os.path.exists(plan.from_checkpoint):
         findings.add(f"--from-checkpoint: {plan.from_checkpoint} does not exist. Check the path.")
     for stage in plan.stages:
-        if stage.runtime == "docker" and stage.dockerfile and not os.path.isfile(stage.dockerfile):
+        if stage.runtime_kind.builds_dockerfiles and stage.dockerfile and not os.path.isfile(stage.dockerfile):
             findings.add(f"dockerfile: {stage.dockerfile} is not a file. Paths are relative to the workspace.")
-        if stage.runtime != "host" and not (config.hosts or config.slurm):
+        if stage.runtime_kind.is_container and not (config.hosts or config.slurm):
             for source in (parse_mount(config.workspace, text).source for text in config.mounts):
                 if not os.path.exists(source):
                     findings.add(f"mounts: {source} does not exist. Create it, or remove the mount.")
-    _check_run_root(plan, findings)
-
-
-def _check_run_root(plan: Plan, findings: Findings) -> None:
-    config = plan.config
-    existing = config.run_root
-    while not os.path.lexists(existing):
-        existing = os.path.dirname(existing)
-    if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
-        findings.add(f"run_root: cannot write in {existing}. Choose another run_root, or mend its permissions.")
-    elif (free := shutil.disk_usage(existing).free) < max(config.min_free_disk, 1 << 18):
-        prune = command(plan.file, "prune", "--checkpoints")
-        wanted = f"min_free_disk: it is {size(config.min_free_disk)}" if config.min_free_disk else "run_root: no space"
-        findings.add(f"{wanted}, but {existing} has {size(free)} free. Make room: try `{prune}`.")

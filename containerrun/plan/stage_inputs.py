@@ -31,7 +31,7 @@ class StageInputs:
         # An earlier stage may make what a later one reads.
         self.files_are_ready = stage == plan.stages[0]
         self.folders_are_ready = self.files_are_ready and not (plan.config.hosts or stage.prelude.strip())
-        self.image = stage.image if stage.runtime != "host" else ""
+        self.image = stage.image if stage.runtime_kind.is_container else ""
         self.world_size = plan.world_size(stage)
         self.master_addr, self.skip_checks = plan.config.master_addr, stage.skip_checks
         self.build_words: list[str] | None = None

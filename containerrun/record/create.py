@@ -73,7 +73,7 @@ def write_host_meta(run: RunDir, container: str) -> None:
     plan, stage = run.plan, run.plan.main_stage
     first = {"host_launch_time": events.now(), "container_name": container, "name": plan.name, "tag": plan.tag}
     first |= {
-        "image": "" if stage.runtime == "host" else stage.image or stage.dockerfile,
+        "image": stage.image_name,
         "git_commit": plan.git_commit,
     }
     write_whole(run.host_meta, meta_text(Binding(plan, None, run.facts(1, stage.name)), first))

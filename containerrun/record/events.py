@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
+from containerrun.config.schema import BUILD
 from containerrun.record.processes import ProcessId
 from containerrun.record.states import Failure, Outcome, State
 
@@ -145,6 +146,10 @@ class AttemptEnded(Ending, tag="attempt_ended"):
 
 class StageEvent(Event):
     stage: str
+
+    @property
+    def is_build(self) -> bool:
+        return self.stage == BUILD
 
 
 class StageStarted(StageEvent, tag="stage_started"):

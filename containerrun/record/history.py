@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from containerrun.config.schema import BUILD
 from containerrun.plan.model import Plan
 from containerrun.record import event_log
 from containerrun.record import events as kinds
@@ -106,8 +105,8 @@ def _apply(history: History, event: Event) -> None:
         case kinds.StageStarted():
             history.stages[event.stage] = event
             history.active.add(event.stage)
-            is_build = event.stage == BUILD
-            history.phase, history.stage = (State.BUILDING, history.stage) if is_build else (State.RUNNING, event.stage)
+            history.phase = State.BUILDING if event.is_build else State.RUNNING
+            history.stage = history.stage if event.is_build else event.stage
         case kinds.TaskStarted():
             history.tasks[event.stage, event.node] = event
         case kinds.RanksStarted():

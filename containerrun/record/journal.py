@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from containerrun.record.layout import TaskFolder, text_of
+from containerrun.record.layout import RunDir, TaskFolder, text_of
 
 LAUNCHER = "launcher"
 
@@ -59,3 +59,8 @@ def read_journal(task: TaskFolder) -> Journal:
             case ["killing"]:
                 killing = True
     return journal
+
+
+def read_journals(run: RunDir, attempt: int, stage: str) -> dict[int, Journal]:
+    """By node."""
+    return {node: read_journal(run.task(attempt, stage, node)) for node in run.plan.nodes_of(run.plan.stage(stage))}

@@ -63,6 +63,7 @@ class RunDir:
     batch_script = _File(PRIVATE, "job.sbatch")
     slurm_log = _File(PRIVATE, "slurm.log")
     driver_log = _File(PRIVATE, "driver.log")
+    activity_log = _File(PRIVATE, "activity.log")
     hook_log = _File(PRIVATE, "hooks.log")
     progress = _File(PRIVATE, "progress.json")
     heartbeat = _File(PRIVATE, "heartbeat")
@@ -101,7 +102,8 @@ class RunDir:
         return self.build_log if stage == BUILD else self.stage_folder(stage) / f"rank{rank}.log"
 
     def logged_ranks(self, stage: str) -> list[int]:
-        names = (path.stem.removeprefix("rank") for path in self.stage_folder(stage).glob("rank*.log"))
+        logs = [] if stage == BUILD else self.stage_folder(stage).glob("rank*.log")
+        names = (path.stem.removeprefix("rank") for path in logs)
         return sorted(int(name) for name in names if name.isdecimal())
 
     def command_file(self, stage: str, rank: int) -> Path:

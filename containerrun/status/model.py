@@ -10,7 +10,6 @@ from msgspec.structs import asdict
 from containerrun import errors
 from containerrun.analysis.error_lines import relevant_lines
 from containerrun.analysis.progress import Snapshot, current_progress, parser_for
-from containerrun.config.schema import BUILD
 from containerrun.record import events
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
@@ -57,7 +56,11 @@ class Status:
     def stage(self) -> str | None:
         """The one that failed, or else the last to start, unless that is over and a background one is awaited."""
         history = self.history
-        awaited = [name for name in history.stages if name in history.active - {BUILD}] if self.is_live else []
+        awaited = (
+            [name for name, start in history.stages.items() if name in history.active and not start.is_build]
+            if self.is_live
+            else []
+        )
         current = awaited[-1] if awaited and history.stage not in awaited else history.stage
         return (self.failure and self.failure.stage) or current
 
@@ -80,10 +83,11 @@ class Status:
         """What the failed process printed last, in the attempt that failed."""
         if not (failure := self.failure) or not failure.log:
             return []
-        stage, log = failure.stage or BUILD, self.run.path / failure.log
+        plan, log = self.run.plan, self.run.path / failure.log
+        stage = failure.stage or plan.build_stage.name
         offsets = self.history.stages[stage].offsets if stage in self.history.stages else {}
         start = next((offset for rank, offset in offsets.items() if self.run.rank_log(stage, rank) == log), 0)
-        if stage == BUILD:
+        if plan.stage(stage).is_build:
             return relevant_lines(log, start, 20)
         return relevant_lines(log, start, 10, parser_for(self.run, stage))
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from containerrun.analysis import blame, hints
 from containerrun.analysis.progress import Snapshot, Tracker, saved_progress
 from containerrun.analysis.training import training_failure
-from containerrun.config.schema import BUILD
+from containerrun.backends.base import Gone
 from containerrun.record.history import History
-from containerrun.record.journal import read_journal
+from containerrun.record.journal import read_journals
 from containerrun.record.layout import RunDir, size_of
-from containerrun.record.states import STOPPED, SUCCEEDED, Outcome, failed
+from containerrun.record.states import LOST, STOPPED, SUCCEEDED, Outcome, State, failed
+from containerrun.status.model import Status
 
 _OTHER_RANKS_BYTES = 1 << 20
 
@@ -46,16 +47,14 @@ def recover(run: RunDir, history: History) -> Recovered:
     plan, finished, outcome = run.plan, set(history.finished), history.verdict
     progress, written = {}, [run.plan_file, run.events, run.heartbeat]
     for name in sorted(history.active):
-        nodes = plan.nodes[:1] if name == BUILD else plan.nodes_of(plan.stage(name))
-        folders = {node: run.task(history.attempt, name, node) for node in nodes}
-        journals = {node: read_journal(folder) for node, folder in folders.items()}
-        written += [folder.journal for folder in folders.values()]
+        stage, journals = plan.stage(name), read_journals(run, history.attempt, name)
+        written += [run.task(history.attempt, name, node).journal for node in journals]
         blamed = blame.blame(run, name, history.attempt, journals, history.stages[name].offsets, set())
-        if name != BUILD:
+        if not stage.is_build:
             tracker = _tracker(run, history, name)
-            progress[name] = None if plan.stage(name).background else tracker.snapshot()
+            progress[name] = None if stage.background else tracker.snapshot()
             resumed_step = history.stages[name].checkpoint_step
-            if failure := training_failure(run, plan.stage(name), tracker, resumed_step):
+            if failure := training_failure(run, stage, tracker, resumed_step):
                 blamed = failed(failure)
             if not blamed and all(one.succeeded and not one.signalled for one in journals.values()):
                 finished.add(name)
@@ -69,3 +68,15 @@ def recover(run: RunDir, history: History) -> Recovered:
     return Recovered(
         outcome, finished, progress, datetime.fromtimestamp(last).astimezone().isoformat(timespec="milliseconds")
     )
+
+
+def status_when_gone(run: RunDir, history: History, gone: Gone) -> Status:
+    """A success that the supervisors recorded stands. Otherwise the scheduler's word comes before theirs."""
+    recovered = recover(run, history)
+    outcome = SUCCEEDED if recovered.outcome == SUCCEEDED else gone.ending or recovered.outcome or LOST
+    if outcome == STOPPED and not gone.sigterm_means_stop:
+        outcome = LOST
+    if outcome == LOST and not gone.is_certain:
+        return Status(run, history, Outcome(State.UNREACHABLE), gone.why_lost)
+    history.progress = recovered.progress.get(history.stage or "") or history.progress
+    return Status(run, history, outcome, gone.why_lost if outcome == LOST else None, recovered.at)

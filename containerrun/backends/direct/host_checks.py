@@ -1,20 +1,19 @@
-"""Pre-flight on the nodes: runtimes, GPUs, images, and on other hosts the files too."""
+"""Pre-flight on the nodes: runtimes, GPUs, and on other hosts the files too."""
 
 import glob
 import os
 from shlex import join, quote
 
-from containerrun.backends.base import in_parallel
-from containerrun.backends.direct.executor import DirectExecutor
+from containerrun.backends.direct.node_set import NodeSet
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
+from containerrun.nodes.disk import check_run_root
 from containerrun.nodes.node import Node, gpu_candidates
-from containerrun.nodes.runtimes.base import Image, image_name
+from containerrun.parallel import in_parallel
 from containerrun.plan.paths import parse_mount
-from containerrun.plan.shards import Progress, Scan, is_pinned
-from containerrun.record.processes import this_host
-from containerrun.text import size, some
+from containerrun.plan.shards import Scan, is_pinned
+from containerrun.text import some
 from containerrun.trainers.token_files import MEGATRON, index_of
 
 
@@ -64,14 +63,7 @@ def _check_files(node: Node, scans: dict[str, Scan], findings: Findings) -> None
         if missing := [path for path in missing if key != "requires" or not machine.glob(path)]:
             findings.add(f"{where}: {key}: {some(missing)} is not there. Copy it to the same path.")
     check_shards(node, scans, findings)
-    nearest = f'd={quote(config.run_root)}; until [ -e "$d" ]; do d=$(dirname "$d"); done'
-    free = machine.sh(f'{nearest}; [ ! -w "$d" ] || stat -f -c "%a %S" "$d"').split()
-    if not free:
-        findings.add(f"{where}: run_root: cannot write in {config.run_root}. Choose another, or mend its permissions.")
-    elif (room := int(free[0]) * int(free[1])) < config.min_free_disk:
-        findings.add(
-            f"{where}: min_free_disk: it is {size(config.min_free_disk)}, but {size(room)} is free. Make room."
-        )
+    check_run_root(machine, plan)
 
 
 def _check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
@@ -93,44 +85,12 @@ def _check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
     return findings
 
 
-def check_nodes(
-    executor: DirectExecutor, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool
-) -> None:
+def check_nodes(nodes: NodeSet, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
     """If `lenient`, what cannot be reached is marked as not checked, and is not a problem."""
-    for found in in_parallel(lambda node: _check_node(node, gpus, scans), executor.nodes.values()):
+    for found in in_parallel(lambda node: _check_node(node, gpus, scans), nodes):
         findings.warnings += found.warnings
         for problem in found.problems:
             if lenient and isinstance(problem, Unreachable | NoDriver):
                 findings.unchecked.append(str(problem))
             else:
                 findings.add(problem)
-
-
-def get_images(executor: DirectExecutor, pinned: dict[str, dict[str, str]], progress: Progress) -> dict[str, Image]:
-    """Have the same images on every node. `pinned` holds an earlier attempt's ids, by image and host."""
-    first = executor.nodes[executor.plan.nodes[0]]
-
-    def get(node: Node) -> None:
-        for stage in node.container_stages:
-            name, runtime = image_name(stage), node.runtime(stage.runtime)
-            wanted = pinned.get(name, {}).get(node.machine.host or this_host(), "")
-            if stage.dockerfile and node is not first:
-                here = runtime.find_image(stage, wanted)
-                if not here or here.content != first.images[name].content:
-                    progress(f"copying the image to {node.machine.host}")
-                    runtime.copy_image(stage, first.runtime(stage.runtime))
-            if node.get_image(stage, progress, wanted).id != (wanted or node.images[name].id):
-                raise Error(
-                    f"--resume: the run's image {name} ({wanted[:19]}) is gone. Start a new run from its checkpoint."
-                )
-
-    if any(stage.dockerfile for stage in first.container_stages):
-        with first.named():
-            get(first)
-    executor.on_each(get)
-    for node in executor.nodes.values():
-        for name, image in node.images.items():
-            if image.content != first.images[name].content:
-                hosts = f"{first.machine.host} and {node.machine.host}"
-                raise Error(f"image: {name} differs between {hosts}. Pull it again on both.")
-    return first.images

@@ -10,12 +10,10 @@ from msgspec.structs import replace
 
 from containerrun.analysis import hints
 from containerrun.analysis.blame import because
+from containerrun.backends.base import Allocation
 from containerrun.backends.slurm import commands as slurm
-from containerrun.driver.signals import Signals
-from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Unreachable
-from containerrun.plan.model import launcher_of
-from containerrun.plan.resuming import can_resume
+from containerrun.nodes.task import Task
 from containerrun.record import event_log, events
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir, size_of, write_whole
@@ -59,13 +57,14 @@ def slurm_ending(log: str, job: str, state: str, stage: str | None) -> Outcome |
     return failed(failure)
 
 
-class Allocation:
-    """`ours` says that we submitted the job, and so may requeue it."""
+class SlurmAllocation(Allocation):
+    explains_sigterm = True
 
-    def __init__(self, run: RunDir, *, ours: bool) -> None:
+    def __init__(self, run: RunDir) -> None:
         settings = run.plan.config.slurm
         assert settings
         self._run, self._job = run, os.environ["SLURM_JOB_ID"]
+        ours = read_history(run).slurm_job == self._job  # we may requeue only a job that we submitted
         self._ours, self.restarts = ours, int(os.environ.get("SLURM_RESTART_COUNT", 0))
         event_log.append(
             run, events.AllocationEntered(job=self._job, restarts=self.restarts, slurm_log_size=size_of(run.slurm_log))
@@ -94,49 +93,36 @@ class Allocation:
             self._signal_at, to_stop = end - lead, min(to_stop, lead / 2)
         self._stop_at = end - to_stop
 
-    def must_stop(self, stages: list[StageRun]) -> bool:
-        if not self._signal_is_past and time.monotonic() >= min(self._signal_at, self._stop_at):
-            self._read_limit()  # it may have been extended
-            if time.monotonic() >= self._signal_at - 2:
-                self._signal_is_past = True
-                for one in filter(self._trains, stages):
-                    self._send_signal(one)
+    def signal_due(self) -> str:
+        if self._signal_is_past or time.monotonic() < min(self._signal_at, self._stop_at):
+            return ""
+        self._read_limit()  # it may have been extended
+        self._signal_is_past = time.monotonic() >= self._signal_at - 2
+        return self._signal if self._signal_is_past else ""
+
+    def send_signal(self, name: str, task: Task) -> None:
+        self._signalled = True
+        event_log.append(self._run, events.Note(f"near the time limit: sending SIG{name} to the ranks"))
+        write_whole(task.folder.signal, name + "\n")
+
+    def is_over(self) -> bool:
         return time.monotonic() >= self._stop_at
 
-    def _trains(self, one: StageRun) -> bool:
-        """A chore has nothing to save, and would die of the signal though it might have finished in time."""
-        stage = one.stage
-        return not stage.background and (
-            stage == self._run.plan.main_stage or launcher_of(stage).starts_ranks or can_resume(self._run.plan, stage)
-        )
-
-    def _send_signal(self, one: StageRun) -> None:
-        self._signalled = True
-        event_log.append(self._run, events.Note(f"near the time limit: sending SIG{self._signal} to the ranks"))
-        write_whole(one.tasks[0].folder.signal, self._signal + "\n")
-
-    def was_cut_short(self, one: StageRun) -> bool:
-        """Ranks that exit 0 after our signal have saved and left, unless they had reached their last step."""
-        progress = (one.tracker and one.tracker.values) or {}
-        finished = progress.get("total") is not None and progress.get("step") == progress["total"]
-        return any(journal.signalled for journal in one.journals.values()) and not finished
-
-    def time_is_up(self, stage: str | None) -> Failure:
+    def time_limit_failure(self, stage: str | None) -> Failure:
         message = f"Slurm job {self._job} neared its time limit"
         message += f", and the ranks ended after SIG{self._signal} with no last step in their log" * self._signalled
         failure = because(Failure("timeout", message, stage), hints.TIME_LIMIT)
         stuck = "A job requeues itself only after a new checkpoint or stage. Raise slurm.time, or save more often."
         return replace(failure, hint=stuck) if self._requeue_at_limit else failure
 
-    def explain(self, outcome: Outcome, signals: Signals, stage: str | None) -> Outcome:
-        """The outcome, unless it is only what Slurm's ending of the job looks like from inside."""
+    def explain(self, outcome: Outcome, stage: str | None, *, stop_requested: bool, terminated: bool) -> Outcome:
         history = read_history(self._run)
         if history.driver != ProcessId.of(os.getpid()):
             raise SystemExit(1)  # we were cut off, and the record now belongs to the job's next start
-        if signals.stop_requested and outcome.failure and outcome.failure.kind == "start":
+        if stop_requested and outcome.failure and outcome.failure.kind == "start":
             outcome = STOPPED
         # In the user's own job, Slurm's SIGTERM also reaches `up`, which takes it for a request to stop.
-        if outcome.state == State.SUCCEEDED or (signals.stop_requested and self._ours):
+        if outcome.state == State.SUCCEEDED or (stop_requested and self._ours):
             return outcome
         fields = self._describe()
         state = fields.get("JobState", "")
@@ -148,16 +134,16 @@ class Allocation:
             state = "PREEMPTED"
         else:  # while the job is completing, only its reason says how it ended
             state = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}.get(fields.get("Reason", ""), state)
-        if signals.terminated or state not in ("RUNNING", ""):
+        if terminated or state not in ("RUNNING", ""):
             return slurm_ending(slurm_words(self._run, history), self._job, state, stage) or STOPPED
         if self._signalled and outcome.failure and outcome.failure.kind in ("exit", "signal"):
-            return failed(self.time_is_up(stage))
+            return failed(self.time_limit_failure(stage))
         return outcome
 
     def _made_headway(self) -> bool:
         return any(
             (isinstance(event, events.CheckpointSaved) and event.further)
-            or (isinstance(event, events.StageEnded) and event.succeeded and event.cached is None)  # not the build
+            or (isinstance(event, events.StageEnded) and event.succeeded and not event.is_build)
             for event in read_history(self._run).since(events.AllocationEntered)
         )
 

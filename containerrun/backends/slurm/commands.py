@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from containerrun.backends.slurm.batch_script import overriding_variables
-from containerrun.errors import Error, Unreachable
+from containerrun.errors import Error, Refusal, Unreachable
 
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 ENDED = (
@@ -43,7 +43,8 @@ def command(argv: list[str], stdin: str = "", without: Container[str] = ()) -> s
     if done.returncode and _DOWN.search(said):
         raise Unreachable(f"slurm: Slurm does not answer ({said.splitlines()[-1]}). Try again when `sinfo` works.")
     if done.returncode:
-        raise Error(f"slurm: {argv[0]} refused:\n" + "\n".join(f"    {line}" for line in said.splitlines()))
+        indented = "\n".join(f"    {line}" for line in said.splitlines())
+        raise Refusal(f"slurm: {argv[0]} refused:\n{indented}").saying(said, done.returncode)
     return os.fsdecode(done.stdout)
 
 
@@ -51,10 +52,8 @@ def submit(script: str, *, test_only: bool = False) -> str:
     """The job's id."""
     try:
         output = command(["sbatch", "--test-only" if test_only else "--parsable"], script, overriding_variables(script))
-    except Unreachable:
-        raise
-    except Error as error:
-        raise Error(
+    except Refusal as error:
+        raise error.reworded(
             f"{error}\nCorrect the run's [slurm] table; `plan`, with the same words, prints the batch script."
         ) from None
     # A site's wrapper may add lines, or not pass --parsable on.
@@ -62,6 +61,10 @@ def submit(script: str, *, test_only: bool = False) -> str:
     if not (ids or test_only):
         raise Error(f"slurm: sbatch printed no job id, but {output.strip()[-200:]!r}. Look for the job with squeue.")
     return "".join(ids[-1:])
+
+
+def in_allocation() -> bool:
+    return bool(os.environ.get("SLURM_JOB_ID"))
 
 
 def binds_cpus() -> bool:
@@ -107,7 +110,7 @@ class Queue:
         try:
             rows = command(["squeue", "-h", "-t", "all", "-j", ",".join(sorted(self._wanted)), "-o", "%i|%T|%r"])
         except Error as error:
-            return {} if "Invalid job id" in str(error) else Unreachable(str(error))
+            return {} if isinstance(error, Refusal) and "Invalid job id" in error.said else Unreachable(str(error))
         return {job: Listed(state, reason) for job, state, reason in re.findall(r"(?m)^(\d+)\|(\w+)\|(.*)$", rows)}
 
     def find(self, job: str) -> Listed | None:

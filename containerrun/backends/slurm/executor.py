@@ -11,16 +11,15 @@ from functools import cached_property
 
 import msgspec
 
-from containerrun.backends.base import Executor, Site
+from containerrun.backends.base import Executor, Poll, Site
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.batch_script import START_FOLDER
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import LocalMachine
-from containerrun.nodes.runtimes.base import Image, image_name
+from containerrun.nodes.runtimes.base import Image, check_same_images
 from containerrun.nodes.task import Task
-from containerrun.plan.model import Plan
 from containerrun.record import event_log, events
 from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
@@ -35,7 +34,7 @@ _TASK_SHAPES = re.compile(
 
 
 class Report(msgspec.Struct):
-    """What one node found while preparing."""
+    """What one node found while preparing. The driver may be of an earlier release, so fields only get added."""
 
     node: int
     host: str
@@ -75,20 +74,24 @@ def _outlast_earlier_attempt(run: RunDir, folders: list[TaskFolder]) -> None:
 def _check_images(run: RunDir, reports: list[Report]) -> None:
     known, first = read_history(run).images, reports[0]
     # Each node builds a Dockerfile for itself, and no two builds are alike.
-    for name in {image_name(stage) for stage in run.plan.stages if not stage.dockerfile} & first.images.keys():
-        for report in reports:
-            if name in report.images and report.images[name].content != first.images[name].content:
-                raise Error(f"image: {name} differs between {first.host} and {report.host}. Pull it again on both.")
+    pulled = {stage.image_name for stage in run.plan.stages if not stage.dockerfile}
+    images = {name: image for name, image in first.images.items() if name in pulled}
+    for report in reports:
+        check_same_images(first.host, images, report.host, report.images)
+    for name in images:
         if name in known and first.images[name].id not in known[name].ids.values():
             event_log.append(run, events.Warned(f"the image {name} has changed since the last attempt"))
 
 
 class SlurmExecutor(Executor):
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    lease_seconds = 15
+
+    def __init__(self, run: RunDir) -> None:
+        self._run, self.plan = run, run.plan
         self.hosts: list[str] = []
         self._ports: list[int] = []
         self._steps: dict[Task, subprocess.Popen[bytes]] = {}
+        self._attached: set[Task] = set()
         self._leases: dict[Task, tuple[int, float]] = {}
         self._looked_at = time.monotonic()
 
@@ -132,7 +135,8 @@ class SlurmExecutor(Executor):
             raise Error(f"srun could not start containerrun on every node: {said.rstrip('.')}.{fix}")
         return reports
 
-    def prepare(self, run: RunDir, attempt: int) -> Site:
+    def prepare(self, attempt: int) -> Site:
+        run = self._run
         self._steps.clear()
         self._leases.clear()
         self.hosts, count = allocated_nodes(), self.plan.config.nodes
@@ -142,7 +146,9 @@ class SlurmExecutor(Executor):
         earlier = [folder for folder in earlier if not folder.gone.exists()]
         for folder in earlier:
             folder.stop.touch()
-        if count > 1 and any(stage.runtime == "apptainer" and "://" in stage.image for stage in self.plan.stages):
+        if count > 1 and any(
+            stage.runtime_kind.uses_image_files and "://" in stage.image for stage in self.plan.stages
+        ):
             self._ask_nodes(run, attempt, 1)  # one pull serves every node
         reports = self._ask_nodes(run, attempt, count)
         _outlast_earlier_attempt(run, [folder for folder in earlier if not folder.gone.exists()])
@@ -174,18 +180,27 @@ class SlurmExecutor(Executor):
             self._steps[task] = step
             started(task)
 
-    def is_running(self, task: Task) -> bool:
+    def attach(self, tasks: list[Task]) -> None:
+        self._attached |= set(tasks)
+
+    def poll(self, tasks: list[Task]) -> Poll:
+        return Poll(list(filter(self._is_running, tasks)), self._silent_nodes())
+
+    def _is_running(self, task: Task) -> bool:
+        if task in self._attached:  # its srun is not our child, so only its lease can tell
+            lease = task.folder.lease
+            return not task.folder.gone.exists() and lease.exists() and time.time() - lease.stat().st_mtime < 30
         step = self._steps.get(task)
         if step is None or step.poll() is not None or task.folder.gone.exists():
             self._leases.pop(task, None)
             return False
-        with suppress(OSError), task.folder.lease.open("rb") as lease:  # opening it gets past NFS's cache
-            renewed = os.fstat(lease.fileno()).st_mtime_ns
+        with suppress(OSError), task.folder.lease.open("rb") as file:  # opening it gets past NFS's cache
+            renewed = os.fstat(file.fileno()).st_mtime_ns
             if self._leases.get(task, (0, 0))[0] != renewed:
                 self._leases[task] = renewed, time.monotonic()
         return True
 
-    def silent_nodes(self) -> dict[int, float]:
+    def _silent_nodes(self) -> dict[int, float]:
         # If we were away too, as in a suspended job, the nodes have had no chance to speak.
         now, before, self._looked_at = time.monotonic(), self._looked_at, time.monotonic()
         if now - before > _SILENCE_SECONDS / 2:
@@ -207,10 +222,10 @@ class SlurmExecutor(Executor):
 
     def kill(self, task: Task) -> None:
         # A task that ended has been cleared by its own task. Otherwise srun ends the step, and the lease runs out.
-        if self.is_running(task):
+        if task in self._steps and self._is_running(task):
             self._steps[task].terminate()
 
-    def close(self, run: RunDir) -> None:
+    def close(self) -> None:
         for step in set(self._steps.values()):
             try:
                 step.wait(2)

@@ -18,66 +18,50 @@ from containerrun.backends.slurm.executor import REPORT_MARK, Report
 from containerrun.config.secrets import read_secrets
 from containerrun.errors import Error, Findings
 from containerrun.gpu import cards
+from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.gpu.sampler import Sampler
-from containerrun.nodes.machines.base import supervised_gpus
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.node import Node
-from containerrun.nodes.runtimes.base import image_name
 from containerrun.nodes.task import Task
-from containerrun.record.history import read_history
+from containerrun.record.history import History, read_history
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir, write_whole
-from containerrun.record.processes import all_pids, command_line
 
 _LEFTOVER_SECONDS = 45
 
 
-def _gpus_of_task(node: Node, *, own_job: bool) -> list[cards.Gpu]:
-    """With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node."""
-    count = node.plan.config.gpus
+def _prepare_node(node: Node, history: History, *, own_job: bool) -> None:
+    count, findings = node.plan.config.gpus, Findings()
     assert isinstance(count, int)
-    if not count:
-        return []
-    found = cards.visible(node.machine.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    if len(found) < count:
-        raise Error(
-            f"gpus: the run needs {count} on each node, but Slurm gave {len(found)}. Ask for more, or lower it."
-        )
+    for stage in node.container_stages:
+        node.runtime(stage.runtime).check(stage, findings)
+    findings.refuse()
+    # With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node.
+    if count and (given := len(cards.visible(node.machine.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", "")))) < count:
+        raise Error(f"gpus: the run needs {count} on each node, but Slurm gave {given}. Ask for more, or lower it.")
     # Slurm hands a killed job's cards on while its container is still stopping. Runs may also share an allocation.
-    deadline = time.monotonic() + _LEFTOVER_SECONDS
-    while True:
-        users = {uuid: user for pid in all_pids() for uuid, user in supervised_gpus(pid, command_line(pid)).items()}
-        free = [gpu for gpu in found if gpu.uuid not in users]
-        if len(free) >= count:
-            return free[:count]
-        if not own_job:
-            holder = next(users[gpu.uuid] for gpu in found if gpu.uuid in users)
-            raise Error(
-                f"gpus: the run needs {count} of this allocation's, and {holder} leaves {len(free)}. "
-                "Wait for it, or start this run outside the allocation."
-            )
-        if time.monotonic() > deadline:
-            return found[:count]
-        time.sleep(0.5)
+    request = GpuRequest(count, share=own_job, granted=True, patience=_LEFTOVER_SECONDS * own_job)
+    try:
+        node.prepare(history, request, exact_images=False)
+    except GpusBusy as busy:
+        raise Error(
+            f"gpus: the run needs {count} of this allocation's, and {next(iter(busy.holders.values()))} leaves "
+            f"{busy.free}. Wait for it, or start this run outside the allocation."
+        ) from None
 
 
 def prepare(run: RunDir, node: Node, master: str) -> Report:
     node.clear(run.plan.uid)
-    history, findings = read_history(run), Findings()
-    for stage in node.container_stages:
-        node.runtime(stage.runtime).check(stage, findings)
-        findings.refuse()
-        known = history.images.get(image_name(stage))
-        node.get_image(stage, lambda _: None, known.ids.get(os.uname().nodename, known.id) if known else "")
+    history = read_history(run)
     address = ""
     with suppress(OSError):
         address = socket.gethostbyname(master)
     job = os.environ["SLURM_JOB_ID"]
     own_job = history.slurm_job == job
-    gpus = _gpus_of_task(node, own_job=own_job)
+    _prepare_node(node, history, own_job=own_job)
     # A port is not taken until the trainer listens, so each job starts looking at its own place, far from the next's.
     ports = node.machine.free_ports(len(run.plan.stages) + 1, int(job) * 37 if own_job else None)
-    return Report(node.rank, os.uname().nodename, gpus, node.images, address, ports)
+    return Report(node.rank, os.uname().nodename, node.gpus, node.images, address, ports)
 
 
 def run_task(run: RunDir, node: Node, task: Task) -> str:

@@ -1,6 +1,6 @@
 import click
 
-from containerrun.actions import shell
+from containerrun.actions.exec import enter
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
@@ -18,4 +18,4 @@ def command(run: str, cmd: tuple[str, ...], node: int | None) -> int:
     It exits with CMD's code. CMD is killed when the run ends.
     """
     observer = Observer()
-    return shell.enter(observer.status(select_run(run, observer)), node, cmd, Messages().warn)
+    return enter(observer.status(select_run(run, observer)), node, cmd, Messages().warn)

@@ -7,7 +7,6 @@ from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
 from containerrun.cli.views.log_stream import LogStream, current_stage
-from containerrun.config.schema import BUILD
 from containerrun.errors import Error
 from containerrun.plan import suggested
 from containerrun.status.model import Status
@@ -59,7 +58,7 @@ def command(
     if build and not status.run.plan.config.build:
         raise Error(f"--build: {status.run.label} has no [build].")
     stream = LogStream(status.run, sorted(set(ranks)), every_rank=every_rank)
-    first = BUILD if build else _choose_stage(status, stream, stage, ranks)
+    first = status.run.plan.build_stage.name if build else _choose_stage(status, stream, stage, ranks)
     stream.add(first, tail)
     if not (build or follow) and first not in status.history.stages:
         see_build = suggested.command(status.run.plan.file, "logs", status.run.label, "--build")

@@ -3,9 +3,7 @@
 import os
 
 from containerrun.analysis import hints
-from containerrun.analysis.blame import node_name
 from containerrun.analysis.training import NOT_RESUMED
-from containerrun.config.schema import BUILD
 from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.suggested import start_command
 from containerrun.record import events, links
@@ -82,15 +80,15 @@ def event_text(run: RunDir, event: Event) -> str | None:
             return f"{event.reason}; it continues when job {event.job} starts again"
         case events.StageStarted():
             what = f"starting stage {event.stage}" if run.plan.pipeline else "starting the ranks"
-            return "building" if event.stage == BUILD else what + f", from {event.checkpoint}" * bool(event.checkpoint)
+            return "building" if event.is_build else what + f", from {event.checkpoint}" * bool(event.checkpoint)
         case events.StageEnded(cached=True):
             return "the build is cached"
         case events.AttemptEnded(failure=failure, retry_in=delay) if failure and delay is not None:
             return f"{failure.message}; retrying in {duration(delay)}"
         case events.NodeUnreachable():
-            return f"{node_name(run, event.node)} cannot be reached; reconnecting"
+            return f"{run.plan.node_name(event.node)} cannot be reached; reconnecting"
         case events.NodeReachable():
-            return f"{node_name(run, event.node)} can be reached again"
+            return f"{run.plan.node_name(event.node)} can be reached again"
         case events.Warned():
             return f"warning: {event.message}"
         case events.Note():
@@ -112,7 +110,7 @@ def explain(status: Status) -> str:
     rows += [
         (
             "unreachable",
-            ", ".join(node_name(run, node) for node in sorted(history.unreachable)) if status.is_live else "",
+            ", ".join(run.plan.node_name(node) for node in sorted(history.unreachable)) if status.is_live else "",
         )
     ]
     rows += [("attempt", str(history.attempt) if history.attempt > 1 else None), ("Slurm job", history.slurm_job)]

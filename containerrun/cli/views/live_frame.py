@@ -9,7 +9,6 @@ from rich.text import Text
 
 from containerrun.cli.views.explain import step_text
 from containerrun.cli.views.live_readings import CardSample, last_cards, loss_curve, rank_states
-from containerrun.config.schema import BUILD
 from containerrun.record.logs import read_end, screen_lines
 from containerrun.record.states import State
 from containerrun.status.model import Status
@@ -71,7 +70,9 @@ class Frame:
         self._width, self._height = width, height
         failure = status.failure
         building = status.state == State.BUILDING or (failure and failure.kind == "build")
-        self._stage = BUILD if building else None if status.state == State.QUEUED else status.stage
+        self._stage = (
+            self._run.plan.build_stage.name if building else None if status.state == State.QUEUED else status.stage
+        )
         progress = status.progress or {}
         self._progress = progress if progress.get("stage") == self._stage else {}
 
@@ -99,7 +100,7 @@ class Frame:
 
     def _stages(self) -> Iterator[Text]:
         plan, history = self._run.plan, self._history
-        names = [BUILD] * bool(plan.config.build) + [stage.name for stage in plan.stages]
+        names = [stage.name for stage in plan.all_stages]
         marked = []
         for name in names:
             state = "running" if name in history.active or name == self._stage else "starting"
@@ -143,7 +144,7 @@ class Frame:
             yield _row("speed", " · ".join(speeds))
 
     def _ranks(self) -> Iterator[Text]:
-        if not self._stage or self._stage == BUILD or self._stage not in self._history.stages:
+        if not self._stage or self._stage not in self._history.stages or self._history.stages[self._stage].is_build:
             return
         states = rank_states(self._status, self._stage)
         counts = []

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from containerrun.analysis.progress import parser_for
-from containerrun.record.journal import Exit, read_journal
+from containerrun.record.journal import Exit, read_journals
 from containerrun.record.layout import RunDir, size_of
 from containerrun.record.logs import read_end, read_range, screen_lines
 from containerrun.record.states import State
@@ -62,8 +62,7 @@ def rank_states(status: Status, stage: str) -> dict[int, str]:
     """Each rank is starting, running, done, failed, stopped or unreachable."""
     run, history, failure = status.run, status.history, status.failure
     plan, states = run.plan, {}
-    for node in plan.nodes_of(plan.stage(stage)):
-        journal = read_journal(run.task(history.attempt, stage, node))
+    for node, journal in read_journals(run, history.attempt, stage).items():
         ends, started = {end.who: _ended_as(end) for end in journal.exits}, set(journal.started)
         cut_off = node in history.unreachable or (status.state == State.UNREACHABLE and not history.unreachable)
         for rank in plan.ranks_of(plan.stage(stage), node):

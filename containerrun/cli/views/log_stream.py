@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from containerrun.config.schema import BUILD
 from containerrun.record import events
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
@@ -20,18 +19,16 @@ class LogStream:
 
     def ranks_in(self, stage: str) -> list[int]:
         plan = self._run.plan
-        return [0] if stage == BUILD else sorted({*plan.ranks_of(plan.stage(stage)), *self._run.logged_ranks(stage)})
+        return sorted({*plan.ranks_of(plan.stage(stage)), *self._run.logged_ranks(stage)})
 
     def add(self, stage: str, tail: int | None = None, offsets: dict[int, int] | None = None) -> None:
         self._stages.add(stage)
-        have = self.ranks_in(stage)
-        ranks = (
-            have if self._every_rank or stage == BUILD else [rank for rank in self._ranks or have[:1] if rank in have]
-        )
+        have, is_build = self.ranks_in(stage), self._run.plan.stage(stage).is_build
+        ranks = have if self._every_rank or is_build else [rank for rank in self._ranks or have[:1] if rank in have]
         for rank in ranks:
             path = self._run.rank_log(stage, rank)
             start = (offsets or {}).get(rank, 0) if tail is None else start_of_last_lines(path, tail)
-            prefixed = stage != BUILD and (self._every_rank or len(self._ranks) > 1)
+            prefixed = not is_build and (self._every_rank or len(self._ranks) > 1)
             self._followers.setdefault(path, (Follower(path, start), f"[rank {rank}] ".encode() if prefixed else b""))
 
     def follow_into_later_stages(self, history: History) -> None:

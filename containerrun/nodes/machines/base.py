@@ -66,6 +66,10 @@ class Machine(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
+    def hand_over(self) -> None:
+        """After a fork: let go of the claims and connections, which go on in the other process."""
+        self.release()
+
     @abstractmethod
     def sample(self, gpus: list[Gpu]) -> list[str]: ...
 
@@ -76,6 +80,9 @@ class Machine(ABC):
     @abstractmethod
     def sockets(self) -> str:
         """The text of /proc/net/tcp and tcp6."""
+
+    def has_program(self, name: str) -> bool:
+        return bool(self.sh(f"command -v {quote(name)} || true").strip())
 
     def ipv4(self, name: str, *, for_others: bool) -> str:
         """The name's address, as this machine knows it."""

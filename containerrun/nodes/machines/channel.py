@@ -100,7 +100,9 @@ class Channel:
 
     def unreachable(self, why: str) -> Unreachable:
         host = self._host
-        return Unreachable(f"cannot reach {host}: {why.rstrip('.')}. `ssh {host} true` must work with no prompt.")
+        return Unreachable(
+            f"cannot reach {host}: {why.rstrip('.')}. `ssh {host} true` must work with no prompt."
+        ).about(host)
 
     def run(self, script: str, patience: float = 30) -> bytes:
         """The script's output. `patience` is how long it may go without any."""
@@ -109,7 +111,9 @@ class Channel:
                 self._connect()
             code, output = self._exchange(b"(\n%s\n) </dev/null 2>&1" % os.fsencode(script), patience)
         if code:
-            raise Error(f"on {self._host}: {os.fsdecode(output).strip()[-2000:] or 'a command failed'}")
+            raise Error(f"on {self._host}: {os.fsdecode(output).strip()[-2000:] or 'a command failed'}").about(
+                self._host
+            )
         return output
 
     @property

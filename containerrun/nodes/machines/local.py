@@ -33,6 +33,11 @@ def _describe(pid: int) -> str:
         return f"pid {pid}"
 
 
+def supervised_here() -> dict[str, str]:
+    """By UUID, the run whose supervisor on this machine names each card."""
+    return {uuid: user for pid in all_pids() for uuid, user in supervised_gpus(pid, command_line(pid)).items()}
+
+
 class LocalMachine(LocalFiles, Machine):
     def __init__(self) -> None:
         self._claims = Claims()
@@ -88,9 +93,7 @@ class LocalMachine(LocalFiles, Machine):
 
     def gpu_users(self, gpus: list[Gpu]) -> dict[str, str]:
         users = {uuid: _describe(pid) for uuid, pid in nvml.compute_processes(gpus).items()}
-        for pid in all_pids():
-            users |= supervised_gpus(pid, command_line(pid))
-        return users | self._claims.holders([gpu.uuid for gpu in gpus])
+        return users | supervised_here() | self._claims.holders([gpu.uuid for gpu in gpus])
 
     def claim(self, uuids: list[str], count: int, holder: str) -> list[str]:
         return self._claims.claim(uuids, count, holder)

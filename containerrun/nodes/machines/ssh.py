@@ -96,7 +96,7 @@ class SshMachine(Machine):
                 raise
             except Error as error:
                 problem = error
-        raise nvml.no_driver(problem)
+        raise nvml.no_driver(problem).about(self.host)
 
     def gpu_users(self, gpus: list[Gpu]) -> dict[str, str]:
         users: dict[str, str] = {}
@@ -123,6 +123,9 @@ class SshMachine(Machine):
         if self.channel.is_open:
             with suppress(Error):
                 self.sweep(f"CONTAINERRUN_CLAIM={self._claim_mark}")
+
+    def hand_over(self) -> None:
+        self.channel.hand_over()
 
     def sample(self, gpus: list[Gpu]) -> list[str]:
         rows = self._query(self._sampling, sampler.QUERY, gpus)
@@ -159,14 +162,16 @@ class SshMachine(Machine):
         if ssh.returncode == _SSH_FAILED:
             raise self.channel.unreachable(said or "no answer")
         if ssh.returncode or packed.returncode:
-            raise Error(f"cannot copy {', '.join(names)} to {self.host}: {said}")
+            raise Error(f"cannot copy {', '.join(names)} to {self.host}: {said}").about(self.host)
 
     def copy_back(self, folder: Path, names: list[str]) -> None:
         # Over the open channel, where nothing that a login script prints can get into the archive.
         archive = self.channel.run(join(["tar", "-C", str(folder), "-cf", "-", *names]) + " 2>/dev/null")
         done = subprocess.run(["tar", "-C", str(folder), "-xof", "-"], input=archive, capture_output=True)
         if done.returncode:
-            raise Error(f"cannot copy {', '.join(names)} from {self.host}: {os.fsdecode(done.stderr).strip()}")
+            raise Error(f"cannot copy {', '.join(names)} from {self.host}: {os.fsdecode(done.stderr).strip()}").about(
+                self.host
+            )
 
     def fetch(self, files: list[Path]) -> bool:
         """Append to our copies what the node's have gained. Returns whether there is more."""

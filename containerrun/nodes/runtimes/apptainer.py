@@ -1,17 +1,20 @@
 """The `apptainer` runtime."""
 
 import os
+from collections.abc import Iterator
+from functools import partial
 from shlex import join, quote
 
-from containerrun.config.schema import BUILD, Stage
+from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings, Unreachable
-from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
+from containerrun.nodes.machines.base import Machine
+from containerrun.nodes.probes import Finding, ask
+from containerrun.nodes.runtimes.base import Image, WrappingRuntime, missing_file
 from containerrun.nodes.task import Task
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.paths import Mount
 from containerrun.plan.shards import Progress
-from containerrun.record.processes import ProcessId
 
 
 def _bind(mount: Mount) -> str:
@@ -20,7 +23,7 @@ def _bind(mount: Mount) -> str:
     return ",".join('"' + field.replace('"', '""') + '"' if set(field) & set(',"\n') else field for field in fields)
 
 
-def exec_argv(plan: Plan, mounts: list[Mount], image: str, *, gpus: bool, root: bool) -> list[str]:
+def _exec_argv(plan: Plan, mounts: list[Mount], image: str, *, gpus: bool, root: bool) -> list[str]:
     """Up to the command. --no-eval keeps Apptainer from reading arguments and variables as shell."""
     scope = Binding(plan, None, Facts()).scope()
     argv = ["apptainer", "exec", "--cleanenv", "--no-eval", *["--nv"] * gpus, *["--no-privs"] * root]
@@ -29,22 +32,30 @@ def exec_argv(plan: Plan, mounts: list[Mount], image: str, *, gpus: bool, root: 
     return [*argv, "--pwd", mounts[0].target, *options, image]
 
 
-def missing_file(image: str) -> str:
-    return f"image: {image} does not exist. Name an image file, or write docker://NAME."
+def _version(machine: Machine) -> str:
+    if not machine.has_program("apptainer"):
+        raise Error("there is no apptainer on the PATH. Install it, or load its module.")
+    return machine.sh("apptainer --version").strip()
 
 
-def passed_in(env: dict[str, str]) -> dict[str, str]:
-    return {f"APPTAINERENV_{name}": value for name, value in env.items()}
+class ApptainerRuntime(WrappingRuntime):
+    @classmethod
+    def describe(cls, binding: Binding, uuids: list[str]) -> list[str]:
+        stage = binding.stage
+        return _exec_argv(binding.plan, binding.view.mounts, stage.image, gpus=bool(stage.gpus), root=os.getuid() == 0)
 
+    @classmethod
+    def doctor(cls, machine: Machine, plans: list[Plan], *, has_gpus: bool, no_file: bool) -> Iterator[Finding]:
+        if plans:
+            yield ask("Apptainer", partial(_version, machine), plans)
 
-class ApptainerRuntime(Runtime):
     def image_file(self, stage: Stage) -> str:
         """A name is pulled once to beside the runs, where every node that shares them finds it."""
         pulled = os.path.join(self.plan.config.run_root, ".images", f"{digest(stage.image)}.sif")
         return pulled if "://" in stage.image else stage.image
 
     def check(self, stage: Stage, findings: Findings) -> None:
-        if not self.machine.sh("command -v apptainer || true").strip():
+        if not self.machine.has_program("apptainer"):
             raise Unreachable(
                 "runtime: there is no apptainer on the PATH. Install it or load its module, then try again."
             )
@@ -72,10 +83,9 @@ class ApptainerRuntime(Runtime):
             self.machine.sh(f"{tidy}; {' && '.join(map(join, steps))}", timeout=6 * 3600)
         except Error as error:
             said = str(error).splitlines()[-1]
-            raise type(error)(f"image: cannot pull {stage.image}: {said}. Check its name, and your login.") from None
+            raise error.reworded(f"image: cannot pull {stage.image}: {said}. Check its name, and your login.") from None
 
-    def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
-        image = self.image_file(self.plan.main_stage if task.stage == BUILD else self.plan.stage(task.stage))
-        argv = exec_argv(self.plan, task.mounts, image, gpus=bool(task.gpus), root=self.machine.user_ids()[0] == 0)
-        marker = {RUN_VARIABLE: self.plan.uid}
-        return self.machine.spawn(argv + task.argv, marker | passed_in(secrets | marker), task.folder.supervisor_log)
+    def wrap(self, task: Task, argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        image, root = self.image_file(self.plan.stage(task.stage)), self.machine.user_ids()[0] == 0
+        prefix = _exec_argv(self.plan, task.mounts, image, gpus=bool(task.gpus), root=root)
+        return prefix + argv, {f"APPTAINERENV_{name}": value for name, value in env.items()}

@@ -1,16 +1,22 @@
-"""In what a task runs. The base class is the `host` runtime."""
+"""What every runtime provides."""
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from containerrun.config.schema import Stage
-from containerrun.errors import Findings
+from containerrun.errors import Error, Findings
 from containerrun.nodes.machines.base import Machine
+from containerrun.nodes.machines.interactive import run_on
+from containerrun.nodes.probes import Finding
 from containerrun.nodes.task import Task
+from containerrun.plan.bind import Binding
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
 from containerrun.record.processes import ProcessId
 
 RUN_VARIABLE = "CONTAINERRUN_RUN"
+Secrets = Callable[[], dict[str, str]]
 
 
 class Image(NamedTuple):
@@ -22,19 +28,71 @@ class Image(NamedTuple):
     """The same on two nodes whose images hold the same files, however each was made."""
 
 
-def image_name(stage: Stage) -> str:
-    return "" if stage.runtime == "host" else stage.image or stage.dockerfile
+class Leftover(NamedTuple):
+    """A container of some run, which may have outlived it."""
+
+    what: str
+    run_dir: str
+    uid: str
+    is_from_here: bool
+    """Whether this user started it from this machine: only then does a missing run directory mean anything."""
+    remove: Callable[[], object]
 
 
-class Runtime:
+def check_same_images(host: str, images: Mapping[str, Image], other_host: str, others: Mapping[str, Image]) -> None:
+    for name in sorted(images.keys() & others.keys()):
+        if images[name].content != others[name].content:
+            raise Error(f"image: {name} differs between {host} and {other_host}. Pull it again on both.")
+
+
+def missing_file(image: str) -> str:
+    return f"image: {image} does not exist. Name an image file, or write docker://NAME."
+
+
+class Runtime(ABC):
+    shell_defaults: ClassVar[tuple[str, ...]] = ()
+    """Shell lines that set what every process needs, and that depends on the image."""
     endpoint = ""
     """The engine's address. A reader sets it to the one that the run started on."""
 
     def __init__(self, plan: Plan, machine: Machine) -> None:
         self.plan, self.machine = plan, machine
 
+    # With no machine
+
+    @classmethod
+    def check_settings(cls, plan: Plan, findings: Findings) -> None:
+        """Add what is wrong with the runtime's own table in runs.toml."""
+        return None
+
+    @classmethod
+    def describe(cls, binding: Binding, uuids: list[str]) -> dict[str, Any] | list[str] | None:
+        """The container that `up` would ask for, as `plan` shows it."""
+        return None
+
+    @classmethod
+    def container_name(cls, plan: Plan, task: str) -> str:
+        return ""
+
+    @classmethod
+    def doctor(cls, machine: Machine, plans: list[Plan], *, has_gpus: bool, no_file: bool) -> Iterator[Finding]:
+        """`plans` are those that use this runtime there."""
+        return iter(())
+
+    @classmethod
+    def leftovers(cls, places: list[tuple[str, Plan]], findings: Findings) -> Iterator[Leftover]:
+        """On this machine, and on each host where that plan has been run."""
+        return iter(())
+
+    # Getting ready
+
     def check(self, stage: Stage, findings: Findings) -> None:
         """Raise Unreachable if the runtime cannot be used here, and add any other problem to the findings."""
+        return None
+
+    def cron_settings(self) -> dict[str, Any]:
+        """What it takes from the environment, and must be the same under cron."""
+        return {}
 
     def find_image(self, stage: Stage, pinned_id: str = "") -> Image | None:
         """The stage's image, if it is here already."""
@@ -42,15 +100,19 @@ class Runtime:
 
     def fetch_image(self, stage: Stage, progress: Progress) -> None:
         """Pull or build it."""
+        return None
 
     def copy_image(self, stage: Stage, source: "Runtime") -> None:
         """Take it from the same runtime on another node."""
+        return None
 
     def gpu_users(self) -> dict[str, str]:
         return {}
 
-    def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
-        return self.machine.spawn(task.argv, secrets | {RUN_VARIABLE: self.plan.uid}, task.folder.supervisor_log)
+    # A task
+
+    @abstractmethod
+    def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None: ...
 
     def is_running(self, task: Task) -> bool:
         return task.process is not None and self.machine.is_alive(task.process)
@@ -69,3 +131,35 @@ class Runtime:
 
     def remove_containers(self, uid: str, *, wait: bool) -> None:
         """Remove the run's containers. Without `wait`, one that has stopped may be left to remove itself."""
+        return None
+
+    # The user's own command, on the user's terminal. Each returns its exit code.
+
+    @abstractmethod
+    def exec(self, task: Task, argv: list[str], secrets: Secrets) -> int:
+        """Beside a live task's ranks. The task has its mounts and GPUs."""
+
+    @abstractmethod
+    def shell(self, task: Task, argv: list[str], secrets: Secrets) -> int:
+        """In a fresh container like the task's, which belongs to no run."""
+
+
+class WrappingRuntime(Runtime):
+    """One that is a prefix to a command. It shares the host's processes, so its containers need no entering."""
+
+    @abstractmethod
+    def wrap(self, task: Task, argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        """The command line and variables that run `argv` with `env`. Secrets must stay out of the command line."""
+
+    def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
+        marker = {RUN_VARIABLE: self.plan.uid}
+        argv, env = self.wrap(task, task.argv, secrets | marker)
+        return self.machine.spawn(argv, env | marker, task.folder.supervisor_log)
+
+    def exec(self, task: Task, argv: list[str], secrets: Secrets) -> int:
+        marker = {RUN_VARIABLE: self.plan.uid}
+        argv, env = self.wrap(task, argv, secrets() | marker)
+        return run_on(self.machine, argv, env | marker)
+
+    def shell(self, task: Task, argv: list[str], secrets: Secrets) -> int:
+        return run_on(self.machine, *self.wrap(task, argv, secrets()))

@@ -20,7 +20,7 @@ from docker.context.api import ContextAPI
 from docker.context.config import get_context_id
 from docker.transport import unixconn
 
-from containerrun.errors import Error, Unreachable
+from containerrun.errors import Error, Refusal, Unreachable
 from containerrun.nodes.machines.channel import start_ssh
 
 _DEFAULT_SOCKET = "unix:///var/run/docker.sock"
@@ -158,6 +158,7 @@ class Engine:
         try:
             yield
         except docker.errors.APIError as error:
-            raise Error(f"Docker could not {doing}: {str(error.explanation or error).rstrip('.')}.") from None
+            said = str(error.explanation or error).rstrip(".")
+            raise Refusal(f"Docker could not {doing}: {said}.").saying(said, error.status_code or 0) from None
         except _BROKEN as error:
-            raise Unreachable(self._why_unreachable(error)) from None
+            raise Unreachable(self._why_unreachable(error)).about(self._host) from None

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from containerrun.errors import Error
+from containerrun.errors import Error, Refusal
 from containerrun.nodes.machines.interactive import handling, has_terminal
+from containerrun.nodes.runtimes.docker.containers import ContainerEngine
 from containerrun.nodes.runtimes.docker.engine import Engine
 from containerrun.nodes.runtimes.docker.request import combined
-from containerrun.nodes.runtimes.docker.runtime import DockerRuntime, remove_container
 
 _MARK = "CONTAINERRUN_EXEC"
 _BLOCK = 1 << 16
@@ -84,8 +84,8 @@ def _exit_code(engine: Engine, exec_id: str) -> int:
             while (found := engine.api.exec_inspect(exec_id))["Running"] or found["ExitCode"] is None:
                 time.sleep(0.01)
         return int(found["ExitCode"])
-    except Error as error:
-        if "No such" not in str(error) and "removed" not in str(error):
+    except Refusal as error:
+        if error.status not in (404, 409) and "removed" not in error.said:
             raise
         return 128 + signal.SIGKILL  # the container ended, and took the command with it
 
@@ -120,16 +120,15 @@ def run_inside(engine: Engine, container: str, argv: list[str]) -> int:
 
 
 @contextmanager
-def idle_container(runtime: DockerRuntime, request: dict[str, Any]) -> Iterator[str]:
+def idle_container(engine: ContainerEngine, name: str, request: dict[str, Any]) -> Iterator[None]:
     """Its one process reads from us, so it removes itself even if we are killed."""
-    engine, name = runtime.engine, f"containerrun-{runtime.plan.name}-shell-{runtime.plan.uid}"
     try:
-        runtime.create(combined(request, {"name": name, "command": ["sh", "-c", "read _"], "stdin_open": True}))
+        engine.create(combined(request, {"name": name, "command": ["sh", "-c", "read _"], "stdin_open": True}))
         with engine.errors("start the container"):
             lifeline = engine.api.attach_socket(name, {"stdin": 1, "stream": 1})
             engine.api.start(name)
-        yield name
+        yield
         del lifeline
     finally:
         with suppress(Error):
-            remove_container(engine, name, wait=True)
+            engine.remove(name, wait=True)

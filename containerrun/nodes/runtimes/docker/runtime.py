@@ -1,89 +1,94 @@
-"""The `docker` runtime: one container for each node and stage."""
+"""The `docker` runtime: one container for each node and stage.
+
+Importing docker-py takes longer than all of `ps`, so the modules that use it are loaded only when an engine is needed.
+"""
 
 import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
-
-import docker
-import docker.constants
-from docker.models import containers
+from typing import TYPE_CHECKING, Any
 
 from containerrun.config.schema import Stage
-from containerrun.errors import Error, Findings, Unreachable
+from containerrun.errors import Error, Findings, Refusal, Unreachable
+from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import user_name
-from containerrun.nodes.runtimes.base import Image, Runtime
-from containerrun.nodes.runtimes.docker import images as docker_images
-from containerrun.nodes.runtimes.docker.engine import Engine
+from containerrun.nodes.probes import Finding
+from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Leftover, Runtime, Secrets
 from containerrun.nodes.runtimes.docker.request import (
     GPUS_LABEL,
     INFINIBAND,
     MEMLOCK,
-    OUR_OPTIONS,
+    ORIGIN_LABEL,
     RUN_DIR_LABEL,
     UID_LABEL,
     combined,
     container_request,
 )
-from containerrun.nodes.task import Task, container_name
-from containerrun.plan.paths import Mount
+from containerrun.nodes.task import Task
+from containerrun.plan.bind import Binding, late
+from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
 from containerrun.record.journal import read_journal
 from containerrun.record.processes import ProcessId
-from containerrun.text import suggestion
 
-_OPTIONS = {*containers.RUN_CREATE_KWARGS, *containers.RUN_HOST_CONFIG_KWARGS, "ports", "network"}
-
-
-@contextmanager
-def _unless_gone() -> Iterator[None]:
-    """A container removes itself, so it may be gone or going at any moment."""
-    try:
-        yield
-    except docker.errors.APIError as error:
-        if error.status_code not in (404, 409):
-            raise
-
-
-def _api_arguments(request: dict[str, Any], version: str) -> dict[str, Any]:
-    """What `containers.create` would send. Going round it saves a request, and allows stop_timeout."""
-    return dict(containers._create_container_args(request | {"version": version}))  # type: ignore[attr-defined]
-
-
-def check_options(options: dict[str, Any], findings: Findings) -> None:
-    for name, value in options.items():
-        key = f"docker.options.{name}"
-        if name in OUR_OPTIONS:
-            findings.add(f"{key}: containerrun sets this. {OUR_OPTIONS[name]}")
-        elif name not in _OPTIONS:
-            findings.add(f"unknown key {key}. {suggestion(name, _OPTIONS, 'Use an argument of containers.create.')}")
-        else:
-            try:
-                _api_arguments({name: value}, docker.constants.DEFAULT_DOCKER_API_VERSION)
-            except (docker.errors.DockerException, TypeError, ValueError, AttributeError, LookupError) as error:
-                findings.add(f"{key}: {str(error).rstrip('.')}. See docker-py's containers.create for its form.")
-
-
-def remove_container(engine: Engine, name: str, *, wait: bool) -> None:
-    with engine.errors("remove a container"):
-        with _unless_gone():
-            engine.api.remove_container(name, force=True, v=True)
-            return
-        with _unless_gone():
-            if wait:
-                engine.api.wait(name, timeout=30, condition="removed")
+if TYPE_CHECKING:
+    from containerrun.nodes.runtimes.docker.containers import ContainerEngine
+    from containerrun.nodes.runtimes.docker.images import Context
 
 
 class DockerRuntime(Runtime):
+    shell_defaults = ('[ -w "${HOME-}" ] || export HOME=/tmp',)
     _asked_at = -math.inf
     _engine_at_start: object = None
 
+    @classmethod
+    def check_settings(cls, plan: Plan, findings: Findings) -> None:
+        if plan.config.docker.options:
+            from containerrun.nodes.runtimes.docker import containers
+
+            containers.check_options(plan.config.docker.options, findings)
+
+    @classmethod
+    def describe(cls, binding: Binding, uuids: list[str]) -> dict[str, Any]:
+        user, name = f"{os.getuid()}:{os.getgid()}", user_name(os.getuid())
+        image, mounts = binding.stage.image_name, binding.view.mounts
+        request = container_request(binding.plan, late("run_dir"), image, mounts, uuids, user, name)
+        return {key: value for key, value in request.items() if key not in ("labels", "environment", "healthcheck")}
+
+    @classmethod
+    def container_name(cls, plan: Plan, task: str) -> str:
+        return f"containerrun-{plan.name}-{task}"
+
+    @classmethod
+    def doctor(cls, machine: Machine, plans: list[Plan], *, has_gpus: bool, no_file: bool) -> Iterator[Finding]:
+        """Without a runs.toml, Docker counts as needed: it is the default runtime."""
+        from containerrun.nodes.runtimes.docker import probes
+
+        for context in sorted({plan.config.docker.context for plan in plans}) or [""]:
+            users = [plan for plan in plans if plan.config.docker.context == context]
+            yield from probes.examine(machine, context, users, has_gpus=has_gpus, always=no_file)
+
+    @classmethod
+    def leftovers(cls, places: list[tuple[str, Plan]], findings: Findings) -> Iterator[Leftover]:
+        from containerrun.nodes.runtimes.docker import containers
+
+        used = {(host, "" if host else plan.config.docker.context) for host, plan in places}
+        for host, context in sorted(used | {("", "")}):
+            try:
+                yield from containers.leftovers(host, context)
+            except Error as error:
+                if (host, context) in used:
+                    findings.warn(f"containers were not looked for: {error}")
+
     @cached_property
-    def engine(self) -> Engine:
-        engine = Engine(self.machine.host, self.plan.config.docker.context, self.endpoint)
+    def engine(self) -> "ContainerEngine":
+        # All that a driver will need is loaded now, before an upgrade can replace it.
+        from containerrun.nodes.runtimes.docker import containers, images  # noqa: F401
+
+        engine = containers.ContainerEngine(self.machine.host, self.plan.config.docker.context, self.endpoint)
         self.endpoint = engine.endpoint
         return engine
 
@@ -93,18 +98,27 @@ class DockerRuntime(Runtime):
                 "gpus: this engine is Podman, which ignores a request for GPUs. Use Docker, or another runtime."
             )
 
+    def cron_settings(self) -> dict[str, Any]:
+        return {"the Docker engine": self.engine.endpoint.replace("/var/run/", "/run/")}
+
     @cached_property
-    def _contexts(self) -> dict[str, docker_images.Context]:
-        files = {stage.dockerfile for stage in self.plan.stages if stage.runtime == "docker" and stage.dockerfile}
-        return {file: docker_images.Context(self.plan, file) for file in files}
+    def _contexts(self) -> dict[str, "Context"]:
+        from containerrun.nodes.runtimes.docker import images
+
+        files = {stage.dockerfile for stage in self.plan.stages if stage.image_name and stage.dockerfile}
+        return {file: images.Context(self.plan, file) for file in files}
 
     def find_image(self, stage: Stage, pinned_id: str = "") -> Image | None:
+        from containerrun.nodes.runtimes.docker import images
+
         reference = pinned_id or stage.image or self._contexts[stage.dockerfile].tag
-        return docker_images.inspect(self.engine, stage.image or stage.dockerfile, reference)
+        return images.inspect(self.engine, stage.image_name, reference)
 
     def fetch_image(self, stage: Stage, progress: Progress) -> None:
+        from containerrun.nodes.runtimes.docker import images
+
         if stage.image:
-            docker_images.pull(self.engine, stage.image, progress)
+            images.pull(self.engine, stage.image, progress)
         else:
             self._contexts[stage.dockerfile].build(self.engine, progress)
 
@@ -135,41 +149,37 @@ class DockerRuntime(Runtime):
             return "0:0", []
         return f"{uid}:{gid}", [str(group) for group in groups if group != gid]
 
-    def request(self, run_dir: str, image: str, mounts: list[Mount], uuids: list[str]) -> dict[str, Any]:
-        user, groups = self._user
-        request = container_request(self.plan, run_dir, image, mounts, uuids, user, user_name(os.getuid()))
+    def _request(self, task: Task, run_dir: str) -> dict[str, Any]:
+        (user, groups), uuids = self._user, [gpu.uuid for gpu in task.gpus]
+        request = container_request(self.plan, run_dir, task.image, task.mounts, uuids, user, user_name(os.getuid()))
         return combined({"group_add": groups}, request)
-
-    def create(self, request: dict[str, Any], **more: Any) -> None:
-        with self.engine.errors("create the container"):
-            self.engine.api.create_container(**_api_arguments(request, self.engine.api.api_version), **more)
 
     def _launch(self, task: Task, request: dict[str, Any]) -> None:
         try:
-            self.create(request, stop_timeout=math.ceil(task.grace) + 5)
+            self.engine.create(request, stop_timeout=math.ceil(task.grace) + 5)
             with self.engine.errors("start the container"):
                 self.engine.api.start(request["name"])
         except Error:
             # A create that timed out may still have happened.
             with suppress(Error):
-                remove_container(self.engine, request["name"], wait=True)
+                self.engine.remove(request["name"], wait=True)
             raise
 
     def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
-        request = self.request(task.run_dir, task.image, task.mounts, [gpu.uuid for gpu in task.gpus])
+        request = self._request(task, task.run_dir)
         request = combined(request, {"name": self._name(task), "command": task.argv, "environment": secrets})
         if self.plan.config.nodes > 1 and self.machine.glob("/dev/infiniband/*"):
             try:
                 self._launch(task, combined(INFINIBAND | MEMLOCK, request))
-            except Error as error:
-                if "rlimit" not in str(error):
+            except Refusal as error:
+                if "rlimit" not in error.said:
                     raise
                 self._launch(task, combined(INFINIBAND, request))  # an engine without the privilege refuses memlock
         else:
             self._launch(task, request)
         self._engine_at_start = self._engine_life()
         # Watching the process itself costs nothing, and holds while dockerd is down.
-        pid = self._state(task).get("Pid")
+        pid = self.engine.state(self._name(task)).get("Pid")
         return self.machine.identify(pid, task.name) if pid else None
 
     def _engine_life(self) -> object:
@@ -186,12 +196,7 @@ class DockerRuntime(Runtime):
         return "Docker was stopped or restarted, and stopped the run's container"
 
     def _name(self, task: Task) -> str:
-        return container_name(self.plan, task.name)
-
-    def _state(self, task: Task) -> dict[str, Any]:
-        with self.engine.errors("look at the container"), _unless_gone():
-            return dict(self.engine.api.inspect_container(self._name(task))["State"])
-        return {}
+        return self.container_name(self.plan, task.name)
 
     def is_running(self, task: Task) -> bool:
         if task.process:
@@ -199,7 +204,7 @@ class DockerRuntime(Runtime):
         if time.monotonic() - self._asked_at < 1:
             return True
         try:
-            running = bool(self._state(task).get("Running"))
+            running = bool(self.engine.state(self._name(task)).get("Running"))
         except Unreachable:
             # A local engine that is down runs nothing that we could not see.
             if not self.engine.endpoint.startswith(("unix:", "http+unix:")):
@@ -210,16 +215,32 @@ class DockerRuntime(Runtime):
 
     def terminate(self, task: Task) -> None:
         if not (task.process and self.machine.terminate(task.process)) and self.is_running(task):
-            with self.engine.errors("stop the container"), _unless_gone():
-                self.engine.api.kill(self._name(task), "SIGTERM")
+            self.engine.terminate(self._name(task))
 
     def kill(self, task: Task) -> None:
         super().kill(task)
-        remove_container(self.engine, self._name(task), wait=True)
+        self.engine.remove(self._name(task), wait=True)
 
     def remove_containers(self, uid: str, *, wait: bool) -> None:
         with self.engine.errors("list containers"):
             found = self.engine.api.containers(all=True, filters={"label": f"{UID_LABEL}={uid}"})
         for one in found:
             if wait or one["State"] not in ("exited", "removing"):
-                remove_container(self.engine, one["Id"], wait=wait)
+                self.engine.remove(one["Id"], wait=wait)
+
+    def exec(self, task: Task, argv: list[str], secrets: Secrets) -> int:
+        from containerrun.nodes.runtimes.docker.interactive import run_inside
+
+        # Docker tells only a container's first process of its GPUs.
+        gpus = ["env", "NVIDIA_VISIBLE_DEVICES=" + ",".join(gpu.uuid for gpu in task.gpus)] if task.gpus else []
+        return run_inside(self.engine, self._name(task), gpus + argv)
+
+    def shell(self, task: Task, argv: list[str], secrets: Secrets) -> int:
+        from containerrun.nodes.runtimes.docker.interactive import idle_container
+
+        request = self._request(task, f"a shell in {self.plan.config.workspace}")
+        request["environment"] = secrets() | request["environment"]
+        # It is no run's container, so nothing that tidies up after runs may take it.
+        del request["labels"][UID_LABEL], request["labels"][ORIGIN_LABEL], request["environment"][RUN_VARIABLE]
+        with idle_container(self.engine, self._name(task), request):
+            return self.exec(task, argv, secrets)

@@ -1,0 +1,39 @@
+"""What `shell` and `exec` share: the user's own command, under a run's environment."""
+
+import os
+from collections.abc import Callable
+from shlex import quote
+
+from containerrun.config.placeholders import Late
+from containerrun.errors import Findings
+from containerrun.gpu.cards import Gpu
+from containerrun.nodes.task_files import rank_environment
+from containerrun.plan.bind import BASH, Binding
+from containerrun.plan.make import load_secrets
+from containerrun.plan.model import Plan
+
+Say = Callable[[str], None]
+_ANY_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+
+
+def command_argv(binding: Binding, node: int, gpus: list[Gpu], command: tuple[str, ...]) -> list[str]:
+    """The command under the node's environment. It is no rank, so it cannot take a real one's place."""
+    env, defaults = rank_environment(binding, gpus)
+    first = (binding.plan.ranks_of(binding.stage, node) or [0])[0]
+    env |= binding.environment(binding.scope(rank=first, local_rank=0, node_rank=node), node)
+    exports = [f"export {name}={quote(value)}" for name, value in env.items() if not isinstance(value, Late)]
+    own_shell = not (binding.stage.runtime_kind.is_container or binding.plan.is_remote) and os.environ.get("SHELL")
+    words = binding.with_prelude(list(command) or ([own_shell] if own_shell else _ANY_SHELL))
+    lines = [f"cd {quote(binding.view.workspace)} || exit", *defaults, *exports]
+    if binding.stage.prelude.strip():
+        lines.append(f'command -v bash >/dev/null || {{ shift {len(BASH)}; set -- sh -ec "$@"; }}')
+    return ["sh", "-c", "\n".join([*lines, 'exec "$@"']), "containerrun", *words]
+
+
+def checked_secrets(plan: Plan, warn: Say) -> dict[str, str]:
+    findings = Findings()
+    secrets = load_secrets(plan, findings)
+    findings.refuse()
+    for warning in findings.warnings:
+        warn(warning)
+    return secrets

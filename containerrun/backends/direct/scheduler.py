@@ -1,0 +1,173 @@
+"""Placing a run on this machine or on `hosts`, and finding its tasks there once its driver is gone."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from containerrun.backends.base import UNWATCHED, Alive, Executor, Gone, Placement, Scheduler, gone_with_its_host
+from containerrun.backends.direct.executor import DirectExecutor
+from containerrun.backends.direct.host_checks import check_nodes
+from containerrun.backends.direct.node_set import NodeSet, machine_for
+from containerrun.config.schema import Run, Stage
+from containerrun.errors import Error, Findings
+from containerrun.gpu.cards import GpuRequest, GpusBusy, Wanted
+from containerrun.nodes.node import Node, gpu_candidates
+from containerrun.nodes.runtimes.base import Image, check_same_images
+from containerrun.nodes.task import Task, active_tasks
+from containerrun.plan.model import Plan
+from containerrun.plan.shards import Progress, Scan
+from containerrun.record import events
+from containerrun.record.history import History
+from containerrun.record.layout import RunDir
+from containerrun.record.processes import this_host
+from containerrun.record.states import State
+from containerrun.trainers.files import Files
+
+_CREATE_SECONDS = 3
+
+
+class DirectScheduler(Scheduler):
+    def __init__(self, plan: Plan, peer: Scheduler | None = None) -> None:
+        super().__init__(plan, peer)
+        self._nodes = NodeSet(plan)
+        self._gpus = GpuRequest(plan.config.gpus)
+        self._knows_who_shares = self._has_stopped_tasks = False
+
+    @classmethod
+    def count_gpus(cls, config: Run, *, by_hand: bool) -> int:
+        return gpu_candidates(machine_for(config, 0, by_hand, ""), config, "all")[1]
+
+    @property
+    def hosts(self) -> list[str]:
+        return self.plan.config.hosts or [""]
+
+    def cron_settings(self) -> dict[str, Any]:
+        if self.plan.config.hosts:
+            return {}
+        settings = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")} if self.plan.config.gpus else {}
+        for stage in self.plan.stages:
+            settings |= self._nodes.first.runtime(stage.runtime).cron_settings()
+        return settings
+
+    def check(self, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
+        check_nodes(self._nodes, gpus, scans, findings, lenient=lenient)
+
+    def dry_run(self, gpus: GpuRequest, findings: Findings) -> Placement:
+        nodes, config = self._nodes, self.plan.config
+        placement = Placement([], {}, config.hosts)
+        if nodes.is_remote and findings.unchecked:  # asking again would only wait for a host that is down
+            return placement
+        for stage in nodes.first.container_stages:
+            with suppress(Error):
+                if image := nodes.first.runtime(stage.runtime).find_image(stage):
+                    placement.images[image.name] = image
+        with suppress(Error):
+            try:
+                for free, count in nodes.on_each(lambda node: node.free_gpus(gpus))[:1] if gpus.wanted else ():
+                    placement.gpus.extend(free[:count])
+            except GpusBusy as busy:
+                findings.warn(str(busy))
+        return placement._replace(shared=config.nodes == 1 or (nodes.is_remote and nodes.seems_shared()))
+
+    def _find_who_shares(self, run: RunDir) -> None:
+        if not self._knows_who_shares:
+            self._nodes.on_each(partial(self._nodes.find_who_shares, run))
+            self._knows_who_shares = True
+
+    def files_by_host(self, run: RunDir, stage: Stage) -> Mapping[str, Files]:
+        self._find_who_shares(run)
+        return {machine.host: machine for machine in map(self._nodes.reader, self.plan.nodes_of(stage))}
+
+    def get_images(self, known: Mapping[str, events.ImageUsed], progress: Progress) -> dict[str, Image]:
+        first = self._nodes.first
+        if any(stage.dockerfile for stage in first.container_stages):
+            with first.named():
+                first.get_images(known, progress, exact=True)
+        self._nodes.on_each(lambda node: node.get_images(known, progress, first, exact=True))
+        for node in self._nodes:
+            check_same_images(first.host_name, first.images, node.host_name, node.images)
+        return first.images
+
+    def check_gpus_are_free(self, gpus: GpuRequest) -> None:
+        self._nodes.on_each(lambda node: node.free_gpus(gpus))
+
+    @contextmanager
+    def reserve(self, gpus: GpuRequest, unfinished: RunDir | None) -> Iterator[None]:
+        self._gpus = gpus
+        try:
+            if unfinished and self.plan.config.hosts:
+                # A node that was lost may have come back with the last run's ranks and claims still on it.
+                self._nodes.on_each(lambda node: node.clear(unfinished.plan.uid))
+                self._nodes.on_each(lambda node: node.machine.release())
+            self._nodes.on_each(lambda node: node.take_gpus(gpus))
+            yield
+        except BaseException:
+            self._nodes.on_each(lambda node: node.machine.release())
+            raise
+
+    def hand_over(self) -> None:
+        for node in self._nodes:
+            node.machine.hand_over()
+
+    def executor(self, run: RunDir) -> Executor:
+        return DirectExecutor(run, self._nodes, self._gpus)
+
+    def _is_running(self, node: Node, task: Task) -> bool:
+        node.attach(task)
+        if not task.process:  # the driver may have been killed between starting the supervisor and recording that
+            node.find_supervisor(task)
+        return node.is_running(task)
+
+    def describe(self, run: RunDir, history: History) -> Alive | Gone:
+        """It also brings back the logs of nodes that need syncing."""
+        if not self.plan.config.hosts and (gone := gone_with_its_host(history, run)):
+            return gone
+        tasks = active_tasks(run, history)
+
+        def look(node: Node) -> list[Task]:
+            mine = [task for task in tasks if task.node == node.rank]
+            if mine and not self._knows_who_shares:
+                self._nodes.find_who_shares(run, node)
+            return [task for task in mine if self._is_running(node, task)]
+
+        is_running = any(self._nodes.on_each(look))
+        self._knows_who_shares = True
+        return UNWATCHED if is_running else Gone()
+
+    def cancel(self, run: RunDir, history: History, state: State, *, overdue: bool) -> bool:
+        if history.driver and history.driver.is_alive:
+            return False
+        tasks = active_tasks(run, history)
+
+        def stop_on(node: Node) -> None:
+            for task in (task for task in tasks if task.node == node.rank):
+                with suppress(Error):
+                    if self._is_running(node, task):
+                        node.stop(task)
+
+        if not self._has_stopped_tasks:
+            self._has_stopped_tasks = True
+            self._nodes.on_each(stop_on)
+        return state == State.UNREACHABLE and (overdue or bool(self.plan.config.hosts))
+
+    def cleanup(self, run: RunDir, history: History) -> None:
+        executor = self.executor(run)
+        executor.attach(active_tasks(run, history))
+        # Docker goes on to create a container whose client has been killed, and lists it only when that is done.
+        if history.images and (start := history.last(events.StageStarted)):
+            time.sleep(min(_CREATE_SECONDS, max(0, start.seconds + _CREATE_SECONDS - time.time())))
+        executor.close()
+
+    def shell_node(self) -> Node:
+        return Node(self.plan, 0, machine_for(self.plan.config, 0, False, self.plan.uid))
+
+    def exec(
+        self, run: RunDir, history: History, task: Task, command: tuple[str, ...], enter: Callable[[Node], int]
+    ) -> int:
+        node, host = self._nodes[task.node], history.gpus[task.node].host
+        if not node.machine.host and host != this_host():
+            raise Error(f"{run.label} runs on {host}. Run this command there.")
+        return enter(node)

@@ -1,0 +1,36 @@
+"""Whether a failed attempt is tried again, and when."""
+
+from containerrun.analysis import hints
+from containerrun.analysis.training import NOT_RESUMED
+from containerrun.plan.model import Plan
+from containerrun.record import events
+from containerrun.record.history import History
+from containerrun.record.states import Failure
+
+_NEVER_RETRIED = ("nan", "build", "timeout", "preempted")
+
+
+def retries_used(history: History) -> int:
+    """Since the run last got further: a new checkpoint, a finished stage, or a resume."""
+    used = 0
+    for event in history.events:
+        match event:
+            case events.Resumed() | events.CheckpointSaved(further=True) | events.StageEnded(succeeded=True):
+                used = 0
+            case events.AttemptEnded() if event.retry_in is not None:
+                used += 1
+    return used
+
+
+def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float | None:
+    """None if there is to be no retry."""
+    if (
+        not failure
+        or failure.kind in _NEVER_RETRIED
+        or failure.cause in (hints.GPU_MEMORY, hints.NO_CHECKPOINT, NOT_RESUMED)
+    ):
+        return None
+    if plan.node_rank is not None and plan.config.nodes > 1:
+        return None  # a node that starts again alone can only hang
+    stage = plan.stage(failure.stage) if failure.stage else plan.main_stage
+    return stage.retry_delay if retries_used(history) < stage.retries else None

@@ -1,0 +1,86 @@
+"""Creating, looking at and removing containers, through docker-py."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import docker
+import docker.constants
+from docker.models import containers
+
+from containerrun.errors import Findings
+from containerrun.nodes.runtimes.base import Leftover
+from containerrun.nodes.runtimes.docker.engine import Engine
+from containerrun.nodes.runtimes.docker.request import ORIGIN_LABEL, OUR_OPTIONS, RUN_DIR_LABEL, UID_LABEL, origin
+from containerrun.text import suggestion
+
+_OPTIONS = {*containers.RUN_CREATE_KWARGS, *containers.RUN_HOST_CONFIG_KWARGS, "ports", "network"}
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A container removes itself, so it may be gone or going at any moment."""
+    try:
+        yield
+    except docker.errors.APIError as error:
+        if error.status_code not in (404, 409):
+            raise
+
+
+def _api_arguments(request: dict[str, Any], version: str) -> dict[str, Any]:
+    """What `containers.create` would send. Going round it saves a request, and allows stop_timeout."""
+    return dict(containers._create_container_args(request | {"version": version}))  # type: ignore[attr-defined]
+
+
+def check_options(options: dict[str, Any], findings: Findings) -> None:
+    for name, value in options.items():
+        key = f"docker.options.{name}"
+        if name in OUR_OPTIONS:
+            findings.add(f"{key}: containerrun sets this. {OUR_OPTIONS[name]}")
+        elif name not in _OPTIONS:
+            findings.add(f"unknown key {key}. {suggestion(name, _OPTIONS, 'Use an argument of containers.create.')}")
+        else:
+            try:
+                _api_arguments({name: value}, docker.constants.DEFAULT_DOCKER_API_VERSION)
+            except (docker.errors.DockerException, TypeError, ValueError, AttributeError, LookupError) as error:
+                findings.add(f"{key}: {str(error).rstrip('.')}. See docker-py's containers.create for its form.")
+
+
+class ContainerEngine(Engine):
+    def create(self, request: dict[str, Any], **more: Any) -> None:
+        with self.errors("create the container"):
+            self.api.create_container(**_api_arguments(request, self.api.api_version), **more)
+
+    def state(self, name: str) -> dict[str, Any]:
+        """Empty for a container that is gone."""
+        with self.errors("look at the container"), _unless_gone():
+            return dict(self.api.inspect_container(name)["State"])
+        return {}
+
+    def terminate(self, name: str) -> None:
+        with self.errors("stop the container"), _unless_gone():
+            self.api.kill(name, "SIGTERM")
+
+    def remove(self, name: str, *, wait: bool) -> None:
+        with self.errors("remove a container"):
+            with _unless_gone():
+                self.api.remove_container(name, force=True, v=True)
+                return
+            with _unless_gone():
+                if wait:
+                    self.api.wait(name, timeout=30, condition="removed")
+
+
+def leftovers(host: str, context: str) -> list[Leftover]:
+    engine, found = ContainerEngine(host, context), []
+    with engine.errors("list containers"):
+        listed = engine.api.containers(all=True, filters={"label": [UID_LABEL, RUN_DIR_LABEL]})
+    for container in listed:
+        name, labels = (container["Names"] or [""])[0].lstrip("/"), container["Labels"]
+        # An image that was committed from one of ours passes its labels on, but not the name.
+        if name.endswith(labels[UID_LABEL]):
+            what, is_from_here = f"container {name}" + f" on {host}" * bool(host), labels.get(ORIGIN_LABEL) == origin()
+            removal = partial(engine.remove, container["Id"], wait=True)
+            found.append(Leftover(what, labels[RUN_DIR_LABEL], labels[UID_LABEL], is_from_here, removal))
+    return found

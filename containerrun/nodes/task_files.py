@@ -1,0 +1,120 @@
+"""The files and the argv that start a task's supervisor."""
+
+from pathlib import Path
+from shlex import join, quote
+
+from containerrun.gpu.cards import Gpu
+from containerrun.nodes.runtimes.registry import runtime_class
+from containerrun.nodes.task import Task, bare_task
+from containerrun.plan.bind import BASH, Binding, Process
+from containerrun.plan.model import launcher_of, trainer_of
+from containerrun.record.layout import RunDir
+
+# Read when the driver starts, so that an upgrade cannot change a run that is under way.
+SCRIPTS = {name: (Path(__file__).with_name("scripts") / name).read_text() for name in ("supervise.sh", "build.sh")}
+
+
+def _exports(env: dict[str, str]) -> str:
+    return "export " + " ".join(f"{name}={quote(value)}" for name, value in env.items()) if env else ":"
+
+
+def _script(
+    values: dict[str, str], env: dict[str, str], defaults: list[str], after: list[str], processes: list[Process]
+) -> str:
+    """job.sh. Every value is quoted here, and the supervisor never evaluates one. `after` follows the user's `env`."""
+    ranks = [process for process in processes if process.rank >= 0]
+    common = dict(set.intersection(*(set(process.env.items()) for process in processes)))
+    lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]
+    lines += ["cr_environment() {", *defaults, _exports(env), _exports(dict(sorted(common.items()))), *after, "}"]
+    lines += ["cr_launch() {", "case $1 in"]
+    for process in processes:
+        own = {name: value for name, value in process.env.items() if name not in common}
+        label = "launcher" if process.rank < 0 else process.rank
+        lines.append(f"{label}) {_exports(own)}; cr_exec {join(process.argv)} ;;")
+    if len(ranks) < len(processes):
+        # launcher_args may have changed the number of ranks, or which node has which.
+        lines.append(f'*) export CR_RANK="$RANK" CR_LOCAL_RANK="$LOCAL_RANK"; cr_exec {join(ranks[0].argv)} ;;')
+    return "\n".join([*lines, "esac", "}", ""])
+
+
+def _build_process(run: RunDir, binding: Binding, node: int, gpus: list[Gpu]) -> Process:
+    build, inside = run.plan.config.build, binding.view.inside
+    assert build
+    scope = binding.scope(rank=0, local_rank=0, node_rank=node)
+    capability = min((gpu.capability for gpu in gpus if gpu.capability), key=int, default="")
+    wrapper = ["sh", inside(str(run.build_script)), inside(str(run.build)), capability, str(len(build.outputs))]
+    argv = [*wrapper, *(output.rstrip("/") for output in build.outputs), *build_argv(binding)]
+    return Process(0, binding.with_prelude(argv), binding.environment(scope, node))
+
+
+def build_argv(binding: Binding) -> list[str]:
+    build, scope = binding.plan.config.build, binding.scope()
+    assert build
+    return (
+        [*BASH, build.shell, "build"] if build.shell else [scope.text(word, "build.command") for word in build.command]
+    )
+
+
+def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str], list[str]]:
+    """The variables that we set for every process, and shell lines for those that depend on the image."""
+    env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+    defaults = list(runtime_class(binding.stage.runtime).shell_defaults)
+    if binding.stage.launcher == "per-rank" and binding.stage.ranks_per_node > 1:
+        defaults.append('export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"')
+    return env, defaults
+
+
+def make_task(run: RunDir, binding: Binding, node: int, gpus: list[Gpu], image: str, meta: str, lease: int) -> Task:
+    """With `meta`, the task also writes run_meta.txt. With a `lease`, it stops when that is not renewed for so long."""
+    stage = binding.stage.name
+    attempt = int(binding.facts.attempt)
+    task = bare_task(run, binding.stage, attempt, node)
+    folder = task.folder
+
+    def inside(path: Path) -> str:
+        return binding.view.inside(str(path))
+
+    supervise = ["sh", inside(run.supervisor)]
+    values = {"name": task.name, "workspace": binding.view.workspace, "logs": inside(run.stage_folder(stage))}
+    values |= {"grace": f"{task.grace:f}".rstrip("0").rstrip(".")}
+    values |= {"meta": inside(run.run_meta)} if meta else {}
+    values |= {"lease": str(lease)} if lease else {}
+    if binding.stage.is_build:
+        processes = [_build_process(run, binding, node, gpus)]
+        values |= {"ranks": "0", "log": inside(run.build_log)}
+        task.folders = [str(run.build)]
+    else:
+        processes = binding.processes(node)
+        task.files = {str(run.command_file(stage, one.rank)): join(one.argv) + "\n" for one in processes}
+        values["ranks"] = " ".join(str(process.rank) for process in processes)
+        if launcher := binding.launcher(node):
+            own_python = processes[0].argv[:2] == ["python", "-u"]
+            processes.append(launcher._replace(argv=[*launcher.argv, *supervise, "worker", inside(folder.path)]))
+            values |= {"ranks": "", "launcher": "1", "log": inside(run.launcher_log(stage, node))}
+            values |= {"own_python": "1"} if own_python else {}
+        if launcher_of(binding.stage).starts_ranks and binding.facts.sync_dir:
+            task.folders = [binding.facts.sync_dir]
+
+    env, defaults = rank_environment(binding, gpus)
+    after = []
+    if python_files := trainer_of(binding.stage).python_files():
+        task.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
+        after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    task.files[str(folder.script)] = _script(values, env, defaults, after, processes)
+    task.files |= {str(folder.meta): meta} if meta else {}
+    task.folders = [*task.folders, str(run.stage_folder(stage))]
+    task.argv = [*supervise, "run", inside(folder.path), task.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
+    task.image, task.gpus, task.mounts = image, gpus, binding.view.mounts
+    return task
+
+
+def write_task(task: Task) -> None:
+    for folder in (*task.folders, str(task.folder.path)):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    for path, text in task.files.items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
+    # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
+    for awaited in (task.folder.journal, *(Path(log) for log in task.logs if Path(log).match("rank*.log"))):
+        awaited.open("ab").close()
