@@ -1,6 +1,5 @@
 """`shell`: the user's own command in a fresh container like a run's."""
 
-from contextlib import suppress
 from shlex import join
 
 from msgspec.structs import replace
@@ -12,6 +11,7 @@ from containerrun.errors import Error, Findings, StartProblem
 from containerrun.finalize.promotion import previous_checkpoint, seen_shards
 from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu, GpuRequest, GpusBusy
+from containerrun.log import passed_over
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
 from containerrun.plan.bind import Binding, Facts
@@ -25,7 +25,7 @@ def _plan_for_shell(request: Request, progress: Progress) -> Plan:
     plan = draft.plan()
     findings.problems = [problem for problem in findings.problems if not isinstance(problem, StartProblem)]
     findings.refuse()
-    with suppress(Error):  # a shell is where one goes to mend the record
+    with passed_over(Error):  # a shell is where one goes to mend the record
         plan = draft.select_shards(plan, seen_shards(plan))
     return replace(plan, train_tokens=draft.train_tokens, previous_checkpoint=previous_checkpoint(plan))
 

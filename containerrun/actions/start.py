@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from containerrun.actions.stop import settle
 from containerrun.backends.base import Scheduler
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
 from containerrun.gpu.cards import GpuRequest, GpusBusy
+from containerrun.log import passed_over
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress
@@ -176,7 +177,7 @@ class Start:
             self._warn(warning)
         reachable = not any(isinstance(problem, Unreachable) for problem in findings.problems)
         if findings.problems and reachable and gpus.wanted and not self._options.wait_gpus:
-            with suppress(Error):
+            with passed_over(Error):
                 try:
                     scheduler.check_gpus_are_free(gpus)
                 except GpusBusy as busy:

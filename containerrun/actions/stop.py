@@ -1,10 +1,10 @@
 """Stopping a run from outside, and waiting for a run's end."""
 
 import time
-from contextlib import suppress
 
 from containerrun.errors import Error, Unreachable
 from containerrun.finalize import finalize
+from containerrun.log import passed_over
 from containerrun.nodes.task import active_tasks
 from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED
@@ -16,7 +16,7 @@ _MARGIN_SECONDS = 20
 
 def _stop_tasks(status: Status) -> None:
     for task in active_tasks(status.run, status.history):
-        with suppress(OSError):
+        with passed_over(OSError):
             task.folder.stop.touch()
 
 

@@ -17,6 +17,7 @@ from containerrun.analysis.error_lines import Found, read_error
 from containerrun.analysis.error_lines import relevant_lines as relevant_lines
 from containerrun.analysis.progress import parser_for
 from containerrun.analysis.subject import subject
+from containerrun.log import passed_over
 from containerrun.plan import suggested
 from containerrun.record.history import read_history
 from containerrun.record.journal import LAUNCHER, Exit, Journal
@@ -195,7 +196,7 @@ def blame(
     if not (failures := first or vanished or (echoes and (late or own_launcher or echoes))):
         return None
     failure = failures[0]
-    with suppress(OSError):
+    with passed_over(OSError):
         # A full disk also keeps the message that would say so out of the log.
         if not failure.cause and shutil.disk_usage(run.path).free < 1 << 18:
             failure = because(failure, hints.DISK)

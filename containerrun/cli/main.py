@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from containerrun import errors
+from containerrun import errors, log
 from containerrun.text import printable, suggestion
 
 if TYPE_CHECKING:
@@ -65,14 +65,18 @@ class _Commands(click.Group):
     epilog="\b\nExample:\n  containerrun init demo && containerrun up demo",
 )
 @click.option("-c", "--config", metavar="FILE", help="Default: $CONTAINERRUN_CONFIG, or the nearest runs.toml upwards.")
-@click.option("--debug", is_flag=True, help="Show a traceback with an error.")
+@click.option("--debug", is_flag=True, help="Show tracebacks, and errors that are passed over.")
 @click.version_option(package_name="containerrun")
 def cli(config: str | None, debug: bool) -> None:
     """Start a training run from runs.toml, watch it, and tell the truth about how it ended."""
 
 
+def _is_debugging() -> bool:
+    return "--debug" in sys.argv[: sys.argv.index("--") if "--" in sys.argv else None]
+
+
 def _fail(message: str, code: int) -> int:
-    if "--debug" in sys.argv[: sys.argv.index("--") if "--" in sys.argv else None]:
+    if _is_debugging():
         import traceback
 
         traceback.print_exc()
@@ -107,4 +111,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")  # cron's locale may be ASCII
+    if _is_debugging():
+        log.start()
     sys.exit(_run())

@@ -49,7 +49,9 @@ def common(function: F) -> F:
         help="The runs.toml to use.",
     )
     return config(
-        click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback with an error.")(function)
+        click.option(
+            "--debug", is_flag=True, expose_value=False, help="Show tracebacks, and errors that are passed over."
+        )(function)
     )
 
 

@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 
 from containerrun.errors import Error
+from containerrun.log import passed_over
 from containerrun.plan.model import Identity
 from containerrun.record import index
 
@@ -94,7 +95,7 @@ def editing() -> Iterator[list[str]]:
     """The lines, which are written back if they have been changed."""
     index.state_folder().mkdir(parents=True, exist_ok=True)
     with (index.state_folder() / "crontab.lock").open("a") as lock:
-        with suppress(OSError):  # some network file systems have no flock
+        with passed_over(OSError):  # some network file systems have no flock
             fcntl.flock(lock, fcntl.LOCK_EX)
         lines = list(before := read())
         yield lines
@@ -125,12 +126,12 @@ def environment(lines: list[str], identity: Identity) -> dict[str, str]:
 
 def _system_zone() -> tzinfo:
     """cron goes by the machine's time, whatever TZ is in the user's shell."""
-    with suppress(OSError, ValueError), open("/etc/localtime", "rb") as file:
+    with passed_over(OSError, ValueError), open("/etc/localtime", "rb") as file:
         return ZoneInfo.from_file(file)
     return timezone.utc
 
 
 def next_start(expression: str) -> datetime | None:
-    with suppress(CronSimError):
+    with passed_over(CronSimError):
         return next(CronSim(expression, datetime.now(_system_zone())), None)
     return None

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from containerrun.errors import Error, Findings
 from containerrun.finalize.hooks import run_hook
+from containerrun.log import passed_over
 from containerrun.plan.bind import Facts
 from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
@@ -32,7 +33,7 @@ def _note(identity: Identity) -> Path:
 
 
 def remember(identity: Identity, outcome: str, reason: str) -> None:
-    with suppress(OSError):
+    with passed_over(OSError):
         _note(identity).parent.mkdir(parents=True, exist_ok=True)
         write_whole(_note(identity), json.dumps(NoStart(events.now(), outcome, reason)))
 
@@ -45,7 +46,7 @@ def last_no_start(identity: Identity) -> NoStart | None:
 
 def _plan_with_hook(identity: Identity, draft: Draft | None) -> Plan | None:
     """When runs.toml itself is what is broken, the last run's hook is the best that we have."""
-    with suppress(Error):
+    with passed_over(Error):
         if draft:
             return draft.plan_for_hooks()
     runs = index.newest_first([index.identity_folder(identity)])

@@ -3,11 +3,11 @@
 import json
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from containerrun.config.placeholders import Late
 from containerrun.gpu.cards import Gpu
+from containerrun.log import passed_over
 from containerrun.nodes.runtimes.base import Image
 from containerrun.nodes.task_files import build_argv
 from containerrun.plan import fingerprint
@@ -71,7 +71,7 @@ def store(key: str, run: RunDir, log: bytes) -> None:
     """A cache that cannot be written costs only time."""
     entry = _entry(key)
     partial = entry.with_name(f"{key}.{run.plan.uid}")
-    with suppress(OSError):
+    with passed_over(OSError):
         shutil.copytree(run.build, partial / "build")
         (partial / "log").write_bytes(log)
         partial.rename(entry)

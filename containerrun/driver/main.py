@@ -5,7 +5,6 @@ import os
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 
 from containerrun import log
 from containerrun.analysis.blame import with_hint
@@ -16,6 +15,7 @@ from containerrun.driver.retry import retry_delay
 from containerrun.driver.signals import Signals
 from containerrun.errors import Findings
 from containerrun.finalize import finalize
+from containerrun.log import passed_over
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.plan.make import load_secrets
 from containerrun.record import event_log, events
@@ -68,7 +68,7 @@ def drive(
     except Exception as error:
         if signals.directory_is_gone:
             return
-        with suppress(OSError):
+        with passed_over(OSError):
             traceback.print_exc()
         message = (
             f"containerrun's driver failed: {error}"

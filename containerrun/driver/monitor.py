@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from containerrun import log
@@ -12,6 +11,7 @@ from containerrun.driver.checks import TrainingCheck, Turn, all_checks
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Unreachable
+from containerrun.log import passed_over
 from containerrun.record import event_log, events
 from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED, Failure, Outcome, failed
@@ -102,7 +102,7 @@ class Monitor:
         for stage in self.stages:
             stage.stop()
         if outcome and self.stages:
-            with suppress(OSError):
+            with passed_over(OSError):
                 event_log.append(self._run, events.AttemptEnded(*outcome))
         deadline = time.monotonic() + max((stage.stage.grace for stage in self.stages), default=0) + _TEARDOWN_MARGIN
         while True:
@@ -113,7 +113,7 @@ class Monitor:
             self._signals.sleep(0.05, self._executor.wakers())
         for stage in self.stages:
             stage.kill_the_rest()
-            with suppress(OSError):
+            with passed_over(OSError):
                 stage.read_logs()
         name, signals = Turn(self.stages, silent, False).stage_name, self._signals
         outcome = outcome or self._blame(troubled, silent, name)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from containerrun.log import passed_over
 from containerrun.record import heartbeat
 from containerrun.record.layout import RunDir
 
@@ -43,7 +44,7 @@ class Signals:
         """For readers on other hosts, which cannot see this process."""
         was_missing = False
         while True:
-            with suppress(OSError):
+            with passed_over(OSError):
                 heartbeat.beat(self._run)
             # Twice running, and by no other error, so that a file server's hiccup ends no run.
             self.directory_is_gone = (is_missing := self._is_missing()) and was_missing

@@ -3,7 +3,6 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from containerrun import log
 from containerrun.analysis import blame, hints
@@ -14,6 +13,7 @@ from containerrun.analysis.training import training_failure
 from containerrun.backends.base import Executor, Poll
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
+from containerrun.log import passed_over
 from containerrun.nodes.task import Task
 from containerrun.nodes.task_files import write_task
 from containerrun.record import event_log, events
@@ -103,7 +103,7 @@ class StageRun:
             and not self.stage.background
         ):
             self._saved, self._next_save = snapshot, now + 1
-            with suppress(OSError):
+            with passed_over(OSError):
                 write_whole(self.run.progress, json.dumps(snapshot))
         for warning in self.tracker.live_warnings():
             event_log.append(self.run, events.Warned(warning))
@@ -194,7 +194,7 @@ class StageRun:
         """
         run, succeeded, listed = self.run, outcome.state == State.SUCCEEDED, None
         if self.checkpoints and self.tracker and can_look:
-            with suppress(Error):
+            with passed_over(Error):
                 self._look_for_checkpoint()
                 if self._copier:
                     self._copier.shutdown()

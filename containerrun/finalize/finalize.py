@@ -1,7 +1,7 @@
 """Completing a finished run's record, links and hooks: by its driver or, failing that, by the next command."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from containerrun.analysis.checkpoint_rules import version
 from containerrun.analysis.checkpoints import Checkpoints
@@ -10,6 +10,7 @@ from containerrun.errors import Error, Findings
 from containerrun.finalize import retention
 from containerrun.finalize.hooks import run_hook
 from containerrun.finalize.promotion import promote_if_better
+from containerrun.log import passed_over
 from containerrun.plan.make import load_secrets
 from containerrun.record import event_log, events, index
 from containerrun.record.history import effective_plan, read_history
@@ -78,7 +79,7 @@ def _catch_up(status: Status) -> None:
     recovered = recover(run, history)
     for stage in (stage for stage in plan.stages if stage.name in history.active):
         succeeded, progress, listed = stage.name in recovered.finished, recovered.progress.get(stage.name), None
-        with suppress(Error):
+        with passed_over(Error):
             checkpoints = Checkpoints(run, history, stage)
             checkpoints.disown_others()
             checkpoints.record_newest((progress or {}).get("step"))
@@ -94,7 +95,7 @@ def complete(status: Status) -> None:
     if status.history.closed:
         index.mark_closed(run)
         return
-    with suppress(OSError), _alone(run):
+    with passed_over(OSError), _alone(run):
         # Anything new means that someone else has completed it, and perhaps resumed it.
         if len(event_log.read(run)) == len(status.history.events):
             if not status.history.outcome:

@@ -4,12 +4,12 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import suppress
 from typing import IO, Any
 
 from containerrun.backends.registry import scheduler_class
 from containerrun.config.placeholders import Expression, Scope, as_text, pieces
 from containerrun.errors import Error
+from containerrun.log import passed_over
 from containerrun.plan.bind import Binding, Facts, known_values, variable_name
 from containerrun.plan.model import Plan
 from containerrun.text import duration
@@ -40,7 +40,7 @@ def _shell_line(template: str, scope: Scope, env: dict[str, str]) -> str:
 def _command(plan: Plan, key: str, facts: Facts, status: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     hook, scope = getattr(plan.config, key), Binding(plan, None, facts).scope()
     env = {"CR_NAME": plan.name, "CR_STATE": status["state"]}
-    with suppress(Error):  # a refused run's params may be what is wrong with it
+    with passed_over(Error):  # a refused run's params may be what is wrong with it
         env |= {variable_name(name): as_text(value) for name, value in known_values(scope).items()}
     if isinstance(hook, list):
         return [scope.text(word, key) for word in hook], env

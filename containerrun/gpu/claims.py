@@ -8,10 +8,11 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from containerrun.errors import Error
+from containerrun.log import passed_over
 
 FOLDER = Path("/tmp/containerrun-gpus")
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -54,7 +55,7 @@ def _turn() -> Iterator[None]:
 
 
 def _holder(uuid: str) -> str:
-    with suppress(OSError, ValueError):
+    with passed_over(OSError, ValueError):
         return os.readlink(max(FOLDER.glob(f"{uuid}.*"), key=lambda link: link.lstat().st_mtime_ns))
     return "another containerrun run"
 
@@ -85,7 +86,7 @@ class Claims:
                     os.close(descriptor)
                     continue
                 self._held[uuid] = descriptor
-                with suppress(OSError):
+                with passed_over(OSError):
                     note = FOLDER / f"{uuid}.{os.getuid()}"
                     note.unlink(missing_ok=True)
                     note.symlink_to(holder)

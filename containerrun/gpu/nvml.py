@@ -1,13 +1,14 @@
 """This machine's GPUs, through NVML."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
+from containerrun.log import passed_over
 
 _MIB = 1 << 20
 
@@ -33,7 +34,7 @@ def _library() -> Iterator[Any]:
         try:
             yield pynvml
         finally:
-            with suppress(pynvml.NVMLError):
+            with passed_over(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         raise no_driver(error) from None
@@ -42,7 +43,7 @@ def _library() -> Iterator[Any]:
 def _first(nvml: Any, *readers: Callable[[], Any]) -> Any:
     """Fields fail one at a time, on MIG and on some cards."""
     for read in readers:
-        with suppress(nvml.NVMLError):
+        with passed_over(nvml.NVMLError):
             return read()
     return None
 
@@ -73,7 +74,7 @@ def compute_processes(gpus: list[Gpu]) -> dict[str, int]:
     found = {}
     with _library() as nvml:
         for gpu in gpus:
-            with suppress(nvml.NVMLError):
+            with passed_over(nvml.NVMLError):
                 for process in nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)):
                     found[gpu.uuid] = process.pid
     return found

@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from containerrun.errors import Error
+from containerrun.log import passed_over
 
 QUERY = "timestamp,index,name,utilization.gpu,memory.used,memory.total,power.draw,temperature.gpu"
 HEADER = (
@@ -24,7 +24,7 @@ class Sampler:
         self._thread.start()
 
     def _record(self) -> None:
-        with suppress(Error, OSError), self._file.open("a") as file:
+        with passed_over(Error, OSError), self._file.open("a") as file:
             if not file.tell():
                 print(HEADER, file=file, flush=True)
             file.writelines(row + "\n" for row in self._sample())

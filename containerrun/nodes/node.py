@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from shlex import join, quote
 
@@ -11,6 +11,7 @@ from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error
 from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu, GpuRequest, GpusBusy
+from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import supervised_here, user_name
 from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
@@ -108,7 +109,7 @@ class Node:
     def _gpu_users(self, pool: list[Gpu]) -> dict[str, str]:
         users: dict[str, str] = {}
         for runtime in self._runtimes_in_use():
-            with suppress(Error):
+            with passed_over(Error):
                 users |= runtime.gpu_users()
         return users | self.machine.gpu_users(pool)
 
@@ -212,7 +213,7 @@ class Node:
 
     def stop(self, task: Task) -> None:
         """SIGTERM to the ranks now, and SIGKILL after `grace`."""
-        with suppress(OSError):
+        with passed_over(OSError):
             task.folder.stop.touch()
         if self.machine.host:
             self.machine.sh(join(["touch", str(task.folder.stop)]) + " || true", POLL_PATIENCE)
@@ -223,5 +224,5 @@ class Node:
         self.machine.sweep(f"{RUN_VARIABLE}={uid}")
         for runtime in self._runtimes_in_use():
             # With the processes gone, what an engine that is down still lists is removed when it starts.
-            with suppress(Error):
+            with passed_over(Error):
                 runtime.remove_containers(uid, wait=wait)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from containerrun.log import passed_over
 from containerrun.plan.model import Identity, digest
 from containerrun.record.layout import RunDir
 from containerrun.record.links import identity_of
@@ -46,19 +47,19 @@ def register(run: RunDir) -> None:
 
 
 def mark_closed(run: RunDir) -> None:
-    with suppress(OSError):
+    with passed_over(OSError):
         (state_folder() / "open" / run.plan.uid).unlink()
 
 
 def forget(run: RunDir) -> None:
     mark_closed(run)
-    with suppress(OSError):
+    with passed_over(OSError):
         (identity_folder(run.plan.identity) / run.id).unlink()
 
 
 def follow(links: Iterable[Path]) -> Iterator[RunDir]:
     for link in links:
-        with suppress(OSError):
+        with passed_over(OSError):
             if (run := RunDir(os.readlink(link))).plan_file.exists():
                 yield run
 
@@ -105,7 +106,7 @@ def newest_first(folders: Iterable[Path]) -> Iterator[RunDir]:
             by_second.setdefault(name[:15], []).append((folder, name))
     for second in sorted(by_second, reverse=True):
         links = [folder / name for folder, name in by_second[second] if RUN_ID.fullmatch(name)]
-        with suppress(OSError):
+        with passed_over(OSError):
             links.sort(key=lambda link: (link.lstat().st_mtime_ns, age_order(link.name)), reverse=True)
         yield from follow(links)
 

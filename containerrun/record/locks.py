@@ -5,11 +5,12 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.structs import astuple
 
+from containerrun.log import passed_over
 from containerrun.record.processes import ProcessId
 
 _FOREIGN_LOCK_SECONDS = 120
@@ -19,7 +20,7 @@ _FOREIGN_LOCK_SECONDS = 120
 def _one_at_a_time(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):  # some network file systems have no flock
+        with passed_over(OSError):  # some network file systems have no flock
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
@@ -63,10 +64,10 @@ class Lock:
         temporary.replace(self.path)
 
     def renew(self) -> None:
-        with suppress(OSError):
+        with passed_over(OSError):
             os.utime(self.path, follow_symlinks=False)
 
     def release(self) -> None:
-        with suppress(OSError):
+        with passed_over(OSError):
             if os.readlink(self.path) == self._text:
                 self.path.unlink()

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 
 from msgspec import Struct
+
+from containerrun.log import passed_over
 
 
 @cache
@@ -61,7 +62,7 @@ class ProcessId(Struct, frozen=True):
         return self.start != "ended" and self == ProcessId.of(self.pid)
 
     def send(self, signal: int) -> bool:
-        with suppress(OSError):
+        with passed_over(OSError):
             if self.is_alive:
                 os.kill(self.pid, signal)
                 return True

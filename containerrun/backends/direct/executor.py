@@ -14,6 +14,7 @@ from containerrun.backends.direct.watcher import Watcher
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import GpuRequest
 from containerrun.gpu.sampler import Sampler
+from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.channel import hang_up_on
 from containerrun.nodes.machines.ssh import SshMachine
@@ -137,7 +138,7 @@ class DirectExecutor(Executor):
             watcher.follow(task)
         elif task.process:
             # An older kernel has no pidfd, and nor has conda's Python. The next poll then sees the end.
-            with suppress(OSError, AttributeError):
+            with passed_over(OSError, AttributeError):
                 self._ends[task] = os.pidfd_open(task.process.pid)
 
     def attach(self, tasks: list[Task]) -> None:
@@ -201,15 +202,15 @@ class DirectExecutor(Executor):
         if watcher := self._watchers.get(task.node):
             watcher.stop(task)
         else:
-            with suppress(Error):  # the supervisor also looks for the stop file
+            with passed_over(Error):  # the supervisor also looks for the stop file
                 self.nodes[task.node].stop(task)
 
     def kill(self, task: Task) -> None:
         if task.node not in self._silent_nodes():
             node = self.nodes[task.node]
-            with suppress(Error):
+            with passed_over(Error):
                 node.runtime(task.runtime).kill(task)
-            with suppress(Error, OSError, ValueError):
+            with passed_over(Error, OSError, ValueError):
                 node.fetch(task, whole=True)  # ranks go on printing after their supervisor has been killed
         if task in self._ends:
             os.close(self._ends.pop(task))
@@ -223,7 +224,7 @@ class DirectExecutor(Executor):
         def leave(node: Node) -> None:
             host, cleared = node.machine.host, False
             if node.rank not in silent:
-                with suppress(Error):
+                with passed_over(Error):
                     node.clear(self.plan.uid)
                     cleared = True
             if cleared or not host:
@@ -231,7 +232,7 @@ class DirectExecutor(Executor):
                 return
             hang_up_on(host)
             message = f"{host} cannot be reached, so ranks may still run there. The next `up` of this run removes them."
-            with suppress(OSError):
+            with passed_over(OSError):
                 event_log.append(self._run, events.Warned(message))
 
         self.nodes.on_each(leave)

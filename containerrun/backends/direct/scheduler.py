@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from containerrun.backends.direct.node_set import NodeSet, machine_for
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import GpuRequest, GpusBusy, Wanted
+from containerrun.log import passed_over
 from containerrun.nodes.node import Node, gpu_candidates
 from containerrun.nodes.runtimes.base import Image, check_same_images
 from containerrun.nodes.task import Task, active_tasks
@@ -61,10 +62,10 @@ class DirectScheduler(Scheduler):
         if nodes.is_remote and findings.unchecked:  # asking again would only wait for a host that is down
             return placement
         for stage in nodes.first.container_stages:
-            with suppress(Error):
+            with passed_over(Error):
                 if image := nodes.first.runtime(stage.runtime).find_image(stage):
                     placement.images[image.name] = image
-        with suppress(Error):
+        with passed_over(Error):
             try:
                 for free, count in nodes.on_each(lambda node: node.free_gpus(gpus))[:1] if gpus.wanted else ():
                     placement.gpus.extend(free[:count])
@@ -144,7 +145,7 @@ class DirectScheduler(Scheduler):
 
         def stop_on(node: Node) -> None:
             for task in (task for task in tasks if task.node == node.rank):
-                with suppress(Error):
+                with passed_over(Error):
                     if self._is_running(node, task):
                         node.stop(task)
 

@@ -3,10 +3,10 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from containerrun.errors import Error, Unreachable
+from containerrun.log import passed_over
 from containerrun.nodes.machines.ssh import POLL_PATIENCE
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
@@ -118,7 +118,7 @@ class Watcher:
         hurry_until = 0.0
         while not self._closed:
             began = time.monotonic()
-            with suppress(Error, OSError, ValueError):
+            with passed_over(Error, OSError, ValueError):
                 try:
                     self._look()
                 except Unreachable:

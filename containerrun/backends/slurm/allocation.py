@@ -4,7 +4,6 @@ import math
 import os
 import re
 import time
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -13,6 +12,7 @@ from containerrun.analysis.blame import because
 from containerrun.backends.base import Allocation
 from containerrun.backends.slurm import commands as slurm
 from containerrun.errors import Error, Unreachable
+from containerrun.log import passed_over
 from containerrun.nodes.task import Task
 from containerrun.record import event_log, events
 from containerrun.record.history import History, read_history
@@ -77,7 +77,7 @@ class SlurmAllocation(Allocation):
         self._read_limit()
 
     def _describe(self) -> dict[str, str]:
-        with suppress(Error):
+        with passed_over(Error):
             return slurm.describe(self._job)
         return {}
 

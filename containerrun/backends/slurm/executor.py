@@ -16,6 +16,7 @@ from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.batch_script import START_FOLDER
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
+from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.runtimes.base import Image, check_same_images
@@ -51,7 +52,7 @@ def allocated_nodes() -> list[str]:
 
 
 def _last_tick(folder: TaskFolder) -> int | None:
-    with suppress(OSError), folder.lease.with_suffix(".seen").open("rb") as file:  # opening it gets past NFS's cache
+    with passed_over(OSError), folder.lease.with_suffix(".seen").open("rb") as file:  # opening it gets past NFS's cache
         return os.fstat(file.fileno()).st_mtime_ns
     return None
 
@@ -98,7 +99,7 @@ class SlurmExecutor(Executor):
     @cached_property
     def _unbound(self) -> list[str]:
         """A site may pin a task to one core, and ours holds every rank. Where none can, srun warns of the flag."""
-        with suppress(Error):
+        with passed_over(Error):
             return ["--cpu-bind=none"] * slurm.binds_cpus()
         return ["--cpu-bind=none"]
 
@@ -194,7 +195,7 @@ class SlurmExecutor(Executor):
         if step is None or step.poll() is not None or task.folder.gone.exists():
             self._leases.pop(task, None)
             return False
-        with suppress(OSError), task.folder.lease.open("rb") as file:  # opening it gets past NFS's cache
+        with passed_over(OSError), task.folder.lease.open("rb") as file:  # opening it gets past NFS's cache
             renewed = os.fstat(file.fileno()).st_mtime_ns
             if self._leases.get(task, (0, 0))[0] != renewed:
                 self._leases[task] = renewed, time.monotonic()
@@ -217,7 +218,7 @@ class SlurmExecutor(Executor):
         return text_of(task.folder.gone)
 
     def stop(self, task: Task) -> None:
-        with suppress(OSError):
+        with passed_over(OSError):
             task.folder.stop.touch()
 
     def kill(self, task: Task) -> None:

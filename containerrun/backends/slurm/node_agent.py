@@ -9,17 +9,18 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
 from functools import partial
 
 import msgspec
 
+from containerrun import log
 from containerrun.backends.slurm.executor import REPORT_MARK, Report
 from containerrun.config.secrets import read_secrets
 from containerrun.errors import Error, Findings
 from containerrun.gpu import cards
 from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.gpu.sampler import Sampler
+from containerrun.log import passed_over
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
@@ -54,7 +55,7 @@ def prepare(run: RunDir, node: Node, master: str) -> Report:
     node.clear(run.plan.uid)
     history = read_history(run)
     address = ""
-    with suppress(OSError):
+    with passed_over(OSError):
         address = socket.gethostbyname(master)
     job = os.environ["SLURM_JOB_ID"]
     own_job = history.slurm_job == job
@@ -76,7 +77,7 @@ def run_task(run: RunDir, node: Node, task: Task) -> str:
     while node.is_running(task):
         if time.monotonic() - renewed > 0.5:
             renewed = time.monotonic()
-            with suppress(OSError):
+            with passed_over(OSError):
                 task.folder.lease.touch()
         if not stopped and (stop_requested or task.folder.stop.exists()):
             stopped = True
@@ -90,7 +91,7 @@ def run_task(run: RunDir, node: Node, task: Task) -> str:
         sampler.stop()
     runtime = node.runtime(task.runtime)
     interruption = "" if stop_requested else runtime.interruption(task)
-    with suppress(Error):
+    with passed_over(Error):
         runtime.kill(task)
     return interruption
 
@@ -101,6 +102,7 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
     run = RunDir(run_dir)
     if not run.plan_file.exists():
         sys.exit(f"{os.uname().nodename} cannot see {run_dir}. Keep run_root on a file system that the nodes share.")
+    log.start(run.activity_log)
     node = Node(run.plan, int(os.environ["SLURM_PROCID"]), LocalMachine())
     if mode == "prepare":
         try:
@@ -114,5 +116,5 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
             problem = run_task(run, node, msgspec.json.decode(folder.spec.read_bytes(), type=Task))
         except (Error, OSError) as error:
             problem = str(error)
-        with suppress(OSError):
+        with passed_over(OSError):
             write_whole(folder.gone, problem and f"on {os.uname().nodename}: {problem}")

@@ -8,10 +8,10 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from containerrun.errors import Error, Unreachable
+from containerrun.log import passed_over
 from containerrun.record.processes import ProcessId
 
 _FUNCTIONS = (Path(__file__).parents[1] / "scripts/node.sh").read_bytes()
@@ -125,7 +125,7 @@ class Channel:
         if ssh:
             # After a fork it is no longer our child, so Popen would take it for ended and not kill it.
             self._process.send(signal.SIGKILL)
-            with suppress(OSError), ssh:
+            with passed_over(OSError), ssh:
                 pass
 
     def hand_over(self) -> None:

@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from shlex import join, quote
 
 from containerrun.errors import Error, Unreachable
+from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.channel import ssh_argv
 
@@ -51,6 +52,6 @@ def run_on(machine: Machine, argv: list[str], env: dict[str, str]) -> int:
     program, _, *words = ssh_argv(machine.host, join(["sh", file]))
     code = run_here([program, *(["-t", "-o", "LogLevel=error"] if has_terminal() else ["-T"]), *words], {})
     if code == 255:  # ssh's own failure, perhaps before the file was read
-        with suppress(Error):
+        with passed_over(Error):
             machine.sh(join(["rm", "-f", "--", file]), timeout=4)
     return code

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from containerrun.errors import Error, Unreachable
 from containerrun.gpu import claims, nvml, sampler
 from containerrun.gpu.cards import Gpu
+from containerrun.log import passed_over
 from containerrun.nodes.machines import remote_files
 from containerrun.nodes.machines.base import Machine, supervised_gpus
 from containerrun.nodes.machines.channel import Channel, start_ssh
@@ -121,7 +122,7 @@ class SshMachine(Machine):
     def release(self) -> None:
         self._claimed = None
         if self.channel.is_open:
-            with suppress(Error):
+            with passed_over(Error):
                 self.sweep(f"CONTAINERRUN_CLAIM={self._claim_mark}")
 
     def hand_over(self) -> None:

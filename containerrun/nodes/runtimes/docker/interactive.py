@@ -10,10 +10,11 @@ import threading
 import time
 import tty
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from containerrun.errors import Error, Refusal
+from containerrun.log import passed_over
 from containerrun.nodes.machines.interactive import handling, has_terminal
 from containerrun.nodes.runtimes.docker.containers import ContainerEngine
 from containerrun.nodes.runtimes.docker.engine import Engine
@@ -45,15 +46,15 @@ class _Stream:
         self._reader = response.raw._fp.fp if response is not None else self._socket.makefile("rb")
 
     def send_input(self) -> None:
-        with suppress(OSError):
+        with passed_over(OSError):
             while select.select([0], [], []) and (data := os.read(0, _BLOCK)):
                 self._socket.sendall(data)
-        with suppress(OSError):
+        with passed_over(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_WR)  # the base class's, which leaves TLS readable
 
     def output(self, *, terminal: bool) -> Iterator[tuple[int, bytes]]:
         """File descriptors, and what was written to them."""
-        with suppress(ConnectionError):
+        with passed_over(ConnectionError):
             while terminal and (data := self._reader.read1(_BLOCK)):
                 yield 1, data
             while not terminal and len(header := self._reader.read(8)) == 8:
@@ -74,7 +75,7 @@ def _raw_terminal() -> Iterator[None]:
         tty.setraw(0, termios.TCSANOW)
         yield
     finally:
-        with suppress(termios.error):
+        with passed_over(termios.error):
             termios.tcsetattr(0, termios.TCSANOW, before)
 
 
@@ -98,7 +99,7 @@ def run_inside(engine: Engine, container: str, argv: list[str]) -> int:
         stream = _Stream(api.exec_start(exec_id, tty=terminal, socket=True))
 
     def resize(_: int = 0) -> None:
-        with suppress(Error), engine.errors("resize the terminal"):
+        with passed_over(Error), engine.errors("resize the terminal"):
             columns, lines = os.get_terminal_size(1)
             api.exec_resize(exec_id, height=lines, width=columns)
 
@@ -113,7 +114,7 @@ def run_inside(engine: Engine, container: str, argv: list[str]) -> int:
             for descriptor, data in stream.output(terminal=terminal):
                 _write(descriptor, data)
     except (_Signalled, OSError) as reason:
-        with suppress(Error), engine.errors("end the command"):
+        with passed_over(Error), engine.errors("end the command"):
             api.exec_start(api.exec_create(container, ["sh", "-c", _HANG_UP, mark])["Id"])
         return 128 + int(reason.args[0] if isinstance(reason, _Signalled) else signal.SIGPIPE)
     return _exit_code(engine, exec_id)
@@ -130,5 +131,5 @@ def idle_container(engine: ContainerEngine, name: str, request: dict[str, Any]) 
         yield
         del lifeline
     finally:
-        with suppress(Error):
+        with passed_over(Error):
             engine.remove(name, wait=True)

@@ -1,12 +1,12 @@
 """What `doctor` asks of Docker and of the NVIDIA Container Toolkit."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
 from docker.types import DeviceRequest
 
 from containerrun.errors import Error, Refusal
+from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.probes import OK, Finding, ask
 from containerrun.nodes.runtimes.docker.engine import Engine
@@ -35,7 +35,7 @@ def _start_error(engine: Engine, image: str) -> str:
             try:
                 api.start(container)
             finally:
-                with suppress(Error), engine.errors("remove a container"):
+                with passed_over(Error), engine.errors("remove a container"):
                     api.remove_container(container, force=True, v=True)
     except Error as error:
         return "" if isinstance(error, Refusal) and _NO_PROGRAM in error.said else str(error)

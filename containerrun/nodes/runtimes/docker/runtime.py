@@ -7,12 +7,12 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings, Refusal, Unreachable
+from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import user_name
 from containerrun.nodes.probes import Finding
@@ -161,7 +161,7 @@ class DockerRuntime(Runtime):
                 self.engine.api.start(request["name"])
         except Error:
             # A create that timed out may still have happened.
-            with suppress(Error):
+            with passed_over(Error):
                 self.engine.remove(request["name"], wait=True)
             raise
 
@@ -190,7 +190,7 @@ class DockerRuntime(Runtime):
         # An engine stops its containers just as `docker stop` does, but nobody meant the run to end.
         if read_journal(task.folder).stopping != "signal":
             return ""
-        with suppress(Error), self.engine.errors("answer"):
+        with passed_over(Error), self.engine.errors("answer"):
             if self.engine.api.ping() and self._engine_life() == self._engine_at_start:
                 return ""
         return "Docker was stopped or restarted, and stopped the run's container"
