@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from support import CHECKOUT
 
-from containerrun.gpu.sampler import HEADER
+from containerrun.gpu.samples import HEADER
 
 RETRIED = """
     steps() {

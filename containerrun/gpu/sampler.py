@@ -5,13 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from containerrun.errors import Error
+from containerrun.gpu.samples import HEADER
 from containerrun.log import passed_over
-
-QUERY = "timestamp,index,name,utilization.gpu,memory.used,memory.total,power.draw,temperature.gpu"
-HEADER = (
-    "timestamp, index, name, utilization.gpu [%], memory.used [MiB], memory.total [MiB], "
-    "power.draw [W], temperature.gpu"
-)
 
 
 class Sampler:

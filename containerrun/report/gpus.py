@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
+from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
+from containerrun.gpu import samples
+from containerrun.gpu.samples import Sample
 from containerrun.record import events
 from containerrun.record.events import seconds_of
 from containerrun.record.logs import Follower
@@ -19,15 +20,6 @@ IDLE_PERCENT = 5
 MOST_LINES = 8
 """With more GPUs than this, only their mean is plotted."""
 _ZONE_STEP = 900
-
-
-class Sample(NamedTuple):
-    clock: float
-    """The node's local time, read as if it were UTC."""
-    number: int
-    name: str
-    total_memory: float | None
-    values: dict[str, float]
 
 
 @dataclass
@@ -81,30 +73,10 @@ class Usage:
     """Samples further apart than this have a time between them in which nothing was sampled."""
 
 
-def _value(cell: str) -> float | None:
-    """`84.33 W`; or None for `[N/A]`, `[Not Supported]` and the like."""
-    try:
-        value = float(cell.partition(" ")[0])
-    except ValueError:
-        return None
-    return value if 0 <= value < 1e12 else None
-
-
-def _sample(line: str) -> Sample | None:
-    try:
-        moment, index, *name, use, memory, total, power, temperature = line.strip().split(", ")
-        clock = datetime.fromisoformat(moment.replace("/", "-")).replace(tzinfo=timezone.utc).timestamp()
-        values = zip(FIELDS, map(_value, (use, memory, power, temperature)), strict=True)
-        known = {key: value for key, value in values if value is not None}
-        return Sample(clock, int(index), ", ".join(name), _value(total), known) if name else None
-    except ValueError:  # the header, or a torn row
-        return None
-
-
 def _samples(file: Path) -> Iterator[Sample]:
     follower = Follower(file)
     while data := follower.read():
-        yield from filter(None, map(_sample, follower.whole_lines(data).decode(errors="replace").split("\n")))
+        yield from samples.parse(follower.whole_lines(data))
 
 
 def _zone(status: Status, node: int, first_clock: float) -> float:
@@ -139,9 +111,11 @@ def read_usage(status: Status, attempts: list[AttemptSpan]) -> Usage:
             gap, card.clock = sample.clock - card.clock, sample.clock
             card.seconds += gap if 0 <= gap <= usage.longest_gap else interval
             card.samples += 1
-            card.idle_samples += sample.values.get("use", 100) < IDLE_PERCENT
+            card.idle_samples += sample.use is not None and sample.use < IDLE_PERCENT
             card.total_memory = sample.total_memory or card.total_memory
-            for name, value in sample.values.items():
+            for name in FIELDS:
+                if (value := getattr(sample, name)) is None:
+                    continue
                 card.tallies[name].add(value)
                 for series in (usage.together, card.series):
                     if series:

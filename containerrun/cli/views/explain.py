@@ -4,12 +4,13 @@ import os
 
 from containerrun.analysis import hints
 from containerrun.analysis.training import NOT_RESUMED
+from containerrun.gpu import samples
 from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.suggested import start_command
 from containerrun.record import events, links
 from containerrun.record.events import Event
 from containerrun.record.layout import RunDir
-from containerrun.record.logs import read_end, screen_lines
+from containerrun.record.logs import read_end
 from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.text import duration, printable
@@ -63,11 +64,14 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
 
 def last_gpu_sample(run: RunDir, node: int) -> list[str]:
     """Each GPU's latest row of the node's metrics file."""
-    rows = [line.split(", ") for line in screen_lines(read_end(run.gpu_metrics(node), 1 << 13))[1:]]
-    latest = {row[1]: row for row in rows if len(row) == 8 and row[1].isdecimal()}
+
+    def shown(value: float | None, unit: str) -> str:
+        return "[N/A]" if value is None else f"{value:g} {unit}"
+
     return [
-        f"GPU {index}: {use} used, {memory} of {total}, {power}, {temperature} C".replace("[N/A] C", "[N/A]")
-        for _, index, _, use, memory, total, power, temperature in sorted(latest.values(), key=lambda row: int(row[1]))
+        f"GPU {number}: {shown(card.use, '%')} used, {shown(card.memory, 'MiB')} of {shown(card.total_memory, 'MiB')}, "
+        f"{shown(card.power, 'W')}, {shown(card.temperature, 'C')}"
+        for number, card in samples.latest(read_end(run.gpu_metrics(node), 1 << 13)).items()
     ]
 
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from rich.text import Text
 
 from containerrun.cli.views.explain import step_text
-from containerrun.cli.views.live_readings import CardSample, last_cards, loss_curve, rank_states
+from containerrun.cli.views.live_readings import last_cards, loss_curve, rank_states
+from containerrun.gpu.samples import Sample
 from containerrun.record.logs import read_end, screen_lines
 from containerrun.record.states import State
 from containerrun.status.model import Status
@@ -39,21 +40,21 @@ def _amount(value: float | None, form: str, divisor: float = 1) -> str:
     return "-" if value is None else format(value / divisor, form)
 
 
-def _card(label: str, card: CardSample) -> Text:
-    memory = f"{_amount(card.used_mib, '.1f', 1024)}/{_amount(card.total_mib, '.0f', 1024)} GiB"
-    heat = f"{_amount(card.celsius, '.0f'):>3}°C", "red" if (card.celsius or 0) >= _HOT_CELSIUS else ""
+def _card(label: str, card: Sample) -> Text:
+    memory = f"{_amount(card.memory, '.1f', 1024)}/{_amount(card.total_memory, '.0f', 1024)} GiB"
+    heat = f"{_amount(card.temperature, '.0f'):>3}°C", "red" if (card.temperature or 0) >= _HOT_CELSIUS else ""
     use = f"{_amount(card.use, '.0f'):>3}% "
     return Text.assemble((label, "dim"), " ", (_levels([card.use], 0, 100), "green"), use, f"{memory:>13} ", heat)
 
 
-def _node(label: str, cards: list[CardSample]) -> Text:
+def _node(label: str, cards: list[Sample]) -> Text:
     """One column for each card, then the lowest use, and the highest memory and temperature."""
-    uses, heats = [card.use for card in cards], [card.celsius for card in cards]
+    uses, heats = [card.use for card in cards], [card.temperature for card in cards]
     shares = [
-        card.used_mib / card.total_mib if card.used_mib is not None and card.total_mib else None for card in cards
+        card.memory / card.total_memory if card.memory is not None and card.total_memory else None for card in cards
     ]
     least = min((use for use in uses if use is not None), default=None)
-    memory = max((card.used_mib for card in cards if card.used_mib is not None), default=None)
+    memory = max((card.memory for card in cards if card.memory is not None), default=None)
     hottest = max((heat for heat in heats if heat is not None), default=None)
     return Text.assemble(
         (f"{label} ", "dim"),

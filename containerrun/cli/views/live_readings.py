@@ -1,43 +1,23 @@
 """What the live view reads beyond the status. The cost of each reading does not grow with the run's length."""
 
 import math
-import re
-from typing import NamedTuple
 
 from containerrun.analysis.progress import parser_for
+from containerrun.gpu import samples
+from containerrun.gpu.samples import Sample
 from containerrun.record.journal import Exit, read_journals
 from containerrun.record.layout import RunDir, size_of
-from containerrun.record.logs import read_end, read_range, screen_lines
+from containerrun.record.logs import read_end, read_range
 from containerrun.record.states import State
 from containerrun.status.model import Status
 
 _PROBE_BYTES = 1 << 13
 
 
-class CardSample(NamedTuple):
-    """A GPU's last sample. What it does not report is None."""
-
-    number: int
-    use: float | None
-    used_mib: float | None
-    total_mib: float | None
-    celsius: float | None
-
-
-def _number(field: str) -> float | None:
-    found = re.match(r"\d+(\.\d+)?", field)
-    return float(found[0]) if found else None
-
-
-def last_cards(run: RunDir, node: int, wanted: list[int]) -> list[CardSample]:
+def last_cards(run: RunDir, node: int, wanted: list[int]) -> list[Sample]:
     """`wanted` are this attempt's cards: the file may also hold an earlier attempt's."""
-    rows = (line.split(", ") for line in screen_lines(read_end(run.gpu_metrics(node), 1 << 14).rpartition(b"\n")[0]))
-    latest = {row[1]: row for row in rows if len(row) == 8}
-    return [
-        CardSample(index, *(_number(row[column]) for column in (3, 4, 5, 7)))
-        for index in sorted(wanted)
-        if (row := latest.get(str(index)))
-    ]
+    latest = samples.latest(read_end(run.gpu_metrics(node), 1 << 14))
+    return [sample for number, sample in latest.items() if number in wanted]
 
 
 def loss_curve(run: RunDir, stage: str, rank: int, points: int) -> list[float]:

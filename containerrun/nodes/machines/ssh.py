@@ -9,7 +9,7 @@ from shlex import join, quote
 from typing import BinaryIO
 
 from containerrun.errors import Error, Unreachable
-from containerrun.gpu import claims, nvml, sampler
+from containerrun.gpu import claims, nvml, samples
 from containerrun.gpu.cards import Gpu
 from containerrun.log import passed_over
 from containerrun.nodes.machines import remote_files
@@ -129,8 +129,8 @@ class SshMachine(Machine):
         self.channel.hand_over()
 
     def sample(self, gpus: list[Gpu]) -> list[str]:
-        rows = self._query(self._sampling, sampler.QUERY, gpus)
-        return [row for row in rows if row.count(", ") == sampler.QUERY.count(",")]
+        rows = self._query(self._sampling, samples.QUERY, gpus)
+        return [row for row in rows if samples.parse_row(row)]
 
     def user_ids(self) -> tuple[int, int, list[int]]:
         uid, gid, *groups = map(int, self.sh("id -u; id -g; id -G").split())
