@@ -96,8 +96,13 @@ def _checkpoints(status: Status) -> Iterator[Removal]:
     stages = [Checkpoints(run, history, stage) for stage in run.plan.stages if stage.name in history.stages]
     thinned = [stage.superseded(succeeded=status.state == State.SUCCEEDED) for stage in stages]
     # Stages may share a folder, so what one of them keeps stays.
-    kept = [one for stage, going in zip(stages, thinned, strict=True) for one in stage.own() if one not in going]
-    needed = {os.path.realpath(file) for one in kept for file in one.files}
+    kept = [
+        checkpoint
+        for stage, going in zip(stages, thinned, strict=True)
+        for checkpoint in stage.own()
+        if checkpoint not in going
+    ]
+    needed = {os.path.realpath(file) for checkpoint in kept for file in checkpoint.files}
     needed |= {target for target in _link_targets(run) if is_within(target, top)}
 
     def may_go(path: str) -> bool:
@@ -107,10 +112,14 @@ def _checkpoints(status: Status) -> Iterator[Removal]:
         is_needed = any(is_within(place, other) or is_within(other, place) for other in needed)
         return is_within(place, top) and not (is_record or is_needed or os.path.islink(path))
 
-    found = {one.path: one for going in thinned for one in going if all(map(may_go, one.files))}
-    for path, one in sorted(found.items(), key=lambda item: (item[1].step, item[0])):
+    found = {
+        checkpoint.path: checkpoint for going in thinned for checkpoint in going if all(map(may_go, checkpoint.files))
+    }
+    for path, checkpoint in sorted(found.items(), key=lambda item: (item[1].step, item[0])):
         if found.keys().isdisjoint(map(str, Path(path).parents)):  # otherwise it goes with its folder
-            yield Removal(f"checkpoint {path}", sum(map(_size, one.files)), partial(_remove_files, one.files))
+            yield Removal(
+                f"checkpoint {path}", sum(map(_size, checkpoint.files)), partial(_remove_files, checkpoint.files)
+            )
 
 
 def files(plan: Plan, *, checkpoints: bool) -> Iterator[Removal]:

@@ -60,7 +60,7 @@ def shell(request: Request, command: tuple[str, ...], progress: Progress, ready:
             if not exists(config.workspace):
                 raise Error(f"workspace: {config.workspace} does not exist. Create it, or point `workspace` at it.")
             # Before the first run there is no run_root, and a shell makes none.
-            mounts = [one for one in binding.view.mounts if one.source != config.run_root or exists(one.source)]
+            mounts = [mount for mount in binding.view.mounts if mount.source != config.run_root or exists(mount.source)]
             runtime.check(stage, findings)
             findings.refuse()
             image = node.get_image(stage, progress)

@@ -87,11 +87,19 @@ class Listing:
         """Those that are not known to be torn. `earlier_paths` show a series even when only its last is kept."""
         candidates = self.candidates()
         self._proven = {file: self._proven[file] for file in candidates if file in self._proven}
-        found = list({one.path: one for one in map(self._inspect, candidates) if one}.values())
-        below = {path: path.removeprefix(self.folder) for path in (*(one.path for one in found), *earlier_paths)}
+        found = list(
+            {checkpoint.path: checkpoint for checkpoint in map(self._inspect, candidates) if checkpoint}.values()
+        )
+        below = {
+            path: path.removeprefix(self.folder)
+            for path in (*(checkpoint.path for checkpoint in found), *earlier_paths)
+        }
         names = StepNames(below.values())
         self.series = {path: names.series[name] for path, name in below.items() if name in names.series}
-        return [one._replace(step=names.steps.get(below[one.path])) if one.step is None else one for one in found]
+        return [
+            checkpoint._replace(step=names.steps.get(below[checkpoint.path])) if checkpoint.step is None else checkpoint
+            for checkpoint in found
+        ]
 
     def given(self, path: str) -> Checkpoint:
         """The checkpoint that `--from-checkpoint PATH` means."""

@@ -31,7 +31,7 @@ def in_order(found: list[Checkpoint], written: Mapping[Version, float]) -> list[
     def time_of(checkpoint: Checkpoint) -> float:
         return written.get(version(checkpoint), checkpoint.modified)
 
-    numbered = sorted((time_of(one), one.step) for one in found if one.step is not None)
+    numbered = sorted((time_of(checkpoint), checkpoint.step) for checkpoint in found if checkpoint.step is not None)
     times = [time for time, _ in numbered]
     reached = [-1, *accumulate((step for _, step in numbered), max)]
 
@@ -44,7 +44,9 @@ def in_order(found: list[Checkpoint], written: Mapping[Version, float]) -> list[
 
 def in_resuming_order(ordered: list[Checkpoint]) -> list[Checkpoint]:
     """The first choice first. best.pt may have been written last, but it holds an earlier step, or only weights."""
-    return sorted(ordered, key=lambda one: one.step is not None or not _BEST.search(one.path))[::-1]
+    return sorted(ordered, key=lambda checkpoint: checkpoint.step is not None or not _BEST.search(checkpoint.path))[
+        ::-1
+    ]
 
 
 def is_headway(step: int | None, log_step: int | None, attempt: int, earlier: list[events.CheckpointSaved]) -> bool:
@@ -81,7 +83,10 @@ class Doubts:
 
     def choose(self, choices: list[Checkpoint]) -> Checkpoint:
         """`choices` has the first choice first."""
-        return next((one for one in choices[: 1 + MOST_FALLBACKS] if version(one) not in self.rejected), choices[0])
+        return next(
+            (checkpoint for checkpoint in choices[: 1 + MOST_FALLBACKS] if version(checkpoint) not in self.rejected),
+            choices[0],
+        )
 
 
 def superseded(found: list[Checkpoint], series: Mapping[str, str], keep: int, needed: set[str]) -> list[Checkpoint]:

@@ -91,7 +91,11 @@ class Checkpoints:
         """Oldest first: those in the run's directory, and those that appeared while one of its attempts ran."""
         found = list(filter(self._is_own, self.listing.whole(self._seen)))
         if self.foreign is None:
-            self._written = {version(one): self._seen[one.path] for one in found if one.path in self._seen}
+            self._written = {
+                version(checkpoint): self._seen[checkpoint.path]
+                for checkpoint in found
+                if checkpoint.path in self._seen
+            }
         return rules.in_order(found, self._written)
 
     def _others_in_folder(self) -> Iterator["Checkpoints"]:
@@ -126,7 +130,7 @@ class Checkpoints:
             return ""
         path = self._recorded[-1].path
         is_there = bool(self.listing.files.glob(glob.escape(path)))
-        if is_there and path not in (one.path for one in self.listing.whole()):
+        if is_there and path not in (checkpoint.path for checkpoint in self.listing.whole()):
             return f"{path} is torn and there is no other checkpoint, so training starts again from step 0"
         if self._in_run_dir(path):
             return f"{path} is gone and there is no other checkpoint, so training starts again from step 0"
@@ -144,7 +148,11 @@ class Checkpoints:
                 except Error:
                     return choices  # it is only a last resort, and the run has its own
                 # Some trainers are given a copy of it.
-                choices += [] if given.step is not None and given.step in (one.step for one in choices) else [given]
+                choices += (
+                    []
+                    if given.step is not None and given.step in (checkpoint.step for checkpoint in choices)
+                    else [given]
+                )
         return choices
 
     def choose(self) -> Choice:
@@ -201,7 +209,7 @@ class Checkpoints:
 
         `log_step` is the step that this attempt's log has reached.
         """
-        found = [one for one in self.own() if version(one) not in self._doubts.rejected]
+        found = [checkpoint for checkpoint in self.own() if version(checkpoint) not in self._doubts.rejected]
         known = [(event.path, event.modified) for event in self._recorded]
         if not found or version(found[-1]) in known[-1:]:
             return None

@@ -104,25 +104,25 @@ class Attempt:
     def _wait_for(self, names: list[str]) -> None:
         def have_ended() -> bool:
             self._count_workers()
-            return not any(one.name in names for one in self._monitor.stages)
+            return not any(running.name in names for running in self._monitor.stages)
 
         self._monitor.until(have_ended)
 
     def _wait_for_background(self, names: list[str]) -> None:
-        if awaited := [one.name for one in self._monitor.stages if one.name in names]:
+        if awaited := [running.name for running in self._monitor.stages if running.name in names]:
             event_log.append(self._run, events.Note(f"waiting for stage {', '.join(awaited)}"))
         self._wait_for(names)
 
     def _count_workers(self) -> None:
         """A launcher that is set up wrongly starts one worker, which trains alone and exits 0."""
-        for one, first_seen in list(self._uncounted.items()):
-            workers = {who for journal in one.journals.values() for who in journal.started} - {LAUNCHER}
+        for running, first_seen in list(self._uncounted.items()):
+            workers = {who for journal in running.journals.values() for who in journal.started} - {LAUNCHER}
             if workers and not first_seen:
-                self._uncounted[one] = time.monotonic()
-            if not one.alive or (first_seen and time.monotonic() - first_seen > _WORKERS_START_SECONDS):
-                del self._uncounted[one]
-                if len(workers) < len(one.offsets):
-                    message = f"{one.stage.launcher} started {len(workers)} of {len(one.offsets)} ranks"
+                self._uncounted[running] = time.monotonic()
+            if not running.alive or (first_seen and time.monotonic() - first_seen > _WORKERS_START_SECONDS):
+                del self._uncounted[running]
+                if len(workers) < len(running.offsets):
+                    message = f"{running.stage.launcher} started {len(workers)} of {len(running.offsets)} ranks"
                     event_log.append(self._run, events.Warned(f"{message}. Check launcher_args, and any file in them."))
 
     def _record_site(self) -> None:

@@ -82,7 +82,7 @@ class StageRun:
     def in_trouble(self) -> bool:
         ended = [task for task in self.tasks if task not in self.alive]
         journals = self.journals
-        return any(one.stopping for one in journals.values()) or not all(
+        return any(journal.stopping for journal in journals.values()) or not all(
             journals[task.node].succeeded for task in ended
         )
 
@@ -90,7 +90,7 @@ class StageRun:
     def ranks_started(self) -> bool:
         # A launcher that is started by hand has no ranks until the other nodes have been started too.
         by_hand = self.run.plan.node_rank is not None
-        return all(one.ready and (by_hand or one.started != [LAUNCHER]) for one in self.journals.values())
+        return all(journal.ready and (by_hand or journal.started != [LAUNCHER]) for journal in self.journals.values())
 
     def read_logs(self) -> bool:
         """Keep the progress and the checkpoints up to date. Returns whether a log grew."""

@@ -43,7 +43,7 @@ class StallDetector:
         # However many files there are, looking takes at most a tenth of the time.
         if not is_due and now - self._looked_at < max(seconds / _LOOKS, self._cost * _LOOKS):
             return False
-        files = [self._signature(machine, folders) for machine in {one.host: one for one in machines}.values()]
+        files = [self._signature(machine, folders) for machine in {node.host: node for node in machines}.values()]
         self._looked_at = time.monotonic()
         self._cost = self._looked_at - now
         if files == self._files:

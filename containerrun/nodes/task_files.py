@@ -86,7 +86,7 @@ def make_task(run: RunDir, binding: Binding, node: int, gpus: list[Gpu], image: 
         task.folders = [str(run.build)]
     else:
         processes = binding.processes(node)
-        task.files = {str(run.command_file(stage, one.rank)): join(one.argv) + "\n" for one in processes}
+        task.files = {str(run.command_file(stage, process.rank)): join(process.argv) + "\n" for process in processes}
         values["ranks"] = " ".join(str(process.rank) for process in processes)
         if launcher := binding.launcher(node):
             own_python = processes[0].argv[:2] == ["python", "-u"]

@@ -40,7 +40,7 @@ class Lock:
             fresh = time.time() - self.path.lstat().st_mtime < _FOREIGN_LOCK_SECONDS
         except (OSError, ValueError, TypeError):
             return None
-        return next((one for one in holders if (one.is_alive if one.is_local else fresh)), None)
+        return next((holder for holder in holders if (holder.is_alive if holder.is_local else fresh)), None)
 
     def take(self) -> bool:
         with _one_at_a_time(self.path.parent):

@@ -93,9 +93,9 @@ class Curves:
         """`train` or `val`, over all attempts, without the series."""
         each: list[Losses] = [getattr(stretch, kind) for stretch in self.stretches]
         return Losses(
-            first=next((one.first for one in each if one.first), None),
-            last=next((one.last for one in reversed(each) if one.last), None),
-            lowest=min((one.lowest for one in each if one.lowest), key=lambda loss: loss.value, default=None),
+            first=next((losses.first for losses in each if losses.first), None),
+            last=next((losses.last for losses in reversed(each) if losses.last), None),
+            lowest=min((losses.lowest for losses in each if losses.lowest), key=lambda loss: loss.value, default=None),
         )
 
     @property

@@ -49,7 +49,7 @@ def render(summaries: list[Summary]) -> str:
     return environment.get_template("page.html").render(
         summaries=summaries,
         figures=figures,
-        figure_names=list({name: None for one in sorted(figures, key=len, reverse=True) for name in one}),
+        figure_names=list({name: None for names in sorted(figures, key=len, reverse=True) for name in names}),
         charts=plots.charts(summaries),
         differing=differing,
         shared=shared,

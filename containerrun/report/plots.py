@@ -121,9 +121,9 @@ def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "-
 def _by_step(axes: Axes, curves: Curves, ink: str, series: Iterable[Series], *, dots: bool = False) -> list[LegendKey]:
     """Each attempt's series. The steps that a later attempt took again are faded."""
     legend = []
-    for number, one in enumerate(series):
+    for number, line in enumerate(series):
         later = [stretch.first_step for stretch in curves.stretches[number + 1 :] if stretch.first_step is not None]
-        points, cut = one.points(), min(later, default=math.inf)
+        points, cut = line.points(), min(later, default=math.inf)
         kept = [point for point in points if point.x < cut]
         redone = points[len(kept) :]
         for part, alpha in ((kept, 1.0), (kept[-1:] + redone if redone else [], 0.3)):
@@ -141,7 +141,9 @@ def _step_marks(axes: Axes, runs: list[tuple[Summary, str, Curves]]) -> list[Leg
     legend = []
     for _, ink, curves in runs:
         legend += _checkpoints(axes, list(curves.checkpoint_steps), ink)
-        starts = [(one.first_step, f"attempt {one.attempt}") for one in curves.stretches if one.attempt > 1]
+        starts = [
+            (stretch.first_step, f"attempt {stretch.attempt}") for stretch in curves.stretches if stretch.attempt > 1
+        ]
         marks = [(float(step), text) for step, text in starts if step is not None]
         _rules(axes, marks, ink if len(runs) > 1 else _GREY)
         if curves.diverged_at is not None:
@@ -157,7 +159,10 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
     def loss(axes: Axes) -> list[LegendKey]:
         legend, values = list(names), list[float]()
         for _, ink, curves in runs:
-            train, val = [one.train.series for one in curves.stretches], [one.val.series for one in curves.stretches]
+            train, val = (
+                [stretch.train.series for stretch in curves.stretches],
+                [stretch.val.series for stretch in curves.stretches],
+            )
             val_ink = ink if overlaid else colour(1)
             legend += [LegendKey("line", _GREY if overlaid else ink, "train")] if any(train) else []
             legend += [LegendKey("dot", _GREY if overlaid else val_ink, "validation")] if any(val) else []
@@ -174,7 +179,7 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
 
     def rate(axes: Axes) -> list[LegendKey]:
         for _, ink, curves in runs:
-            _by_step(axes, curves, ink, [one.rate for one in curves.stretches])
+            _by_step(axes, curves, ink, [stretch.rate for stretch in curves.stretches])
         _step_marks(axes, runs)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         return names
@@ -204,13 +209,15 @@ def _over_time(axes: Axes, series: Series, gap: float, ink: str, x_unit: float, 
 def _time_marks(axes: Axes, summary: Summary, ink: str, unit: float) -> list[LegendKey]:
     history = summary.status.history
     origin = seconds_of(history.started_at) if history.started_at else 0
-    marks = [((one.start - origin) / unit, f"attempt {one.number}") for one in summary.attempts[1:]]
+    marks = [((attempt.start - origin) / unit, f"attempt {attempt.number}") for attempt in summary.attempts[1:]]
     if (plan := summary.status.run.plan).pipeline:
         named = {stage.name for stage in plan.stages if not stage.background}
         starts = [event for event in history.of_kind(events.StageStarted) if event.stage in named]
         marks += [((event.seconds - origin) / unit, event.stage) for event in starts]
     _rules(axes, marks, ink)
-    return _checkpoints(axes, [(one.seconds - origin) / unit for one in history.of_kind(events.CheckpointSaved)], ink)
+    return _checkpoints(
+        axes, [(event.seconds - origin) / unit for event in history.of_kind(events.CheckpointSaved)], ink
+    )
 
 
 def _gpu_chart(summaries: list[Summary], name: str, title: str, unit: str, y_unit: float) -> Chart:

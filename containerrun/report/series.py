@@ -55,9 +55,9 @@ class Series:
         while len(self._bins) > _MOST_POINTS:
             old, self._bins = self._bins, {}
             self.width *= 2
-            for key, one in old.items():
-                self._bins.setdefault(key // 2, _Bin()).add(one.count, one.x_sum, one.y_sum, one.low, one.high)
+            for key, bin_ in old.items():
+                self._bins.setdefault(key // 2, _Bin()).add(bin_.count, bin_.x_sum, bin_.y_sum, bin_.low, bin_.high)
 
     def points(self) -> list[Point]:
         bins = (self._bins[key] for key in sorted(self._bins))
-        return [Point(one.x_sum / one.count, one.y_sum / one.count, one.low, one.high) for one in bins]
+        return [Point(bin_.x_sum / bin_.count, bin_.y_sum / bin_.count, bin_.low, bin_.high) for bin_ in bins]

@@ -54,8 +54,8 @@ def compare(statuses: list[Status]) -> tuple[list[Row], list[Row]]:
     """The settings that differ, and those that all the runs share. The params come first."""
     each = [_settings(status) for status in statuses]
     differing, shared = [], []
-    for key in sorted({key: None for one in each for key in one}, key=lambda key: not key.startswith("params.")):
-        values = [one.get(key) for one in each]
+    for key in sorted({key: None for values in each for key in values}, key=lambda key: not key.startswith("params.")):
+        values = [values.get(key) for values in each]
         if len({_text(value) for value in values}) > 1:
             differing.append(Row(key, _differences(values)))
         else:

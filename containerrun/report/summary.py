@@ -44,7 +44,10 @@ class Summary:
         if not cards:
             return rows
         figures = _gpu_figures(cards)
-        idle, watched = figures["idle_gpu_seconds"], sum(one.seconds for one in cards if one.idle_seconds is not None)
+        idle, watched = (
+            figures["idle_gpu_seconds"],
+            sum(card.seconds for card in cards if card.idle_seconds is not None),
+        )
         return [
             *rows,
             ("GPU use", _with_unit(figures["mean_use_percent"], "%")),
@@ -88,7 +91,9 @@ def _gpu_figures(cards: list[Card]) -> dict[str, Any]:
     use = [card.tallies["use"] for card in cards if card.tallies["use"].count]
     energy, idle = _known(card.energy_wh for card in cards), _known(card.idle_seconds for card in cards)
     return {
-        "mean_use_percent": round(sum(one.total for one in use) / sum(one.count for one in use), 2) if use else None,
+        "mean_use_percent": round(sum(tally.total for tally in use) / sum(tally.count for tally in use), 2)
+        if use
+        else None,
         "peak_memory_mib": max(_known(card.tallies["memory"].peak for card in cards), default=None),
         "energy_wh": round(sum(energy), 6) if energy else None,
         "idle_gpu_seconds": round(sum(idle), 3) if idle else None,
@@ -134,7 +139,10 @@ def _stage_json(curves: Curves) -> dict[str, Any]:
 
 def position(curves: Curves) -> tuple[int | None, int | None]:
     """The latest step, and of how many."""
-    return next(((one.step, one.total) for one in reversed(curves.stretches) if one.step is not None), (None, None))
+    return next(
+        ((stretch.step, stretch.total) for stretch in reversed(curves.stretches) if stretch.step is not None),
+        (None, None),
+    )
 
 
 def loss_text(loss: Loss) -> str:

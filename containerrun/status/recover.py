@@ -56,7 +56,7 @@ def recover(run: RunDir, history: History) -> Recovered:
             resumed_step = history.stages[name].checkpoint_step
             if failure := training_failure(run, stage, tracker, resumed_step):
                 blamed = failed(failure)
-            if not blamed and all(one.succeeded and not one.signalled for one in journals.values()):
+            if not blamed and all(journal.succeeded and not journal.signalled for journal in journals.values()):
                 finished.add(name)
         outcome = outcome or blamed
     if not outcome and all(stage.name in finished for stage in plan.stages):

@@ -101,7 +101,9 @@ class Llmc(Trainer):
         named, ranks = _CHECKPOINT_FILE.fullmatch(os.path.basename(path)), _ranks(setup)
         folder = os.path.dirname(path) if named else path
         whole = filter(None, (self.inspect(file, setup) for file in self.candidates(setup._replace(folder=folder))))
-        found = sorted((one for one in whole if not named or one.step == int(named[1])), reverse=True)
+        found = sorted(
+            (checkpoint for checkpoint in whole if not named or checkpoint.step == int(named[1])), reverse=True
+        )
         if not found:
             raise Error(
                 f"{path} is not a complete llm.c checkpoint{f' for {ranks} ranks' if ranks else ''}. Name a "

@@ -216,7 +216,10 @@ class DirectExecutor(Executor):
             os.close(self._ends.pop(task))
 
     def close(self) -> None:
-        silent = {*self._silent_nodes(), *(number for number, one in self._watchers.items() if one.silent_since)}
+        silent = {
+            *self._silent_nodes(),
+            *(number for number, watcher in self._watchers.items() if watcher.silent_since),
+        }
         for watcher in self._watchers.values():
             watcher.close()
         in_parallel(Sampler.stop, self._samplers)

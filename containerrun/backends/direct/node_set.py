@@ -61,7 +61,7 @@ class NodeSet:
         def sees_it(node: Node) -> bool:
             script = f"stat -L -c '%i %.9Z' {quote(folder)} 2>/dev/null; true"
             # Another run may change the folder meanwhile, so we look before and after.
-            before, theirs, after = (one.sh(script) for one in (LocalMachine(), node.machine, LocalMachine()))
+            before, theirs, after = (machine.sh(script) for machine in (LocalMachine(), node.machine, LocalMachine()))
             return theirs in (before, after)
 
         return all(self.on_each(sees_it))

@@ -157,7 +157,7 @@ class SlurmExecutor(Executor):
         self._ports = reports[0].ports
         # On its own machine a name often resolves to loopback, so another node's answer is the better one.
         addresses = [report.master_addr for report in reversed(reports) if report.master_addr]
-        address = next((one for one in addresses if not one.startswith("127.")), self.hosts[0])
+        address = next((found for found in addresses if not found.startswith("127.")), self.hosts[0])
         return Site(
             address if count > 1 else "127.0.0.1",
             shared=True,

@@ -45,9 +45,9 @@ def install(name: str | None, wait_gpus: str | None, **what: Any) -> None:
     with findings.collect("--wait-gpus: "):
         wait = None if wait_gpus is None else kinds.duration(wait_gpus)
     findings.refuse()
-    for one in [name] if name else schedules.scheduled_names(options.config_file()):
-        with findings.collect(f"{one} was not scheduled: "):
-            prepared.append(schedules.prepare(options.request_of(one, **what), wait, lines, findings))
+    for scheduled in [name] if name else schedules.scheduled_names(options.config_file()):
+        with findings.collect(f"{scheduled} was not scheduled: "):
+            prepared.append(schedules.prepare(options.request_of(scheduled, **what), wait, lines, findings))
     findings.refuse()
     with crontab.editing() as lines:
         before = list(lines)
@@ -77,7 +77,7 @@ def _entries(lines: list[str]) -> list[crontab.Entry]:
 @options.common
 def list_schedules(name: str | None) -> None:
     """List your schedules, from every runs.toml, with the next start and the last outcome."""
-    entries = [one for one in _entries(crontab.read()) if name in (None, one.identity.name, str(one.identity))]
+    entries = [entry for entry in _entries(crontab.read()) if name in (None, entry.identity.name, str(entry.identity))]
     observer = Observer()
     if entries:
         result(table([_HEADER, *(_row(entry, observer) for entry in entries)]))

@@ -46,7 +46,7 @@ class PlainView(EventView):
             return
         # A resume shows its own attempt only.
         finished = fold(history.events[:seen]).finished
-        stage = next((one.name for one in run.plan.stages if one.name not in finished), run.plan.stages[-1].name)
+        stage = next((later.name for later in run.plan.stages if later.name not in finished), run.plan.stages[-1].name)
         new = history.events[seen:]
         starts = [event for event in new if isinstance(event, events.StageStarted) and event.stage == stage]
         self._stream.add(stage, 0 if seen and not starts else None, starts[0].offsets if starts else None)

@@ -37,7 +37,7 @@ def _arithmetic(plan: Json) -> list[str]:
 def _container(container: Json | list[str] | None) -> list[str]:
     if not isinstance(container, dict):
         return [f"container: {_line(container)}"] if container else []
-    mounts = [f"{one['Source']}:{one['Target']}{':ro' * one['ReadOnly']}" for one in container["mounts"]]
+    mounts = [f"{mount['Source']}:{mount['Target']}{':ro' * mount['ReadOnly']}" for mount in container["mounts"]]
     shown = {name: value for name, value in container.items() if name not in ("image", "mounts", "entrypoint")}
     settings = " ".join(
         f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in shown.items()

@@ -136,9 +136,9 @@ class DockerRuntime(Runtime):
         with self.engine.errors("list containers"):
             running = self.engine.api.containers(filters={"label": GPUS_LABEL, "status": "running"})
         return {
-            uuid: f"the container of {one['Labels'].get(RUN_DIR_LABEL)}"
-            for one in running
-            for uuid in one["Labels"][GPUS_LABEL].split(",")
+            uuid: f"the container of {container['Labels'].get(RUN_DIR_LABEL)}"
+            for container in running
+            for uuid in container["Labels"][GPUS_LABEL].split(",")
         }
 
     @cached_property
@@ -224,9 +224,9 @@ class DockerRuntime(Runtime):
     def remove_containers(self, uid: str, *, wait: bool) -> None:
         with self.engine.errors("list containers"):
             found = self.engine.api.containers(all=True, filters={"label": f"{UID_LABEL}={uid}"})
-        for one in found:
-            if wait or one["State"] not in ("exited", "removing"):
-                self.engine.remove(one["Id"], wait=wait)
+        for container in found:
+            if wait or container["State"] not in ("exited", "removing"):
+                self.engine.remove(container["Id"], wait=wait)
 
     def exec(self, task: Task, argv: list[str], secrets: Secrets) -> int:
         from containerrun.nodes.runtimes.docker.interactive import run_inside
