@@ -3,8 +3,7 @@
 import pytest
 from support import wait_until
 from support.paths import CHECKOUT
-
-HOLD = "echo up; while [ ! -e go ]; do sleep 0.05; done"
+from support.ranks import HOLD
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,10 @@ import re
 
 import pytest
 from support import wait_until
+from support.ranks import AWAIT, assert_failure
 
 pytestmark = pytest.mark.on("login")
 
-AWAIT = 'await() { until [ -e "$1" ]; do sleep 0.05; done; }'
 HOLD = f'{AWAIT}; echo "ready $CR_ATTEMPT"; await go; echo finished'
 
 
@@ -33,8 +33,7 @@ def pair(project, bed):
 
 def assert_failed(project, **expected):
     project.run("wait").expect(1)
-    failure = project.status()["failure"]
-    assert {key: failure[key] for key in expected} == expected
+    assert_failure(project, **expected)
 
 
 def test_a_brief_cut_harms_nothing(project, bed, pair):

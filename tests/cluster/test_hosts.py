@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 from support import wait_until
 from support.odd_text import ODD, ODD_ARGS, add_odd_run, assert_unchanged
+from support.ranks import UNTIL_GO
 
 pytestmark = pytest.mark.on("login")
 
 HOSTS = ["node1", "node2"]
-HOLD = "echo ready; until [ -e go ]; do sleep 0.05; done"
+HOLD = f"echo ready; {UNTIL_GO}"
 
 
 def test_preflight_lists_every_nodes_problems(project, bed):

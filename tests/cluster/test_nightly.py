@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 from support import wait_until
+from support.ranks import UNTIL_GO
 from support.unattended import TELL, settled, silent, told
 
 SHARDS = "dev/data/code_messages/code_messages_train_{:06}.bin"
-HOLD = "until [ -e go ]; do sleep 0.1; done"
 
 
 def cards(project, tag):
@@ -110,7 +110,7 @@ def test_five_runs_at_once_never_share_a_card(project):
 
 def test_claims_hold_across_users_and_die_with_the_run(new_project):
     alice, bob = new_project("node1", "alice"), new_project("node1", "bob")
-    alice.add_run("job", gpus=[2, 3], shell=HOLD, runtime="docker", image="testbed/busybox")
+    alice.add_run("job", gpus=[2, 3], shell=UNTIL_GO, runtime="docker", image="testbed/busybox")
     bob.add_run("job", gpus=1, gpu_pool=[3, 4, 5], command="true")
     alice.spawn("sh", "-c", "umask 077; containerrun up job -d").wait().expect(0)
 
@@ -157,7 +157,7 @@ def test_after_a_reboot_the_run_is_lost_and_resumes(project, bed):
 def test_prune_removes_only_our_own_orphaned_containers(new_project, bed):
     alice, root = new_project("node1", "alice"), new_project("node1")
     for project in (alice, root):
-        project.add_run("job", shell=HOLD, runtime="docker", image="testbed/busybox")
+        project.add_run("job", shell=UNTIL_GO, runtime="docker", image="testbed/busybox")
         project.ok("up", "job:orphan", "-d")
     ours, theirs = (project.containers()[0] for project in (alice, root))
     for project in (alice, root):

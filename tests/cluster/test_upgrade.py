@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 from support import CHECKOUT, wait_until
+from support.ranks import HOLD
 from support.slurm import slurm, submit, wait_for_job
 from support.unattended import TELL, silent, told
 
 RELEASE = "fcb805c"
-HOLD = "echo up; until [ -e go ]; do sleep 0.05; done"
 SAVES = '[ $# = 0 ] || { echo "from $1"; exit 0; }; echo >"$CR_RUN_DIR/ckpt_5"; exit 1'
 RESUMES = {"checkpoint_glob": "${run_dir}/ckpt_*", "resume_args": "${checkpoint_step}"}
 

@@ -1,8 +1,7 @@
 """Pipelines on one machine: order, background stages, overrides, resuming and logs."""
 
 from support import wait_until
-
-AWAIT = 'await() { until [ -e "$1" ]; do sleep 0.02; done; }'
+from support.ranks import AWAIT
 
 
 def stage(name, script="", **keys):

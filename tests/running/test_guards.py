@@ -6,11 +6,10 @@ import signal
 import subprocess
 
 from support import wait_until
+from support.ranks import HOLD
 from support.unattended import lose_run
 
 from containerrun.plan.model import Identity
-
-HOLD = "echo up; until [ -e go ]; do sleep 0.02; done"
 
 
 def test_a_reused_pid_is_not_taken_for_the_run_or_signalled(project):

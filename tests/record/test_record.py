@@ -3,8 +3,7 @@
 import shlex
 
 from support import wait_until
-
-HOLD = "echo up; until [ -e go ]; do sleep 0.02; done"
+from support.ranks import HOLD
 
 
 def git(project, *words):

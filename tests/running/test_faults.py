@@ -4,10 +4,9 @@ import signal
 
 import pytest
 from support import wait_until
+from support.ranks import AWAIT, assert_failure
 
 pytestmark = pytest.mark.usefixtures("runtime")
-
-AWAIT = 'await() { until [ -e "$1" ]; do sleep 0.02; done; }'
 
 
 def add_ranks(project, rank0, rank1, **keys):
@@ -31,9 +30,7 @@ def wait_for_ranks(project):
 
 
 def assert_failed(project, **failure):
-    status = project.status()
-    assert status["state"] == "failed"
-    assert {key: status["failure"][key] for key in failure} == failure
+    assert_failure(project, **failure)
     project.run("wait").expect(1)
     project.assert_nothing_left()
 

@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import CHECKOUT
 
-RECORDED = Path(__file__).parent / "recorded"
+RECORDED = CHECKOUT / "tests/recorded"
 EVERY_KEY = {
     "partition": "gpu",
     "account": "lab",

@@ -3,20 +3,15 @@
 import os
 
 import pytest
+from support.ranks import RESUMES, starts
 
 from containerrun.analysis.checkpoint_rules import MOST_BLIND_RESETS
-
-KEYS = {"checkpoint_glob": "${run_dir}/ckpt_*", "resume_args": "${checkpoint}", "retry_delay": 0}
-
-
-def starts(project, run_dir=None):
-    return [os.path.basename(event["checkpoint"] or "") for event in project.events("stage_started", run_dir)]
 
 
 @pytest.mark.parametrize(("line", "attempts"), [("step 50/100 | loss 2.0", 2), ("", MOST_BLIND_RESETS + 1)])
 def test_rewriting_one_file_is_not_retried_for_ever(project, line, attempts):
     shell = f'echo "{line}"; echo $CR_ATTEMPT >"$CR_RUN_DIR/ckpt_last"; exit 3'
-    project.add_run("job", shell=shell, retries=1, **KEYS)
+    project.add_run("job", shell=shell, retries=1, **RESUMES)
     project.run("up", "job").expect(1)
     assert project.status()["attempt"] == attempts
 
@@ -24,7 +19,7 @@ def test_rewriting_one_file_is_not_retried_for_ever(project, line, attempts):
 @pytest.mark.parametrize("name", ["last-v1", "epoch=0$n-val_loss=0.$((9 - n))", "${n}00_bf16"])
 def test_headway_resets_the_retries_whatever_the_digits_in_a_name(project, name):
     shell = f'n=$CR_ATTEMPT; echo "step ${{n}}00/400 | loss 1.0"; echo $n >"$CR_RUN_DIR/ckpt_{name}.pt"; [ $n = 4 ]'
-    project.add_run("job", shell=f'echo "from $CR_CHECKPOINT_STEP"; {shell}', retries=1, **KEYS)
+    project.add_run("job", shell=f'echo "from $CR_CHECKPOINT_STEP"; {shell}', retries=1, **RESUMES)
     project.ok("up", "job")
     assert "bf16" not in name or ("from 100\n" in project.log() and "from 300\n" in project.log())
 
@@ -39,7 +34,7 @@ cp message away; exit 1
 
 def test_falling_back_goes_two_back_and_is_then_undone(project):
     project.write("message", "something else is wrong\n")
-    project.add_run("job", shell=SAVES_FIVE, retries=6, **KEYS)
+    project.add_run("job", shell=SAVES_FIVE, retries=6, **RESUMES)
     said = project.run("up", "job").expect(1).stderr
     assert starts(project) == ["", "ckpt_5", "ckpt_4", "ckpt_3", "ckpt_5", "ckpt_5", "ckpt_5"]
     assert "falling back to" in said and "the checkpoint was not the cause" in said
@@ -51,7 +46,7 @@ def test_falling_back_goes_two_back_and_is_then_undone(project):
 
 def test_status_names_the_checkpoint_that_the_next_attempt_would_take(project):
     project.write("message", "something else is wrong\n")
-    project.add_run("job", shell=SAVES_FIVE, retries=1, **KEYS)
+    project.add_run("job", shell=SAVES_FIVE, retries=1, **RESUMES)
     project.run("up", "job").expect(1)
     assert project.status()["checkpoint"].endswith("ckpt_4")
     (project.run_dirs()[0] / "ckpt_4").unlink()
@@ -64,7 +59,7 @@ def test_status_names_the_checkpoint_that_the_next_attempt_would_take(project):
 @pytest.mark.parametrize("message", ["No space left on device", "OSError: [Errno 116] Stale file handle: /data/x.bin"])
 def test_a_known_cause_costs_no_checkpoint(project, message):
     project.write("message", message + "\n")
-    project.add_run("job", shell=SAVES_FIVE, retries=2, **KEYS)
+    project.add_run("job", shell=SAVES_FIVE, retries=2, **RESUMES)
     project.run("up", "job").expect(1)
     assert starts(project) == ["", "ckpt_5", "ckpt_5"]
 
@@ -82,7 +77,7 @@ def up_in_shared_folder(project, tag, file, peer):
 
 @pytest.fixture
 def shared(project):
-    project.add_run("job", shell=SHARED, params={"file": "", "peer": ""}, **KEYS | {"checkpoint_glob": "out/ckpt_*"})
+    project.add_run("job", shell=SHARED, params={"file": "", "peer": ""}, **RESUMES | {"checkpoint_glob": "out/ckpt_*"})
     return project
 
 
@@ -104,7 +99,7 @@ def test_a_folder_is_whole_only_with_what_it_requires(project):
     shell = (
         'cd "$CR_RUN_DIR"; [ $# = 0 ] || exit 0; mkdir ckpt_1 ckpt_2; echo >ckpt_1/state; echo >ckpt_2/model; exit 1'
     )
-    project.add_run("job", shell=shell, retries=1, checkpoint_requires=["state"], **KEYS)
+    project.add_run("job", shell=shell, retries=1, checkpoint_requires=["state"], **RESUMES)
     project.ok("up", "job")
     assert starts(project) == ["", "ckpt_1"]
 
@@ -149,7 +144,7 @@ def test_a_later_stage_gets_an_earlier_ones_checkpoint(project):
 def test_nodes_started_by_hand_resume_together_or_not_at_all(project):
     shell = '[ $# = 0 ] || exit 0; mkdir -p "$CR_OUT"; [ $RANK = 1 ] || echo >"$CR_OUT/ckpt_1"; touch "$CR_NAME$RANK"'
     shell += '; until [ -e "${CR_NAME}0" ] && [ -e "${CR_NAME}1" ]; do sleep 0.02; done; exit 1'
-    keys = KEYS | {
+    keys = RESUMES | {
         "shell": shell.replace(
             "mkdir", 'touch "up$CR_NAME$RANK"; until [ -e "up${CR_NAME}1" ]; do sleep 0.02; done; mkdir'
         )
@@ -171,7 +166,7 @@ def test_two_stars_and_wholeness_hold_on_a_host_that_shares_nothing(project, bed
     echo >ckpt_1; echo >a/b/ckpt_2; printf 'PK\\3\\4torn' >a/b/ckpt_3; echo >.hidden/ckpt_4; exit 1
     """
     project.add_run(
-        "job", hosts=["node1"], shell=shell, retries=1, **KEYS | {"checkpoint_glob": "${run_dir}/**/ckpt_*"}
+        "job", hosts=["node1"], shell=shell, retries=1, **RESUMES | {"checkpoint_glob": "${run_dir}/**/ckpt_*"}
     )
     bed.make_private("node1", project.dir)
     project.ok("up", "job")

@@ -5,8 +5,7 @@ import signal
 
 import pytest
 from support import wait_until
-
-AWAIT = 'await() { until [ -e "$1" ]; do sleep 0.02; done; }\n'
+from support.ranks import AWAIT
 
 
 @pytest.fixture(params=["bash", "dash", pytest.param("busybox", marks=pytest.mark.cluster)], autouse=True)
@@ -33,7 +32,7 @@ def test_the_first_failure_sends_sigterm_and_then_sigkill(project):
             2) await 0; await 1; exit 7 ;;
         esac
     """
-    project.add_run("job", ranks_per_node=3, grace="1s", shell=AWAIT + shell)
+    project.add_run("job", ranks_per_node=3, grace="1s", shell=f"{AWAIT}\n{shell}")
     project.run("up", "job").expect(1)
     failure = project.status()["failure"]
     assert (failure["rank"], failure["exit_code"]) == (2, 7)
@@ -42,7 +41,7 @@ def test_the_first_failure_sends_sigterm_and_then_sigkill(project):
 
 
 def test_sigterm_to_the_supervisor_reaches_the_ranks(project):
-    project.add_run("job", ranks_per_node=2, shell=AWAIT + "trap 'echo saving; exit 0' TERM; echo up; await never")
+    project.add_run("job", ranks_per_node=2, shell=f"{AWAIT}; trap 'echo saving; exit 0' TERM; echo up; await never")
     project.ok("up", "job", "-d")
     project.wait_for_log("up", rank=0)
     project.wait_for_log("up", rank=1)

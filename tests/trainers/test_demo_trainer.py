@@ -9,11 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import pytest
+from support import CHECKOUT
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = CHECKOUT
 DEMO = ROOT / "containerrun/templates/demo"
 SHARD_MAGIC, MODEL_MAGIC, STATE_MAGIC = 20240520, 20240326, 20240527
 SMALL = "-e d12 -o out -b 2 -t 16 -x 12 -l 0.01 -q 0.1 -u 2 -v 4 -m 2 -s 0 -n 4"

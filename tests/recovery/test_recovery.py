@@ -6,6 +6,7 @@ import time
 
 import pytest
 from support import wait_until
+from support.ranks import starts
 from support.unattended import TELL, lose_run, settled, told
 
 # It counts to 4, saves each step, and crashes at each step that has a file, once.
@@ -19,11 +20,6 @@ while [ $step -lt 4 ]; do
 done
 """
 RESUMES = {"checkpoint_glob": "${run_dir}/ckpt_*", "resume_args": "--resume ${checkpoint}", "retry_delay": 0}
-
-
-def starts(project, run_dir=None):
-    events = project.events("stage_started", run_dir)
-    return [os.path.basename(event["checkpoint"] or "") for event in events if event["stage"] == "train"]
 
 
 def test_a_silent_run_stalls_even_beside_a_file_from_the_future(project):
