@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import BinaryIO
 
 from containerrun.analysis.step_names import StepNames
@@ -83,18 +83,21 @@ class Listing:
     def candidates(self) -> list[File]:
         return self.files.glob(self.pattern) if self.pattern else self.trainer.candidates(self.setup)
 
-    def whole(self, earlier_paths: Iterable[str] = ()) -> list[Checkpoint]:
-        """Those that are not known to be torn. `earlier_paths` show a series even when only its last is kept."""
+    def whole(self, seen: Mapping[str, float] | None = None, *, is_live: bool = False) -> list[Checkpoint]:
+        """Those that are not known to be torn.
+
+        `seen` has the times of earlier ones, which show a series even when only its last is kept.
+        """
         candidates = self.candidates()
         self._proven = {file: self._proven[file] for file in candidates if file in self._proven}
         found = list(
             {checkpoint.path: checkpoint for checkpoint in map(self._inspect, candidates) if checkpoint}.values()
         )
-        below = {
-            path: path.removeprefix(self.folder)
-            for path in (*(checkpoint.path for checkpoint in found), *earlier_paths)
-        }
-        names = StepNames(below.values())
+        written = {checkpoint.path: checkpoint.modified for checkpoint in found} | dict(seen or {})
+        if is_live:  # a new time is then a new writing
+            written |= {checkpoint.path: checkpoint.modified for checkpoint in found}
+        below = {path: path.removeprefix(self.folder) for path in written}
+        names = StepNames(below.values(), {below[path]: time for path, time in written.items()})
         self.series = {path: names.series[name] for path, name in below.items() if name in names.series}
         return [
             checkpoint._replace(step=names.steps.get(below[checkpoint.path])) if checkpoint.step is None else checkpoint

@@ -43,21 +43,24 @@ def in_order(found: list[Checkpoint], written: Mapping[Version, float]) -> list[
 
 
 def in_resuming_order(ordered: list[Checkpoint]) -> list[Checkpoint]:
-    """The first choice first. best.pt may have been written last, but it holds an earlier step, or only weights."""
-    return sorted(ordered, key=lambda checkpoint: checkpoint.step is not None or not _BEST.search(checkpoint.path))[
-        ::-1
-    ]
+    """The first choice first, and one for each step: falling back from one rank's file to another's gains nothing.
+
+    best.pt may have been written last, but it holds an earlier step, or only weights.
+    """
+    each = {checkpoint.path if checkpoint.step is None else checkpoint.step: checkpoint for checkpoint in ordered}
+    return sorted(each.values(), key=lambda found: found.step is not None or not _BEST.search(found.path))[::-1]
 
 
-def is_headway(step: int | None, log_step: int | None, attempt: int, earlier: list[events.CheckpointSaved]) -> bool:
+def is_headway(saved: events.CheckpointSaved, earlier: list[events.CheckpointSaved]) -> bool:
     """Whether a new checkpoint is further on than the `earlier` ones."""
-    if step is not None:
-        return all(step > (event.step or 0) for event in earlier if event.certain)
-    log_steps = [event.log_step for event in earlier if event.log_step is not None]
-    if log_step is not None or log_steps:
-        return log_step is not None and log_step > max(log_steps, default=-1)
+    if saved.certain:
+        return all((saved.step or 0) > (event.step or 0) for event in earlier if event.certain)
+    # Many scripts count their steps within an epoch.
+    reached = [(event.log_epoch, event.log_step) for event in earlier if event.log_step is not None]
+    if saved.log_step is not None or reached:
+        return saved.log_step is not None and all((saved.log_epoch, saved.log_step) > place for place in reached)
     resets = {event.attempt for event in earlier if event.further and not event.certain}
-    return len(resets - {attempt}) < MOST_BLIND_RESETS
+    return len(resets - {saved.attempt}) < MOST_BLIND_RESETS
 
 
 @dataclass

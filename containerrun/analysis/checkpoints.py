@@ -85,11 +85,13 @@ class Checkpoints:
         before = dict(self._starts[0].foreign_checkpoints)
         if self._in_run_dir(path):
             return path in self._seen or path not in before  # otherwise it is an earlier stage's
+        if path in self._seen and any(file.is_folder for file in self.listing.files.glob(glob.escape(path))):
+            return True  # a folder's time changes when a file is put beside the weights
         return before.get(path) != modified and self._in_unlisted_attempt(modified)
 
     def own(self) -> list[Checkpoint]:
         """Oldest first: those in the run's directory, and those that appeared while one of its attempts ran."""
-        found = list(filter(self._is_own, self.listing.whole(self._seen)))
+        found = list(filter(self._is_own, self.listing.whole(self._seen, is_live=self.foreign is not None)))
         if self.foreign is None:
             self._written = {
                 version(checkpoint): self._seen[checkpoint.path]
@@ -190,7 +192,11 @@ class Checkpoints:
             return Choice(chosen, why, doubts_cleared=True)
         if chosen != accepted[0]:
             return Choice(chosen, f"falling back to {chosen.path}: the attempt from {accepted[0].path} did not train")
-        return Choice(chosen, f"going back to {chosen.path}, past {refusals[0]}" if chosen != choices[0] else "")
+        if chosen != choices[0]:
+            return Choice(chosen, f"going back to {chosen.path}, past {refusals[0]}")
+        if self._recorded and (last := self._recorded[-1].path) not in (found.path for found in self.own()):
+            return Choice(chosen, f"going back to {chosen.path}: {last} is gone, torn or written by something else")
+        return Choice(chosen)
 
     def begin(self) -> None:
         """The stage is about to start: what appears from now on is its own."""
@@ -204,28 +210,23 @@ class Checkpoints:
         for other in self._others_in_folder() if self.foreign is not None else ():
             self.foreign = (self.foreign or set()) | (other._seen.items() - self._seen.items())
 
-    def record_newest(self, log_step: int | None = None, *, is_new: bool = True) -> Checkpoint | None:
+    def record_newest(
+        self, log_step: int | None = None, log_epoch: int = 0, *, is_new: bool = True
+    ) -> Checkpoint | None:
         """Add the newest checkpoint to the record and return it, unless it is the last there already.
 
-        `log_step` is the step that this attempt's log has reached.
+        `log_step` and `log_epoch` are what this attempt's log has reached.
         """
         found = [checkpoint for checkpoint in self.own() if version(checkpoint) not in self._doubts.rejected]
         known = [(event.path, event.modified) for event in self._recorded]
         if not found or version(found[-1]) in known[-1:]:
             return None
-        newest, attempt = found[-1], self._history.attempt
-        may_count = (is_new or newest.step is not None) and version(newest) not in known
-        further = may_count and rules.is_headway(newest.step, log_step, attempt, self._recorded)
-        saved = events.CheckpointSaved(
-            self._stage.name,
-            newest.path,
-            shown_step(newest),
-            newest.modified,
-            further,
-            newest.step is not None,
-            log_step,
-            attempt,
-        )
+        newest = found[-1]
+        saved = events.CheckpointSaved(self._stage.name, newest.path, shown_step(newest), newest.modified, False)
+        saved.certain, saved.attempt = newest.step is not None, self._history.attempt
+        saved.log_step, saved.log_epoch = log_step, log_epoch
+        may_count = (is_new or saved.certain) and version(newest) not in known
+        saved.further = may_count and rules.is_headway(saved, self._recorded)
         event_log.append(self._run, saved)
         self._recorded.append(saved)
         self._seen[newest.path] = newest.modified
@@ -235,23 +236,38 @@ class Checkpoints:
         """Those that a finished run can do without. Of one that did not succeed, the newest may be torn."""
         if not (found := self.own()):
             return []
-        needed = {found[-1].path, self._doubts.choose(found[::-1]).path, *(e.path for e in self._recorded[-1:])}
+        # The last written stays too, in case its number counts something other than steps.
+        latest = max(found[::-1], key=lambda checkpoint: self._written.get(version(checkpoint), checkpoint.modified))
+        needed = {found[-1].path, latest.path, self._doubts.choose(found[::-1]).path}
+        needed |= {event.path for event in self._recorded[-1:]}
         return rules.superseded(found, self.listing.series, 1 if succeeded else 2, needed)
 
 
 def next_checkpoint(run: RunDir, history: History) -> str | None:
     """The path that the next attempt would take or, of a stage that has finished, its last."""
-    if not (last := history.checkpoint):
-        return None
-    path = last.path
-    if last.stage in history.finished:
-        return path
-    if not os.path.exists(path) and run.plan.is_remote:  # it is on hosts that share nothing with us
+    last = history.checkpoint
+    # With no driver, a stage may have saved checkpoints that nobody has recorded.
+    name = last.stage if last else history.stage
+    path = last.path if last else ""
+    if not name or name in history.finished:
+        return path or None
+    if last and not os.path.exists(path) and run.plan.is_remote:  # it is on hosts that share nothing with us
         stage = [event for event in history.of_kind(events.CheckpointSaved) if event.stage == last.stage]
         known = {event.path: Checkpoint(event.path, None, event.modified, ()) for event in stage}
         return Doubts.of(history.events, last.stage).choose(list(known.values())[::-1]).path
     try:
-        chosen = Checkpoints(run, history, run.plan.stage(last.stage)).choose().checkpoint
+        chosen = Checkpoints(run, history, run.plan.stage(name)).choose().checkpoint
     except Error:
         return None
     return chosen.path if chosen else None
+
+
+def check_stage_checkpoint(history: History, name: str, reader: Stage) -> None:
+    """Raises Error unless `${stages.NAME.checkpoint}` is a checkpoint, and still the one that that stage wrote."""
+    saved, needs = history.of_kind(events.CheckpointSaved), f"stage {reader.name} needs ${{stages.{name}.checkpoint}}"
+    if not (paths := [event.path for event in saved if event.stage == name]):
+        raise Error(f"{needs}, and stage {name} wrote none.")
+    if (writer := [event.stage for event in saved if event.path == paths[-1]][-1]) != name:
+        raise Error(
+            f"{needs}, and stage {writer} has written over {paths[-1]}. Have each stage save in its own folder."
+        )

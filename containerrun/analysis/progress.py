@@ -17,6 +17,7 @@ from containerrun.text import duration
 from containerrun.trainers.lines import MOST_METRICS, ProgressParser, Reading
 
 Snapshot = dict[str, Any]
+_EPOCH = re.compile(rb"""(?i)\bepoch["']?[ :=\[]{0,3}(\d{1,9})""")
 _READER_BYTES = 1 << 15
 _PATIENCE_SECONDS = 600
 # A log whose only losses are NaN, and that then stays silent for so long, counts as ended.
@@ -60,6 +61,8 @@ class Tracker:
         self.values: Snapshot = dict(earlier) if earlier and earlier["stage"] == stage else {}
         self.advanced = False
         """Whether a step has been printed since the offsets."""
+        self.log_epoch = 0
+        """The last that the log has named, if it names any."""
         self.lowest_step: int | None = None
         """The lowest step above 0 that has been trained since the offsets."""
         self._earlier_total = self.values.get("total") if "loss" in self.values else None
@@ -97,6 +100,8 @@ class Tracker:
             if rank <= self.values.get("rank", rank):
                 self._take(rank, reading)
             log.divergence.add(reading, self._step if reading.step is None else reading.step)
+        if reading and (epochs := _EPOCH.findall(lines[-4096:])):
+            self.log_epoch = int(epochs[-1])
         if reading:
             now = time.monotonic()
             pause = now - self._read_at if had_advanced else 0  # start-up says nothing of the steps' pace

@@ -113,4 +113,6 @@ def main() -> None:
             stream.reconfigure(errors="replace")  # cron's locale may be ASCII
     if _is_debugging():
         log.start()
-    sys.exit(_run())
+    code = _run()
+    gc.freeze()  # or Python would look through every module's objects for garbage as it exits
+    sys.exit(code)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from containerrun.analysis import hints
 from containerrun.analysis.blame import with_hint
-from containerrun.analysis.checkpoints import Checkpoints, Choice, shown_step
+from containerrun.analysis.checkpoints import Checkpoints, Choice, check_stage_checkpoint, shown_step
 from containerrun.analysis.progress import saved_progress
 from containerrun.backends.base import Allocation, Executor, Site
 from containerrun.config.placeholders import Late
@@ -168,8 +168,7 @@ class Attempt:
         history = read_history(run)
         self._plan = plan = effective_plan(run, history)
         for name in stages_read(plan, stage):
-            if not plan.stage_checkpoints.get(name):
-                raise Error(f"stage {stage.name} needs ${{stages.{name}.checkpoint}}, and stage {name} wrote none.")
+            check_stage_checkpoint(history, name, stage)
         machines = {machine.host: machine for machine in map(self._executor.machine, nodes)}
         checkpoints, facts = Checkpoints(run, history, stage, machines), self._facts(stage.name)
         choice = checkpoints.choose()

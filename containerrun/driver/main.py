@@ -18,6 +18,7 @@ from containerrun.finalize import finalize
 from containerrun.log import passed_over
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.plan.make import load_secrets
+from containerrun.plan.model import trainer_of
 from containerrun.record import event_log, events
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
@@ -56,7 +57,7 @@ def drive(
     scheduler = scheduler or scheduler_for(run.plan)
     secrets = load_secrets(run.plan, Findings()) if secrets is None else secrets
     for stage in run.plan.stages:
-        runtime_class(stage.runtime)  # loaded now, before an upgrade can replace it
+        runtime_class(stage.runtime), trainer_of(stage)  # loaded now, before an upgrade can replace them
     gc.freeze()  # what start-up made is never looked at again, and a week's garbage is collected promptly
     gc.set_threshold(1000)
     signals, executor = Signals(run), scheduler.executor(run)

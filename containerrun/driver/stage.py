@@ -116,7 +116,7 @@ class StageRun:
 
     def _look_for_checkpoint(self) -> None:
         assert self.checkpoints and self.tracker
-        if not (checkpoint := self.checkpoints.record_newest(self.tracker.log_step)):
+        if not (checkpoint := self.checkpoints.record_newest(self.tracker.log_step, self.tracker.log_epoch)):
             return
         self._checkpointed, listing = True, self.checkpoints.listing
         if script := listing.trainer.safe_copy_script(checkpoint, listing.setup):

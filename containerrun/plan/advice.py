@@ -10,7 +10,7 @@ from containerrun.plan.assume import command_of
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.resuming import can_resume, names_used
 from containerrun.trainers.base import Command
-from containerrun.trainers.registry import TRAINERS
+from containerrun.trainers.registry import CLASSES, trainer_named
 
 _LAUNCHER = re.compile(
     r"(?<![^\s/;&|(])(torchrun|torch\.distributed\.(?:run|launch)|accelerate(?:\.commands\.| |-)launch"
@@ -34,8 +34,10 @@ def _launcher_in(command: Command) -> str | None:
     words = command.words
     # After a Python script's name, the words are its own: `train.py --strategy deepspeed`.
     end = next((number for number, word in enumerate(words) if word.endswith(".py")), len(words))
-    script = command.source if any(word.endswith(".sh") for word in (*words[:end], *command.shell.split())) else ""
-    for line in [" ".join(words[:end]), *command.shell.replace("\\\n", " ").splitlines(), *script.splitlines()]:
+    is_python = words[end:] or re.search(r"(?m)^(#!.*python|import |from )", command.source)
+    script = "" if is_python else command.source
+    lines = "\n".join([" ".join(words[:end]), command.shell, script]).replace("\\\n", " ")
+    for line in re.split(r"[\n;&|]", re.sub(r"(?m)(^|\s)#.*", "", lines)):
         before_arguments = re.split(r"\.py\b|#|\b(?:pip|echo|import)\b|\s--\w*(?:strategy|backend)", line)[0]
         if found := _LAUNCHER.search(before_arguments):
             return found[1]
@@ -83,7 +85,7 @@ def advice(plan: Plan) -> Iterator[str]:
         yield from _float_advice(plan, stage)
         yield from (where + text for text in _retry_advice(plan, stage, command))
         if not stage.trainer and not trainer_of(stage).finds_checkpoints:
-            for name in [name for name, trainer in TRAINERS.items() if trainer.recognises(command)][:1]:
+            for name in [name for name in CLASSES if trainer_named(name).recognises(command)][:1]:
                 yield (
                     f'{where}trainer: this looks like {name}. With trainer = "{name}", its progress is read and '
                     'a retry continues from its newest checkpoint. If it is not, set trainer = "generic".'

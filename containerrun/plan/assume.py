@@ -24,10 +24,16 @@ def _source(binding: Binding, words: list[str]) -> str:
     as_module = "-m" in binding.stage.launcher_args or "--module" in binding.stage.launcher_args
     for before, word in zip(["-m" * as_module, *words], words, strict=False):
         name = word.replace(".", "/") + ".py" if before == "-m" else word
-        path = binding.view.outside(name) if name.endswith((".py", ".sh")) and len(name) < 256 else None
+        path = (
+            binding.view.outside(name)
+            if (name.endswith((".py", ".sh")) or name.startswith("./")) and len(name) < 256
+            else None
+        )
         with suppress(OSError):  # it may be in the image, or on the hosts alone
             if path and os.path.getsize(path) < _LARGEST_SCRIPT:
-                return Path(path).read_text(errors="replace")
+                text = Path(path).read_text(errors="replace")
+                if name.endswith((".py", ".sh")) or text.startswith("#!"):
+                    return text
     return ""
 
 

@@ -74,7 +74,7 @@ def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[s
         if name not in earlier:
             yield f"command: ${{stages.{name}.checkpoint}} is known only after stage {name}. Use it in a later one."
         elif not (plan.stage(name).checkpoint_glob or trainer_of(plan.stage(name)).finds_checkpoints):
-            yield f"command: stage {name} has no checkpoints that we know of. Set its `trainer` or checkpoint_glob."
+            yield f"command: stage {name} has no checkpoints that we know of. Set `trainer` or checkpoint_glob on it."
     checks = trainer_of(stage).check_names
     for name in (name for name in stage.skip_checks if name not in checks):
         yield f"skip_checks: there is no check {name}. {suggestion(name, checks, 'A refusal prints its name.')}"

@@ -9,7 +9,7 @@ from containerrun.config.schema import BUILD, Run, Stage
 from containerrun.launchers.base import Launcher
 from containerrun.launchers.registry import LAUNCHERS
 from containerrun.trainers.base import Assumed, Trainer
-from containerrun.trainers.registry import TRAINERS
+from containerrun.trainers.registry import trainer_named
 
 FORMAT = 1
 
@@ -144,7 +144,7 @@ def launcher_of(stage: Stage) -> Launcher:
 
 def trainer_of(stage: Stage) -> Trainer:
     implied = "llmc" if stage.launcher == "llmc" else "generic"
-    return TRAINERS[stage.trainer or implied]
+    return trainer_named(stage.trainer or implied)
 
 
 def main_stage(stages: list[Stage]) -> Stage:

@@ -179,6 +179,7 @@ class CheckpointSaved(StageEvent, tag="checkpoint"):
     certain: bool = False
     """Whether `step` is more than the name's likeliest number."""
     log_step: int | None = None
+    log_epoch: int = 0
     attempt: int = 0
 
 

@@ -98,7 +98,7 @@ class Status:
     @cached_property
     def checkpoint(self) -> str | None:
         """The one that the next attempt would take; of a run that has succeeded, its last."""
-        if not self.history.checkpoint:
+        if not (self.history.checkpoint or (self.history.active and (self.reason or not self.is_live))):
             return None
         from containerrun.analysis.checkpoints import next_checkpoint
 

@@ -101,6 +101,8 @@ class LineReader:
         )
 
     def read(self, line: str) -> Reading | None:
+        if line.startswith("wandb:"):  # its summary repeats the last loss, after any error
+            return None
         if not (layout := layout_of(line[:_MOST_CHARACTERS].encode().translate(_ZEROED))):
             return None
         step, total, loss, val_loss, rate, places, is_bar, is_plain = layout

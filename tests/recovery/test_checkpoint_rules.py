@@ -29,11 +29,28 @@ from containerrun.trainers.wholeness import is_whole
         ("w_seed1.pt w_seed2.pt fold_1.pt fold_2.pt best_top1.pt best_top2.pt shard_1.pt shard_2.pt", [None] * 8),
         ("model-00001-of-00002.bin model-00002-of-00002.bin model-00001-of-00003.bin", [None] * 3),
         ("model_124M.pt model_350M.pt gpt2.pt gpt3.pt fp16.pt fp32.pt lr3e-4.pt lr3e-5.pt", [None] * 8),
+        ("epoch_0_step_400.pt epoch_1_step_100.pt epoch_1_step_200.pt", [None] * 3),
+        ("epoch_0_step_200.pt epoch_1_step_200.pt", [None] * 2),
+        ("epoch=0-step=40.ckpt epoch=1-step=80.ckpt", [40, 80]),
+        ("ckpt_20260301_230000.pt ckpt_20260301_233000.pt ckpt_1772334000.pt model_ppl_90 model_ppl_40", [None] * 5),
+        ("consolidated.00.pth consolidated.01.pth", [None] * 2),
+        ("model_500_0.pt model_500_1.pt model_900_0.pt model_900_1.pt", [500, 500, 900, 900]),
         ("a_1_100.pt a_1_200.pt a_2_100.pt a_2_200.pt", [None] * 4),
     ],
 )
 def test_which_steps_are_certain(names, steps):
     assert list(map(StepNames(names.split()).steps.get, names.split())) == steps
+
+
+@pytest.mark.parametrize(("times", "steps"), [([1, 2, 3], {"ckpt_0": 0, "ckpt_1": 1, "ckpt_2": 2}), ([3, 1, 2], {})])
+def test_slots_that_rotate_are_not_steps(times, steps):
+    written = dict(zip(["ckpt_0", "ckpt_1", "ckpt_2"], times, strict=True))
+    assert StepNames(written, written).steps == steps
+
+
+def test_falling_back_goes_by_steps_and_not_by_files():
+    found = [checkpoint(f"{step}_rank{rank}", step) for step in (100, 200) for rank in range(3)]
+    assert [choice.step for choice in rules.in_resuming_order(found)] == [200, 100]
 
 
 def test_the_likeliest_step_is_as_released():
@@ -78,7 +95,7 @@ BLIND = [saved(further=True, attempt=attempt) for attempt in range(1, rules.MOST
     ],
 )
 def test_headway(step, log_step, earlier, expected):
-    assert rules.is_headway(step, log_step, 99, earlier) is expected
+    assert rules.is_headway(saved(step, certain=step is not None, log_step=log_step, attempt=99), earlier) is expected
 
 
 def zipped():

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support.ranks import RESUMES, starts
+from support.ranks import HOLD, RESUMES, starts
 
 from containerrun.analysis.checkpoint_rules import MOST_BLIND_RESETS
 
@@ -171,3 +171,42 @@ def test_two_stars_and_wholeness_hold_on_a_host_that_shares_nothing(project, bed
     bed.make_private("node1", project.dir)
     project.ok("up", "job")
     assert starts(project) == ["", "ckpt_2"]
+
+
+def test_a_log_that_counts_within_an_epoch_still_shows_headway(project):
+    shell = (
+        'n=$CR_ATTEMPT; echo "Epoch [$n/4], Step [600/600], Loss: 0.2"; echo $n >"$CR_RUN_DIR/ckpt_last"; [ $n = 4 ]'
+    )
+    project.add_run("job", shell=shell, retries=1, **RESUMES)
+    project.ok("up", "job")
+
+
+def test_a_folder_outside_the_run_stays_its_own_when_a_file_is_added(project):
+    shell = "[ $# = 0 ] || exit 0; for n in 1 2; do mkdir -p out/ckpt_$n; echo >out/ckpt_$n/model; done; exit 1"
+    project.add_run("job", shell=shell, **RESUMES | {"checkpoint_glob": "out/ckpt_*"})
+    project.run("up", "job").expect(1)
+    project.write("out/ckpt_2/eval.json")
+    project.ok("up", "job", "--resume")
+    assert starts(project) == ["", "ckpt_2"]
+
+
+def test_a_stages_checkpoint_that_a_later_stage_overwrote_is_not_passed_on(project):
+    saves = {"checkpoint_glob": "${run_dir}/last.pt", "shell": 'sleep 0.02; echo "$0" >"$CR_RUN_DIR/last.pt"'}
+    reads = {"name": "test", "command": "cat ${stages.pre.checkpoint}"}
+    project.add_run("job", stages=[{"name": "pre", **saves}, {"name": "tune", **saves}, reads])
+    assert "stage tune has written over" in project.run("up", "job").expect(1).stderr
+
+
+def test_status_names_a_checkpoint_that_was_saved_with_no_driver(project):
+    project.add_run("job", shell=f'{HOLD}; echo >"$CR_RUN_DIR/ckpt_3"; exit 1', **RESUMES)
+    project.ok("up", "job", "-d")
+    project.host.kill(project.driver_pid())
+    project.write("go")
+    assert project.wait_for_state("failed")["checkpoint"].endswith("ckpt_3")
+
+
+def test_a_summary_of_wandbs_after_the_error_does_not_hide_it(project):
+    lines = ["step 9 loss 2.0", "torch.OutOfMemoryError: CUDA out of memory.", "wandb:          train/loss 2.0"]
+    project.add_run("job", shell="printf '%s\\n' " + " ".join(map(repr, lines)) + "; exit 1", retries=2, retry_delay=0)
+    project.run("up", "job").expect(1)
+    assert (project.status()["attempt"], project.status()["failure"]["cause"]) == (1, "gpu-memory")

@@ -13,9 +13,9 @@ from containerrun.trainers.base import Command, Setup
 from containerrun.trainers.files import LocalFiles
 from containerrun.trainers.hooked import GIVING_CHECKPOINT
 from containerrun.trainers.lines import ProgressParser
-from containerrun.trainers.registry import TRAINERS
+from containerrun.trainers.registry import trainer_named
 
-HF, LIGHTNING = TRAINERS["hf"], TRAINERS["lightning"]
+HF, LIGHTNING = trainer_named("hf"), trainer_named("lightning")
 
 
 def read(trainer, text, words=""):
