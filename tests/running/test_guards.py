@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 from support import wait_until
 from support.ranks import HOLD
@@ -63,3 +64,23 @@ def test_the_driver_lets_go_of_a_pipe_that_its_caller_left_open(project):
     project.add_run("job", shell=HOLD)
     project.spawn("sh", "-c", "containerrun up job -d 7>&1 >/dev/null 2>&1 | cat").wait(30).expect(0)
     assert project.status()["state"] == "running"
+
+
+def test_a_driver_starts_from_the_run_directory_alone(project, runtime):
+    project.add_run("job", shell=f'{HOLD}; echo "$CR_ATTEMPT $TOKEN"', pass_env=["TOKEN"])
+    project.ok("up", "job", "-d")
+    project.wait_for_log("up")
+    lose_run(project)
+    project.write("go")
+    imports = "from containerrun.driver.main import drive; from containerrun.record.layout import RunDir"
+    driver = [sys.executable, "-c", f"import sys; {imports}; drive(RunDir(sys.argv[1]))", project.run_dirs()[0]]
+    project.spawn(*driver, env={"TOKEN": "read again"}).wait().expect(0)
+    assert (project.status()["state"], project.log()) == ("succeeded", "up\nup\n2 read again\n")
+
+
+def test_the_driver_logs_what_it_does_and_what_it_passes_over(project):
+    shell = 'mkdir "$CR_RUN_DIR/.containerrun/progress.json"; echo "step 1/2 | loss 1.0"'
+    project.add_run("job", shell=shell)
+    project.ok("up", "job")
+    logged = (project.run_dirs()[0] / ".containerrun/activity.log").read_text()
+    assert "StageStarted" in logged and "passed over in containerrun.driver.stage.read_logs" in logged
