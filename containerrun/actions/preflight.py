@@ -17,10 +17,10 @@ from containerrun.nodes.disk import check_run_root
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.runtimes.registry import check_runtime_settings
 from containerrun.plan.bind import view_of
+from containerrun.plan.checkpoint_use import first_to_resume
 from containerrun.plan.draft import Draft
 from containerrun.plan.make import Planned, check_text, make_plan
 from containerrun.plan.model import Plan, Request
-from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record import links
 from containerrun.record.create import example_run_dir

@@ -3,7 +3,7 @@
 from typing import Any
 
 from containerrun.actions import changes, preflight
-from containerrun.actions.resume import check_resume
+from containerrun.actions.resume_checks import check_resume
 from containerrun.actions.start import latest_run
 from containerrun.analysis.checkpoints import shown_step
 from containerrun.backends.base import Placement
@@ -15,9 +15,9 @@ from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task_files import build_argv
 from containerrun.plan.advice import advice
 from containerrun.plan.bind import Binding, Facts, late
+from containerrun.plan.checkpoint_use import first_to_resume
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import FORMAT, Plan, Request, trainer_of
-from containerrun.plan.resuming import first_to_resume
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record.states import State
 from containerrun.status.model import Status

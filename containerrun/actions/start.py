@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from containerrun.actions import changes, interrupts, launch, preflight
-from containerrun.actions.resume import check_resume
+from containerrun.actions.resume_checks import check_resume
 from containerrun.actions.stop import settle
 from containerrun.backends.base import Scheduler
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable

@@ -11,8 +11,8 @@ from containerrun.analysis.checkpoint_rules import Doubts, Version, version
 from containerrun.analysis.step_names import likeliest_step
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, NoUsableCheckpoint
+from containerrun.plan.checkpoint_use import can_resume, first_to_resume
 from containerrun.plan.paths import is_within
-from containerrun.plan.resuming import can_resume, first_to_resume
 from containerrun.record import event_log, events, index
 from containerrun.record.history import History, effective_plan, read_history
 from containerrun.record.layout import RunDir

@@ -22,8 +22,8 @@ from containerrun.gpu import cards
 from containerrun.nodes.task_files import make_task
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
+from containerrun.plan.checkpoint_use import can_resume, stages_read
 from containerrun.plan.model import launcher_of, trainer_of
-from containerrun.plan.resuming import can_resume, stages_read
 from containerrun.plan.selection import select
 from containerrun.plan.shards import pinned_suffixes, read_data, shard_table
 from containerrun.record import create, event_log, events

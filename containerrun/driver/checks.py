@@ -9,8 +9,8 @@ from containerrun.config.schema import Stage
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun, node_lost
 from containerrun.driver.watchdog import WARNING_SECONDS, StallDetector
+from containerrun.plan.checkpoint_use import can_resume
 from containerrun.plan.model import Plan, launcher_of
-from containerrun.plan.resuming import can_resume
 from containerrun.record import event_log, events
 from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED, SUCCEEDED, Failure, Outcome, failed

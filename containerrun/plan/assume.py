@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
 from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.checkpoint_use import asks_for_checkpoint
 from containerrun.plan.model import Plan, trainer_of
-from containerrun.plan.resuming import asks_for_checkpoint
 from containerrun.trainers.base import Assumed, Command
 
 _LARGEST_SCRIPT = 1 << 20

@@ -5,7 +5,7 @@ import os
 from containerrun.analysis import hints
 from containerrun.analysis.training import NOT_RESUMED
 from containerrun.gpu import samples
-from containerrun.plan.resuming import first_to_resume
+from containerrun.plan.checkpoint_use import first_to_resume
 from containerrun.plan.suggested import start_command
 from containerrun.record import events, links
 from containerrun.record.events import Event

@@ -11,10 +11,10 @@ from containerrun.backends.base import Scheduler
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import Wanted
+from containerrun.plan.checkpoint_use import can_resume
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.preflight import check_files
-from containerrun.plan.resuming import can_resume
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record import index
 from containerrun.record.history import effective_plan, read_history
