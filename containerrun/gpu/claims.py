@@ -18,7 +18,7 @@ FOLDER = Path("/tmp/containerrun-gpus")
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def _open(path: Path, mode: int) -> int:
+def open_folder(path: Path, mode: int) -> int:
     try:
         try:
             os.mkdir(path)
@@ -45,7 +45,7 @@ def _lock(descriptor: int) -> bool:
 @contextmanager
 def _turn() -> Iterator[None]:
     """One claimant at a time, so that two never take half each. One that hangs delays the others only briefly."""
-    descriptor, deadline = _open(FOLDER, 0o1777), time.monotonic() + 5
+    descriptor, deadline = open_folder(FOLDER, 0o1777), time.monotonic() + 5
     try:
         while not _lock(descriptor) and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -70,7 +70,7 @@ class Claims:
         if FOLDER.exists():
             with _turn():
                 for uuid in (uuid for uuid in uuids if (FOLDER / uuid).exists()):
-                    descriptor = _open(FOLDER / uuid, 0o755)
+                    descriptor = open_folder(FOLDER / uuid, 0o755)
                     found |= {} if _lock(descriptor) else {uuid: _holder(uuid)}
                     os.close(descriptor)
         return found
@@ -81,7 +81,7 @@ class Claims:
             for uuid in uuids:
                 if len(self._held) == count:
                     break
-                descriptor = _open(FOLDER / uuid, 0o755)
+                descriptor = open_folder(FOLDER / uuid, 0o755)
                 if not _lock(descriptor):
                     os.close(descriptor)
                     continue
