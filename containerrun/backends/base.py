@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Findings
 from containerrun.gpu.cards import Gpu, GpuRequest, Wanted
+from containerrun.gpu.line import Need
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.node import Node
 from containerrun.nodes.probes import Finding
@@ -227,6 +228,14 @@ class Scheduler(ABC):
     def get_images(self, known: Mapping[str, events.ImageUsed], progress: Progress) -> dict[str, Image]:
         """Have the same images on every node that is known beforehand. `known` are an earlier attempt's."""
         return {}
+
+    def needs(self, gpus: GpuRequest) -> list[Need]:
+        """What the run would stand in our own queue for. Nothing, where something else hands out the cards."""
+        return []
+
+    def may_be_free(self, needs: list[Need]) -> bool:
+        """A cheap first look: False only if the cards are sure to be busy."""
+        return True
 
     def check_gpus_are_free(self, gpus: GpuRequest) -> None:
         """Raises GpusBusy."""

@@ -55,9 +55,9 @@ def _unknown_keys(table: Any, kind: type[Struct], where: str) -> Iterator[str]:
                 yield from _unknown_keys(item, inner, f"{where}{name}.")
 
 
-def read_runs(file: Path, findings: Findings) -> tuple[Table, dict[str, Table]]:
-    """The file's defaults and its runs."""
-    document = read_config(file)
+def read_runs(file: Path, findings: Findings, document: Table | None = None) -> tuple[Table, dict[str, Table]]:
+    """The file's defaults and its runs. `document` is the file, if it has been read already."""
+    document = read_config(file) if document is None else document
     defaults, runs = document.get("defaults", {}), document.get("runs", {})
     for name in document.keys() - {"defaults", "runs"}:
         fix = suggestion(name, ["defaults", "runs"], "Keys go under [runs.NAME] or [defaults].")
@@ -70,8 +70,10 @@ def read_runs(file: Path, findings: Findings) -> tuple[Table, dict[str, Table]]:
     return defaults, runs
 
 
-def load_run(file: Path, name: str, overrides: Sequence[str], findings: Findings) -> Table:
-    defaults, runs = read_runs(file, findings)
+def load_run(
+    file: Path, name: str, overrides: Sequence[str], findings: Findings, document: Table | None = None
+) -> Table:
+    defaults, runs = read_runs(file, findings, document)
     chain: list[str] = []
     following: Any = name
     while following:

@@ -117,6 +117,7 @@ class Node:
         """The cards that could be taken now, and how many are needed. Raises GpusBusy if there are too few."""
         pool, count = gpu_candidates(self.machine, self.plan.config, request.wanted)
         users = supervised_here() if request.granted else self._gpu_users(pool)
+        users = (request.kept or {}) | users
         free = [gpu for gpu in pool if gpu.uuid not in users]
         if len(free) >= count:
             return free, count

@@ -36,7 +36,7 @@ class Draft:
         self.request, self.findings = request, findings
         self._count_gpus, self._progress = count_gpus, progress
         identity = request.identity
-        self._table = load_run(Path(identity.file), identity.name, request.overrides, findings)
+        self._table = load_run(Path(identity.file), identity.name, request.overrides, findings, request.document)
         for what, name in (("the run's name", identity.name), ("--tag", identity.tag)):
             with findings.collect(f"{what}: "):
                 name is None or kinds.name(name)

@@ -41,6 +41,8 @@ class Request(NamedTuple):
     args: tuple[str, ...] = ()
     node_rank: int | None = None
     from_checkpoint: str = ""
+    document: dict[str, Any] | None = None
+    """runs.toml as it was when the command was typed. With None, the file is read."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):

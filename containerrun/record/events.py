@@ -54,6 +54,20 @@ class Resumed(Opened, tag="resumed"):
     pass
 
 
+class Queued(Event, tag="queued"):
+    """The run waits for its GPUs in `process`, which then becomes its driver."""
+
+    gpus: list[int | str] | int | str
+    gpu_pool: list[int | str]
+    needs: list[tuple[list[str], int]]
+    """For each node, the UUIDs that it may use and how many it needs."""
+    share: bool = False
+    group: str = ""
+    parallel: int = 0
+    """If not 0, only so many runs of the `group` go on at a time."""
+    process: ProcessId | None = None
+
+
 class DriverStarted(Event, tag="driver"):
     process: ProcessId
 

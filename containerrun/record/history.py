@@ -31,6 +31,8 @@ class History:
     driver: ProcessId | None = None
     slurm_job: str | None = None
     """The batch job that we submitted, and that runs the driver."""
+    waiting: kinds.Queued | None = None
+    """Until it leaves our own queue for a driver. It stays if the run ends there."""
     attempt: int = 0
     stage: str | None = None
     """The last to start, other than the build."""
@@ -86,13 +88,15 @@ def _apply(history: History, event: Event) -> None:
         case kinds.Opened():
             history.started_at = history.started_at or event.time
             history.driver, history.phase = event.process, event.phase
-            history.outcome = history.verdict = history.ended_at = history.slurm_job = None
+            history.outcome = history.verdict = history.ended_at = history.slurm_job = history.waiting = None
             history.closed = history.hook_started = history.ranks_started = False
             history.tasks, history.active, history.unreachable = {}, set(), set()
         case kinds.Submitted() | kinds.Requeued():
             history.slurm_job, history.driver, history.phase, history.verdict = event.job, None, State.QUEUED, None
+        case kinds.Queued():
+            history.driver, history.waiting, history.phase = event.process, event, State.QUEUED
         case kinds.DriverStarted():
-            history.driver = event.process
+            history.driver, history.waiting = event.process, None
         case kinds.AttemptStarted():
             history.attempt, history.phase, history.verdict = event.number, event.phase, None
             history.tasks, history.active, history.unreachable = {}, set(), set()
