@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from containerrun.errors import Error
 
+CODE = "code"
+"""The folder of a run directory that holds its snapshot."""
+
 
 class Mount(NamedTuple):
     source: str
@@ -37,13 +40,30 @@ def parse_mount(workspace: str, text: str) -> Mount:
     return Mount(source, os.path.normpath(target), mode == "ro")
 
 
+def frozen_view(live: "View", code: str) -> "View":
+    """The view of a run whose snapshot `code` takes the workspace's place.
+
+    A container also gets the workspace under its own name, which is where the snapshot's links lead.
+    """
+    if not live.mounts:
+        return View(code)
+    (workspace, place, _), *others = live.mounts
+    # What is mounted inside the workspace must be there at the far end of a link too.
+    twins = [m._replace(target=_moved(m.target, place, workspace)) for m in others if is_within(m.target, place)]
+    behind = [Mount(workspace, workspace), *twins]
+    overlaps = is_within(workspace, place) or is_within(place, workspace)
+    mounts = [*behind, *others] if overlaps else [Mount(code, place), *others, *behind]
+    return View(code, list({mount.target: mount for mount in mounts}.values()), code if overlaps else "")
+
+
 class View:
     """The file system as a rank sees it. With no mounts it is the host's."""
 
-    def __init__(self, workspace: str, mounts: list[Mount] | None = None) -> None:
+    def __init__(self, workspace: str, mounts: list[Mount] | None = None, start: str = "") -> None:
+        """`start` is the rank's working directory, where that is not the first mount."""
         self.mounts = mounts or []
         self._host_workspace = workspace
-        self.workspace = self.mounts[0].target if self.mounts else workspace
+        self.workspace = start or (self.mounts[0].target if self.mounts else workspace)
         self._real = [mount._replace(source=os.path.realpath(mount.source)) for mount in self.mounts]
 
     def inside(self, path: str) -> str:

@@ -1,0 +1,19 @@
+"""Operational settings: they say how a run is looked after and where it is placed, and not what it computes."""
+
+import re
+
+_RUNTIME_VARIABLE = re.compile(
+    r"""(NCCL|TORCH_NCCL|GLOO|UCX|FI|OMPI_MCA|WANDB)_\w+ | \w+_NUM_THREADS | (HTTPS?|NO)_PROXY | (https?|no)_proxy
+    | PYTORCH_(CUDA_)?ALLOC_CONF | CUDA_LAUNCH_BLOCKING
+    | TORCH_(DISTRIBUTED_DEBUG|CPP_LOG_LEVEL|SHOW_CPP_STACKTRACES|LOGS)
+    | PYTHON(FAULTHANDLER|UNBUFFERED|WARNINGS) | TOKENIZERS_PARALLELISM | TRANSFORMERS_(VERBOSITY|OFFLINE)
+    | HF_(HUB|DATASETS)_OFFLINE | TQDM_\w+ | TMPDIR""",
+    re.VERBOSE,
+)
+# These tell a build where to find the library.
+_LOCATION = re.compile(r"\w+_(HOME|ROOT|ROOT_DIR|PATH|(INCLUDE|LIB|LIBRARY)(_DIR)?|VERSION)|NCCL_DIR|UCX_DIR")
+
+
+def is_runtime_variable(name: str) -> bool:
+    """Whether an environment variable only tunes communication, memory or logging, and so means nothing to a build."""
+    return bool(_RUNTIME_VARIABLE.fullmatch(name)) and not _LOCATION.fullmatch(name)

@@ -1,0 +1,46 @@
+"""Sending a run's snapshot to the hosts that do not share its directory."""
+
+import tarfile
+from shlex import quote
+
+from containerrun.backends.base import Executor
+from containerrun.plan.model import digest
+from containerrun.record import snapshot
+from containerrun.record.layout import PRIVATE, RunDir
+
+_ARCHIVE, _NAMES, _VERSION = (f"{PRIVATE}/code.{suffix}" for suffix in ("tar", "names", "version"))
+_PATIENCE_SECONDS = 600
+
+
+def send_code(run: RunDir, executor: Executor) -> None:
+    """Only the frozen files travel, and only to a host that lacks them: what it has written beside them stays."""
+    version, enter = digest(run.code_manifest.read_bytes()), f"cd {quote(str(run.path))} || exit"
+    machines = [executor.machine(node) for node in executor.needs_sync()]
+    if all(machine.sh(f"{enter}; cat {_VERSION} 2>/dev/null; true").strip() == version for machine in machines):
+        return
+    # A container mounts the workspace, where the links lead, so a host without one gets an empty one.
+    unpack = f"""mkdir -p {quote(run.plan.config.workspace)} 2>/dev/null; {enter}
+        if [ "$(cat {_VERSION} 2>/dev/null)" != {version} ]; then
+            [ ! -f {_NAMES}.old ] || xargs -0 rm -f -- <{_NAMES}.old 2>/dev/null
+            tar -xpof {_ARCHIVE} && cp {_NAMES} {_NAMES}.old && echo {version} >{_VERSION} || exit
+        fi
+        rm -f {_ARCHIVE}"""
+    paths = snapshot.frozen_paths(run)
+    try:
+        (run.path / _NAMES).write_text("\0".join(paths), errors="surrogateescape")
+        with tarfile.open(run.path / _ARCHIVE, "w") as archive:
+            for path in paths:
+                if (run.path / path).is_symlink() or (run.path / path).exists():
+                    archive.add(run.path / path, path, recursive=False)
+        executor.push([_ARCHIVE, _NAMES])
+    finally:
+        (run.path / _ARCHIVE).unlink(missing_ok=True)
+    for machine in machines:  # in turn, since hosts may share a directory with each other
+        machine.sh(unpack, _PATIENCE_SECONDS)
+
+
+def place_build(run: RunDir, executor: Executor) -> None:
+    """Put the build's outputs in the working directory of each such host, as if it had built them."""
+    built = quote(str(run.build))
+    for node in executor.needs_sync():
+        executor.machine(node).sh(f"[ ! -d {built} ] || cp -Rfp {built}/. {quote(str(run.code))}", _PATIENCE_SECONDS)

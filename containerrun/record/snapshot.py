@@ -1,0 +1,131 @@
+"""A run's frozen copy of the source, and the manifest that says which of its files are the frozen ones."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from containerrun.errors import Error
+from containerrun.plan.source import Source, is_code, list_source
+from containerrun.record.layout import RunDir, write_whole
+
+# Left in the workspace by an earlier run, these will be written again, and a hard link would share that.
+_OUTPUT = re.compile(r"\.(log|out|err|txt|json|jsonl|csv|tsv|pt|pth|ckpt|bin|safetensors|np[yz]|pkl|png|db)$")
+
+
+class Manifest(NamedTuple):
+    files: dict[str, str]
+    """The SHA-256 of each."""
+    untracked: list[str]
+    folders: dict[str, int]
+    links: dict[str, str]
+
+
+def read_manifest(run: RunDir) -> Manifest:
+    try:
+        stored = json.loads(run.code_manifest.read_bytes())
+        return Manifest(*(stored[name] for name in Manifest._fields))
+    except (OSError, ValueError, KeyError) as error:
+        raise Error(f"cannot read {run.code_manifest}, which lists the frozen code: {error}.") from None
+
+
+def _hash(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.sha256(file.read()).hexdigest()
+    except OSError:
+        return ""
+
+
+def _copy(source: str, target: str) -> str:
+    """Copy a file with its mode and time, and return its hash. It is at no moment more readable than the original."""
+    with open(source, "rb", buffering=0) as file:
+        content, found = file.read(), os.fstat(file.fileno())
+    with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as copy:
+        copy.write(content)
+        copy.flush()
+        os.chmod(copy.fileno(), found.st_mode & 0o777)
+        os.utime(copy.fileno(), ns=(found.st_atime_ns, found.st_mtime_ns))
+    return hashlib.sha256(content).hexdigest()
+
+
+def _lay_out(tree: Path, folders: dict[str, int], links: dict[str, str]) -> None:
+    for name, mode in folders.items():
+        (tree / name).mkdir(0o700)
+        (tree / name).chmod(mode | 0o700)
+    for name, target in links.items():
+        os.symlink(target, tree / name)
+
+
+def copy_source(workspace: str, source: Source, tree: Path) -> Manifest:
+    """`tree` must not exist yet."""
+    _lay_out(tree, source.folders, source.links)
+    files = {name: _copy(f"{workspace}/{name}", f"{tree}/{name}") for name in source.files}
+    return Manifest(
+        files, [name for name, file in source.files.items() if not file.tracked], source.folders, source.links
+    )
+
+
+def write_manifest(run: RunDir, manifest: Manifest) -> None:
+    write_whole(run.code_manifest, json.dumps(manifest._asdict()))  # unlike msgspec, it takes any file's name
+
+
+def copy_from(origin: RunDir, run: RunDir, *, share: bool) -> None:
+    """Give `run` the frozen files of `origin`, and none of its outputs. With `share`, through hard links."""
+    manifest, theirs, ours = read_manifest(origin), str(origin.code), str(run.code)
+    _lay_out(run.code, manifest.folders, manifest.links)
+    own = {name for name in manifest.untracked if _OUTPUT.search(name)}
+    for name in list(manifest.files):
+        source, target = f"{theirs}/{name}", f"{ours}/{name}"
+        try:
+            if share and name not in own:
+                try:
+                    os.link(source, target)
+                    continue
+                except OSError:
+                    share = False  # another file system, or one without hard links
+            manifest.files[name] = _copy(source, target)
+        except FileNotFoundError:
+            del manifest.files[name]
+    write_manifest(run, manifest)
+
+
+def altered(run: RunDir) -> list[str]:
+    """The frozen files that have been written over or removed since, by the run itself or by hand."""
+    return [name for name, known in read_manifest(run).files.items() if _hash(f"{run.code}/{name}") != known]
+
+
+def differences(run: RunDir) -> list[str]:
+    """The files of code in which the workspace now differs from the run's copy. runs.toml counts as settings."""
+    plan, manifest = run.plan, read_manifest(run)
+    root, now, untracked = plan.config.workspace, list_source(plan).files, set(manifest.untracked)
+    names = {name for name in manifest.files if is_code(name, name not in untracked)}
+    names |= {name for name, file in now.items() if is_code(name, file.tracked)}
+    names.discard(os.path.relpath(plan.file, root))
+    return sorted(name for name in names if _hash(f"{root}/{name}") != manifest.files.get(name, ""))
+
+
+def frozen_paths(run: RunDir) -> list[str]:
+    """Relative to the run directory, each folder before what is in it."""
+    manifest = read_manifest(run)
+    names = [*manifest.folders, *manifest.files, *manifest.links]
+    return [os.path.normpath(f"{run.code.name}/{name}") for name in names]
+
+
+def add_build_outputs(run: RunDir) -> None:
+    """A build that was cached, or made on another host, has not left its outputs in the working directory."""
+    for output in run.plan.config.build.outputs if run.plan.config.build else ():
+        built, target = run.build / output, run.code / output
+        if built.is_dir():
+            shutil.copytree(built, target, dirs_exist_ok=True, copy_function=_replace)
+        elif built.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _replace(str(built), str(target))
+
+
+def _replace(source: str, target: str) -> None:
+    Path(target).unlink(missing_ok=True)  # it may be shared with other trials
+    shutil.copy2(source, target)
