@@ -1,28 +1,45 @@
-"""Which run a RUN argument means."""
+"""Which runs a RUN argument means."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from containerrun.cli.options import optional_config_file
+from containerrun.config import adhoc
 from containerrun.errors import Error, Findings
-from containerrun.plan.model import Identity, Request
-from containerrun.record import index
+from containerrun.plan.model import Identity, Request, digest
+from containerrun.record import index, links
 from containerrun.record.layout import RunDir
 from containerrun.status.observer import Observer
-from containerrun.text import suggestion
+from containerrun.text import some, suggestion
+
+
+def adhoc_folder(file: Path | None) -> Path:
+    """Where `run -- CMD` keeps the files of what is run near that runs.toml."""
+    return index.state_folder() / "commands" / digest(str(file or ""))
+
+
+def _folders(file: Path | None) -> list[Path]:
+    """The index's folders for the file's runs, and for the commands that were run near it."""
+    commands = adhoc_folder(file).resolve().glob("*.toml") if file else ()
+    return [folder for own in (file, *commands) for folder in index.identity_folders(own)]
+
+
+def _run_root(identity: Identity) -> str:
+    from containerrun.plan.draft import Draft
+
+    return Draft(Request(identity), Findings(), lambda _: 1, lambda _: None).plan().config.run_root
 
 
 def _unindexed(file: Path | None, name: str, tag: str | None) -> Iterator[RunDir]:
     """Runs that were started with another state directory, found through the file's run_root."""
-    from containerrun.plan.draft import Draft
-
     with suppress(Error):
         if file:
             identity = Identity(str(file), name, tag)
-            plan = Draft(Request(identity), Findings(), lambda _: 1, lambda _: None).plan()
-            yield from index.runs_of(identity, plan.config.run_root)
+            yield from index.runs_of(identity, _run_root(identity))
 
 
 def _live_or_newest(folders: list[Path], observer: Observer) -> RunDir | None:
@@ -36,7 +53,7 @@ def _live_or_newest(folders: list[Path], observer: Observer) -> RunDir | None:
 def _named(reference: str, file: Path | None, observer: Observer) -> RunDir | None:
     label, _, run_id = reference.partition("/")
     name, _, tag = label.partition(":")
-    folders = index.identity_folders(file)
+    folders = _folders(file)
     exact = [folder for folder in folders if folder.name == label]
     tagged = [] if tag else [folder for folder in folders if folder.name.startswith(f"{name}:")]
     if run_id:
@@ -44,6 +61,70 @@ def _named(reference: str, file: Path | None, observer: Observer) -> RunDir | No
         return next(found, None) or next((run for run in _unindexed(file, name, tag or None) if run.id == run_id), None)
     newest = next(index.newest_first(exact), None) if len(exact) == 1 else _live_or_newest(exact, observer)
     return newest or next(_unindexed(file, name, tag or None), None) or _live_or_newest(tagged, observer)
+
+
+def is_pattern(reference: str | None) -> bool:
+    return bool(reference and re.fullmatch(r"[^/:]+:[^/]*[*?\[][^/]*", reference) and not os.path.isdir(reference))
+
+
+def _in_tag_order(runs: Iterable[RunDir]) -> list[RunDir]:
+    """With sweep.2 before sweep.10."""
+
+    def order(run: RunDir) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(run.plan.identity))
+
+    return sorted(runs, key=order)
+
+
+def _newest_in(folders: Iterable[Path]) -> list[RunDir]:
+    newest = (next(filter(links.identity_of, index.newest_first([folder])), None) for folder in folders)
+    return _in_tag_order(filter(None, newest))
+
+
+def _unindexed_matches(file: Path | None, name: str, pattern: str) -> list[RunDir]:
+    newest: dict[str, RunDir] = {}
+    with suppress(Error):
+        if file:
+            root = Path(_run_root(Identity(str(file), name, None)))
+            for run_id in sorted(filter(index.RUN_ID.fullmatch, index.listing(root)), key=index.age_order):
+                found = links.identity_of(run := RunDir(root / run_id))
+                if found and found.tag and found[:2] == (str(file), name) and fnmatchcase(found.tag, pattern):
+                    newest[found.tag] = run
+    return _in_tag_order(newest.values())
+
+
+def _matching(reference: str, file: Path | None) -> list[RunDir]:
+    """Each matching tag's newest run. There is at least one."""
+    name, _, pattern = reference.partition(":")
+    tagged = [folder for folder in _folders(file) if folder.name.startswith(f"{name}:")]
+    runs = _newest_in(folder for folder in tagged if fnmatchcase(folder.name.partition(":")[2], pattern))
+    runs = runs or _unindexed_matches(file, name, pattern)
+    if not runs:
+        where = f" from {file}" if file else ""
+        raise Error(f"no run{where} matches {reference}. `containerrun ps -a` lists the runs.")
+    if name != adhoc.NAME and len(files := sorted({run.plan.file for run in runs})) > 1:
+        raise Error(f"{reference} matches runs from {some(files)}. Name one of these files with -c.")
+    return runs
+
+
+def newest_of_each() -> list[RunDir]:
+    """Of each name and tag."""
+    file = optional_config_file()
+    if not (runs := _newest_in(_folders(file))):
+        where = f" from {file}" if file else ""
+        raise Error(f"nothing has been run{where} yet. Start a run with `containerrun up NAME`.")
+    return runs
+
+
+def select_runs(references: Iterable[str | None], observer: Observer) -> list[RunDir]:
+    """As `select_run` for each, where NAME:PATTERN may mean many. No run comes twice."""
+    runs: list[RunDir] = []
+    for reference in references:
+        if reference and is_pattern(reference):
+            runs += _matching(reference, optional_config_file())
+        else:
+            runs.append(select_run(reference, observer))
+    return list({os.path.realpath(run.path): run for run in runs}.values())
 
 
 def select_run(reference: str | None, observer: Observer) -> RunDir:
@@ -54,15 +135,20 @@ def select_run(reference: str | None, observer: Observer) -> RunDir:
     file = optional_config_file()
     if reference and os.path.isfile(os.path.join(reference, "plan.json")):
         run: RunDir | None = RunDir(os.path.realpath(reference))
+    elif reference and is_pattern(reference):
+        run = (matches := _matching(reference, file))[0]
+        if len(matches) > 1:
+            listed = some([str(match.plan.identity) for match in matches])
+            raise Error(f"{reference} matches {listed}, and this command takes one run. Name one.")
     elif reference:
         run = _named(reference, file, observer)
     else:
-        run = _live_or_newest(index.identity_folders(file), observer)
+        run = _live_or_newest(_folders(file), observer)
     if run is None:
         where = f" from {file}" if file else ""
         if not reference:
             raise Error(f"nothing has been run{where} yet. Start a run with `containerrun up NAME`.")
-        labels = [folder.name for folder in index.identity_folders(file)]
+        labels = [folder.name for folder in _folders(file)]
         fix = suggestion(reference, set(labels) - {reference}, "`containerrun ps -a` lists the runs.")
         raise Error(f"there is no run {reference}{where}. {fix}")
     _ = run.plan  # a damaged or newer record is refused here, once

@@ -20,15 +20,25 @@ def _row(status: Status) -> list[str]:
     return [cell or "-" for cell in cells] + [detail.partition("\n")[0]]
 
 
-@click.command("ps", epilog=options.example("ps", "ps -a --json"))
+@click.command("ps", epilog=options.example("ps", "ps -a --json", "ps 'gpt:sweep.*'"))
+@click.argument("named", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
 @click.option("-a", "--all", "everything", is_flag=True, help="Finished runs too.")
 @options.json_option
 @options.common
-def command(everything: bool, as_json: bool) -> None:
-    """List your live runs, from every runs.toml, newest first."""
-    runs = index.newest_first(index.identity_folders(None)) if everything else reversed(index.open_runs())
-    statuses = Observer().statuses(run for run in runs if links.identity_of(run))
-    statuses = [status for status in statuses if everything or status.is_live]
+def command(named: tuple[str, ...], everything: bool, as_json: bool) -> None:
+    """List your live runs, from every runs.toml, newest first.
+
+    Given RUN or NAME:PATTERN, list those runs, whether live or not.
+    """
+    observer = Observer()
+    if named:
+        from containerrun.cli.selection import select_runs
+
+        statuses = observer.statuses(select_runs(named, observer))
+    else:
+        runs = index.newest_first(index.identity_folders(None)) if everything else reversed(index.open_runs())
+        statuses = observer.statuses(run for run in runs if links.identity_of(run))
+        statuses = [status for status in statuses if everything or status.is_live]
     if as_json:
         result_json([status.as_json() for status in statuses])
     elif statuses:

@@ -10,7 +10,7 @@ import click
 
 from containerrun.cli import options
 from containerrun.cli.messages import result
-from containerrun.cli.selection import select_run
+from containerrun.cli.selection import select_runs
 from containerrun.errors import Error
 from containerrun.report.summary import Summary
 from containerrun.status.observer import Observer
@@ -45,15 +45,15 @@ def _require_extra() -> None:
 def command(runs: tuple[str, ...], output: str | None) -> None:
     """Write one self-contained HTML file with plots, and print its path. Several runs are overlaid.
 
-    RUN is NAME, NAME:TAG, NAME/ID or a run directory. Left out, it is the one live run, else the newest.
+    RUN is NAME, NAME:TAG, NAME:PATTERN, NAME/ID or a run directory. Left out: the one live run, else the newest.
     """
     _require_extra()
     from containerrun.report.page import render
 
     observer = Observer()
-    chosen = {os.path.realpath(run.path): run for run in (select_run(name, observer) for name in runs or [None])}
-    path = os.path.abspath(os.path.expanduser(output)) if output else next(iter(chosen.values())).path / "report.html"
-    page = render([Summary.of(observer.status(run), draws=True) for run in chosen.values()])
+    chosen = select_runs(runs or [None], observer)
+    path = os.path.abspath(os.path.expanduser(output)) if output else chosen[0].path / "report.html"
+    page = render([Summary.of(observer.status(run), draws=True) for run in chosen])
     try:
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)

@@ -1,0 +1,64 @@
+"""`wait` and `down` for all the runs that a pattern matches."""
+
+import time
+
+from containerrun import errors
+from containerrun.actions.stop import request_stop, settle, stop
+from containerrun.cli.messages import Messages
+from containerrun.cli.views.explain import hook_problem
+from containerrun.record.layout import RunDir
+from containerrun.record.states import State
+from containerrun.status.model import Status
+from containerrun.status.observer import Observer
+from containerrun.text import counted
+
+
+def _ending(status: Status) -> str:
+    why = status.failure.message if status.failure else status.reason
+    problem = hook_problem(status)
+    return f"{status.run.label} {status.state}{f': {why}' if why else ''}." + (f" Its {problem}" if problem else "")
+
+
+def wait_for_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
+    """The worst exit code. A trial that its sweep stopped, and so has a reason, has ended as it should."""
+    codes, total = {0}, len(runs)
+    while runs:
+        began, statuses = time.monotonic(), observer.statuses(run for run in runs if run.plan_file.exists())
+        runs = [status.run for status in statuses if status.is_live]
+        spent = time.monotonic() - began
+        for status in (settle(observer, status) for status in statuses if not status.is_live):
+            messages.say(_ending(status))
+            codes.add(0 if status.state == State.STOPPED and status.reason else status.exit_code)
+        if runs:
+            messages.progress(f"waiting for {len(runs)} of {counted(total, 'run')}")
+            time.sleep(min(5, max(0.25, 20 * spent)))
+    return errors.FAILED if errors.FAILED in codes else max(codes)
+
+
+def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
+    """One that cannot be stopped does not spare the others."""
+    code, asked = 0, []
+    # The queued ones are told first, or they would start on the cards that the others give up.
+    for status in sorted(observer.statuses(runs), key=lambda status: status.state != State.QUEUED):
+        try:
+            if status.is_live:
+                request_stop(status.run)
+            asked.append(status)
+        except errors.Error as error:
+            if len(runs) == 1:
+                raise
+            messages.say(f"{status.run.label}: {error}")
+            code = error.code
+    for status in asked:
+        try:
+            if status.is_live:
+                messages.progress(f"stopping {status.run.label}")
+                messages.say(f"{status.run.label} {stop(observer, status.run).state}.")
+            else:
+                messages.say(f"{status.run.label} had already ended: {settle(observer, status).state}.")
+        except errors.Error as error:
+            if len(runs) == 1:
+                raise
+            messages.say(f"{status.run.label}: {error}")
+            code = error.code
+    return code

@@ -1,0 +1,125 @@
+"""Runs side by side, best first: what `compare` prints, and what a sweep's report is drawn from."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from containerrun.config.placeholders import as_text
+from containerrun.errors import Error
+from containerrun.plan.model import Plan
+from containerrun.report.attempts import read_attempts
+from containerrun.status.model import Status
+from containerrun.text import suggestion
+
+LOSSES = ("val_loss", "loss")
+_ALWAYS = (*LOSSES, "step", "gpu_hours", "seconds")
+_MORE_IS_BETTER = re.compile(
+    r"(?i)(^|[\W_])(acc(uracy)?\d*|top\d|hellaswag|mfu|goodput|f1|auc|auroc|map|m?iou|bleu|rouge\w*|psnr|ssim"
+    r"|precision|recall|reward|score|core|step|tokens_per_second)($|[\W_])"
+)
+
+
+@dataclass
+class Entry:
+    status: Status
+    params: dict[str, Any]
+    """Those that differ between the runs."""
+    figures: dict[str, float | None]
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self.status.failure and self.status.failure.kind == "nan")
+
+    def value(self, name: str) -> Any:
+        """A figure, or else a param."""
+        return self.figures[name] if name in self.figures else self.params.get(name)
+
+    def as_json(self) -> dict[str, Any]:
+        return self.status.as_json() | {
+            "params": self.params,
+            "gpu_hours": self.figures["gpu_hours"],
+            "running_seconds": self.figures["seconds"],
+        }
+
+
+class Ranking(NamedTuple):
+    entries: list[Entry]
+    by: str
+    highest_first: bool
+    params: list[str]
+    metrics: list[str]
+    """The named metrics that any of the runs has."""
+
+    @property
+    def ranked(self) -> list[Entry]:
+        """Those that have a result to be ranked by."""
+        return [entry for entry in self.entries if entry.value(self.by) is not None and not entry.has_diverged]
+
+    @property
+    def order_text(self) -> str:
+        return f"{self.by}, {'highest' if self.highest_first else 'lowest'} first"
+
+
+def _overrides(plan: Plan) -> dict[str, str]:
+    return {key.strip(): text for key, _, text in (override.partition("=") for override in plan.overrides)}
+
+
+def _differing_params(plans: list[Plan]) -> list[dict[str, Any]]:
+    """Of the params, and of the other keys that any of the runs was given with --set."""
+    params = {name: None for plan in plans for name in plan.config.params}
+    keys = {key: None for plan in plans for key in _overrides(plan) if key.removeprefix("params.") not in params}
+
+    def values(plan: Plan) -> dict[str, Any]:
+        typed = _overrides(plan)
+        found = {name: plan.values.get(name) if name in plan.config.params else None for name in params}
+        # The settings leave out a key that is at its default.
+        found |= {key: plan.settings.get(key, typed.get(key)) for key in keys}
+        return found | {"ARGS": plan.args or None}
+
+    each = list(map(values, plans))
+    differing = [name for name in each[0] if len({as_text(own[name]) for own in each}) > 1] if each else []
+    return [{name: own[name] for name in differing} for own in each]
+
+
+def _figures(status: Status) -> dict[str, float | None]:
+    progress, attempts = status.progress or {}, read_attempts(status)
+    return {
+        **progress.get("metrics", {}),
+        **{name: progress.get(name) for name in ("step", *LOSSES)},
+        "gpu_hours": round(sum(attempt.seconds * sum(attempt.gpus.values()) for attempt in attempts) / 3600, 8),
+        "seconds": round(sum(attempt.seconds for attempt in attempts), 3),
+    }
+
+
+def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
+    """`sort` is a figure or a param, with `:min` or `:max` if wanted. Runs without it, or that diverged, come last."""
+    params = _differing_params([status.run.plan for status in statuses])
+    entries = [Entry(status, own, _figures(status)) for status, own in zip(statuses, params, strict=True)]
+    names = list(params[0]) if params else []
+    metrics = list({name: None for entry in entries for name in entry.figures if name not in _ALWAYS})
+    has_val_loss = any(entry.figures["val_loss"] is not None for entry in entries)
+    by, colon, direction = (sort or LOSSES[not has_val_loss]).partition(":")
+    by, known = by.removeprefix("metrics."), [*_ALWAYS, *metrics, *names]
+    if colon and direction not in ("min", "max"):
+        raise Error(f"--sort: write {by}:min for the lowest first, or {by}:max for the highest.")
+    if by not in known:
+        raise Error(f"--sort: none of these runs has {by}. {suggestion(by, known, 'They have: ' + ', '.join(known))}")
+    highest_first = direction == "max" if colon else by not in names and bool(_MORE_IS_BETTER.search(by))
+    having = [entry for entry in entries if entry.value(by) is not None]
+
+    def order(entry: Entry) -> tuple[float, str]:
+        value = entry.value(by)
+        return (value, "") if isinstance(value, int | float) else (math.inf, as_text(value))
+
+    having.sort(key=order, reverse=highest_first)
+    having.sort(key=lambda entry: entry.has_diverged and by not in names)
+    return Ranking(having + [entry for entry in entries if entry.value(by) is None], by, highest_first, names, metrics)
+
+
+def figure_text(name: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    if name == "step":
+        return f"{value:.0f}"
+    return f"{value:.4f}" if name in LOSSES and 1e-3 <= abs(value) < 1e5 else f"{value:.4g}"
