@@ -9,4 +9,7 @@ NAME_CHARACTERS = 64
 RANKS_PER_NODE = 1024
 RANKS = 16_384
 SHARDS = 2_000_000
+SNAPSHOT_BYTES = 256 << 20
+SNAPSHOT_FILES = 50_000
+UNTRACKED_BYTES = 1 << 20  # a larger file that git does not track is linked, not copied
 LOG_LINE_BYTES = 1 << 16  # longer lines are stored whole, and cut where they are parsed or quoted

@@ -78,6 +78,7 @@ def _describe(
         "format": FORMAT,
         **plan.identity._asdict(),
         "workspace": config.workspace,
+        "snapshot": config.snapshot,
         "run_root": config.run_root,
         "hosts": placement.hosts,
         "gpus": [gpu._asdict() for gpu in placement.gpus],

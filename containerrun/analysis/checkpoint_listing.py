@@ -53,7 +53,7 @@ class Listing:
         self._stage, self.trainer = stage, trainer_of(stage)
         self.files = NodeFiles(by_host or {"": LocalFiles()})
         self.setup = setup_of(plan, stage, facts, self.files)
-        workspace = glob.escape(plan.config.workspace)
+        workspace = glob.escape(str(RunDir(facts.run_dir).code) if plan.config.snapshot else plan.config.workspace)
         scope = Binding(plan, None, facts).scope(run_dir=glob.escape(facts.run_dir), workspace=workspace)
         pattern = scope.text(stage.checkpoint_glob, "checkpoint_glob")
         self.pattern = pattern and os.path.join(workspace, os.path.expanduser(pattern)).rstrip("/")

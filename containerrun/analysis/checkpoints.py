@@ -61,8 +61,9 @@ class Checkpoints:
     @property
     def watched_folders(self) -> list[str]:
         """Where they are written, if not loose in the workspace: a trainer that is saving there is not stalled."""
-        folder = self.listing.folder
-        return [folder] if folder and not is_within(self._plan.config.workspace, folder) else []
+        folder, tops = self.listing.folder, [self._plan.config.workspace]
+        tops += [self._run.working_folder] if is_within(folder, str(self._run.code)) else []
+        return [folder] if folder and not any(is_within(top, folder) for top in tops) else []
 
     @property
     def are_local(self) -> bool:

@@ -124,6 +124,7 @@ class Run(Work, frozen=True, kw_only=True):
     extends: Annotated[str, Key(k.NAME, "Another run, whose keys lie under this one's.")] = ""
     workspace: Annotated[str, Key(k.TEXT, "The working directory. Default: this file's folder.")] = ""
     workspace_mount: Annotated[str, Key(k.TEXT, "Where a container sees the workspace.")] = "/workspace"
+    snapshot: Annotated[bool, Key(k.FLAG, "Run a copy of the source, frozen when `up` is typed.")] = False
     run_root: Annotated[str, Key(k.TEXT, "Where the run directories go. Default: `log_NAME_runs`.")] = ""
     mounts: Annotated[list[str], Key(k.TEXTS, 'More host paths for the container: "src:dst[:ro]".')] = []
     gpu_pool: Annotated[list[int | str], Key(k.GPU_LIST, 'The GPUs that a count or "all" picks from.')] = []

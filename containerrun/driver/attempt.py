@@ -1,6 +1,7 @@
 """One attempt: get the nodes ready, build, and walk the stages that have not finished."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from containerrun.analysis.progress import saved_progress
 from containerrun.backends.base import Allocation, Executor, Site
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
+from containerrun.driver import code_copies
 from containerrun.driver.build import Builder
 from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.signals import Signals
@@ -84,9 +86,11 @@ class Attempt:
         self._executor.begin_attempt()
         self._site = self._monitor.when_reachable(plan.nodes, partial(self._executor.prepare, self._number))
         self._record_site()
+        self._with_copies(code_copies.send_code)
         if must_build:
             Builder(run, plan, self._executor, self._site, self._monitor).make(self._start_build)
         self._push(run.build.name, f"{PRIVATE}/{run.pinned.name}")
+        self._with_copies(code_copies.place_build)
         for stage in plan.stages:
             if stage.name not in finished:
                 self._stage = stage.name
@@ -96,6 +100,10 @@ class Attempt:
                 self._start(stage)
                 self._wait_for([] if stage.background else [stage.name])
         self._wait_for_background([stage.name for stage in plan.stages])
+
+    def _with_copies(self, action: Callable[[RunDir, Executor], None]) -> None:
+        if self._plan.config.snapshot and (nodes := self._executor.needs_sync()):
+            self._monitor.when_reachable(nodes, partial(action, self._run, self._executor))
 
     def _push(self, *names: str) -> None:
         if nodes := self._executor.needs_sync():
@@ -223,8 +231,9 @@ class Attempt:
 
     def _read_data(self, data: Data) -> bool:
         run, executor, findings = self._run, self._executor, Findings()
-        scans = read_data(self._plan.config.workspace, replace(data, settle=0.0), findings, lambda _: None)
-        selection = select(self._plan, scans, seen_shards(self._plan), findings)
+        config = replace(self._plan.config, workspace=run.data_folder)
+        scans = read_data(config.workspace, replace(data, settle=0.0), findings, lambda _: None)
+        selection = select(replace(self._plan, config=config), scans, seen_shards(self._plan), findings)
         if findings.problems and executor.needs_sync():
             findings.add(f"data.after: the shards are read on {this_host()}. Start the run on one of its hosts.")
         findings.refuse()

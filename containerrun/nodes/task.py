@@ -5,7 +5,7 @@ from msgspec import Struct
 from containerrun.config.schema import Stage
 from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu
-from containerrun.plan.bind import view_of
+from containerrun.plan.bind import Binding
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import Mount
 from containerrun.record.history import History
@@ -68,7 +68,7 @@ def active_tasks(run: RunDir, history: History) -> list[Task]:
     for stage in (stage for stage in run.plan.all_stages if stage.name in history.active):
         for node in run.plan.nodes_of(stage):
             task = bare_task(run, stage, history.attempt, node)
-            task.mounts = view_of(run.plan.config, stage).mounts
+            task.mounts = Binding(run.plan, stage, run.facts(history.attempt, stage.name)).view.mounts
             if started := history.tasks.get((stage.name, node)):
                 task.process, task.endpoint = started.process, started.endpoint
             if taken := history.gpus.get(node):

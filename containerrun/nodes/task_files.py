@@ -12,6 +12,7 @@ from containerrun.record.layout import RunDir
 
 # Read when the driver starts, so that an upgrade cannot change a run that is under way.
 SCRIPTS = {name: (Path(__file__).with_name("scripts") / name).read_text() for name in ("supervise.sh", "build.sh")}
+_FROZEN_IMPORTS = Path(__file__).with_name("frozen_imports.py").read_text()
 
 
 def _exports(env: dict[str, str]) -> str:
@@ -98,6 +99,10 @@ def make_task(run: RunDir, binding: Binding, node: int, gpus: list[Gpu], image: 
 
     env, defaults = rank_environment(binding, gpus)
     after = []
+    if binding.is_frozen:
+        task.files[str(hook := run.python / ".frozen" / "sitecustomize.py")] = _FROZEN_IMPORTS
+        env |= {"CONTAINERRUN_WORKSPACE": run.plan.config.workspace, "CONTAINERRUN_CODE": binding.view.workspace}
+        after.append(f'export PYTHONPATH={quote(inside(hook.parent))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     if python_files := trainer_of(binding.stage).python_files():
         task.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
         after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')

@@ -11,7 +11,7 @@ from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error
 from containerrun.launchers.base import Topology
 from containerrun.plan.model import Plan, launcher_of, trainer_of
-from containerrun.plan.paths import Mount, View, is_within, parse_mount
+from containerrun.plan.paths import CODE, Mount, View, frozen_view, is_within, parse_mount
 from containerrun.plan.shards import PINNED, SPLITS, is_pinned
 
 BASH = ["bash", "-eo", "pipefail", "-c"]
@@ -93,6 +93,10 @@ class Binding:
         config = plan.config
         self.plan, self.stage = plan, stage or plan.main_stage
         self.view = view_of(config, stage)
+        # Until there is a run directory, the workspace stands in for its copy. Hooks run in the workspace.
+        self.is_frozen = config.snapshot and stage is not None and not isinstance(facts.run_dir, Late)
+        if self.is_frozen:
+            self.view = frozen_view(self.view, os.path.join(facts.run_dir, CODE))
         self.facts = facts._replace(
             master_addr=config.master_addr or facts.master_addr, master_port=config.master_port or facts.master_port
         )

@@ -1,6 +1,7 @@
 """Making a plan: the config is read, the data counted, and everything on this machine checked."""
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.selection import Selection
 from containerrun.plan.shards import Progress, Scan, pinned_suffixes, shard_table
+from containerrun.plan.source import Source, list_source, ways_around
 
 
 class Planned(NamedTuple):
@@ -27,6 +29,12 @@ class Planned(NamedTuple):
     code: Code
     secrets: dict[str, str]
     selection: Selection
+    source: Source | None = None
+    """What a snapshot would copy."""
+    code_from: Path | None = None
+    """A run whose snapshot this one takes, in place of a new one."""
+    shares_code: bool = True
+    """Whether it takes it through hard links."""
 
 
 def _used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, str | None]:
@@ -97,6 +105,12 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
         with findings.collect():
             preflight.check_stage(plan, stage, example, draft.scans, findings, progress)
     table = shard_table(draft.scans) if draft.scans else ""
+    source = None
+    if config.snapshot and os.path.isdir(config.workspace):
+        with findings.collect():
+            source = list_source(plan)
+        for warning in ways_around(plan):
+            findings.warn(warning)
     code = read_code(config.workspace, plan.file, config.env_file, secrets)
     if (
         config.build
@@ -116,4 +130,4 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
             | fingerprint.folder_part(config),
             git_commit=code.commit,
         )
-    return Planned(plan, draft.scans, table, code, secrets, draft.selection or Selection(draft.scans))
+    return Planned(plan, draft.scans, table, code, secrets, draft.selection or Selection(draft.scans), source)

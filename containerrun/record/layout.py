@@ -10,6 +10,7 @@ from containerrun.config.schema import BUILD
 from containerrun.errors import Error
 from containerrun.plan.bind import Facts
 from containerrun.plan.model import FORMAT, Plan
+from containerrun.plan.paths import CODE
 from containerrun.plan.shards import PINNED
 
 PRIVATE = ".containerrun"
@@ -52,6 +53,8 @@ class RunDir:
     run_meta = _File("run_meta.txt")
     build_log = _File("build.log")
     build = _File("build")
+    code = _File(CODE)
+    code_manifest = _File(PRIVATE, "code.json")
     shards = _File("shards.tsv")
     seen_shards = _File("seen_shards.jsonl")
     git_diff = _File("git.diff")
@@ -87,6 +90,17 @@ class RunDir:
     def label(self) -> str:
         """The name that selects exactly this run."""
         return f"{self.plan.identity}/{self.id}"
+
+    @property
+    def working_folder(self) -> str:
+        """Where its commands start, as the host names it."""
+        return str(self.code) if self.plan.config.snapshot else self.plan.config.workspace
+
+    @property
+    def data_folder(self) -> str:
+        """What the shards' paths are relative to. A stage makes them in its own working directory."""
+        data = self.plan.config.data
+        return self.working_folder if data and data.after else self.plan.config.workspace
 
     def last_written(self) -> float:
         """When its driver or a rank last wrote."""

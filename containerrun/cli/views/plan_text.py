@@ -79,6 +79,8 @@ def _stage(stage: Json) -> tuple[str, list[str]]:
 def plan_text(plan: Json) -> str:
     values = plan["values"]
     run = [f"workspace: {plan['workspace']}", f"run directory: {plan['run_root']}/${{run_id}}"]
+    if plan["snapshot"]:
+        run += ["snapshot: the working directory is ${run_dir}/code, a frozen copy; new relative outputs go there"]
     run += [f"resumes: {plan['resumes']}"] if plan["resumes"] else []
     run += [f"nodes: {values['nodes']} {' '.join(plan['hosts'])}".strip(), f"world size: {values['world_size']}"]
     run += [f"GPU {gpu['number']}: {gpu['name']} ({gpu['uuid']})" for gpu in plan["gpus"]]
