@@ -6,9 +6,7 @@ import stat
 from functools import cache
 from pathlib import Path
 
-_WORD = (
-    r"(secrets?|credentials?|creds|passwords?|passwd|api[-_]?keys?|(hf|auth|access|api)[-_]?token|service.?account)"
-)
+_WORD = r"(secrets?|credentials?|creds|passwords?|passwd|api[-_]?keys?|(hf|auth|access|api)[-_]?token|service.?account)"
 _SECRET_NAME = re.compile(
     rf"""(.*[-_.])?{_WORD}([-_.].*)?
     | \.env([-_.].*)? | \.envrc | .*\.env | env\.sh | \.?token(\.txt)? | kaggle\.json
