@@ -226,12 +226,14 @@ class Scope:
             return [self.fill(item, key) for item in value]
         if isinstance(value, dict):
             return {name: self.fill(item, f"{key}.{name}") for name, item in value.items()}
-        if not isinstance(value, str) or "${" not in value:
+        if not isinstance(value, str) or ("${" not in value and len(value) * 4 <= limits.VALUE_BYTES):
             return value
         try:
             parts = [self.evaluate(piece) if isinstance(piece, Expression) else piece for piece in pieces(value)]
             if sum(len(as_text(part)) for part in parts) > limits.VALUE_BYTES:
                 raise Error(f"the value is over {limits.VALUE_BYTES:,} characters. Put it in a file.")
+            if sum(len(as_text(part).encode(errors="replace")) for part in parts) > limits.VALUE_BYTES:
+                raise Error(f"the value is over {limits.VALUE_BYTES:,} bytes of UTF-8. Put it in a file.")
         except Unusable:
             raise
         except Error as error:

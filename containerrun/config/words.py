@@ -6,7 +6,8 @@ from containerrun.config.placeholders import Expression, pieces
 from containerrun.errors import Error
 
 _TOKEN = re.compile(
-    r"""(?P<space>\s+|\\[ \t]*\n)|'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"|\\(?P<escaped>.)|(?P<bare>.)""",
+    r"""(?P<space>\s+|\\[ \t]*\n)|'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"|\\(?P<escaped>.)"""
+    r"|(?P<bare>\w+|.)",
     re.DOTALL,
 )
 _SHELL_EXPANSION = re.compile(r"\$(?:\w+|[(@*?])|`")
@@ -41,15 +42,16 @@ def _check_bare(line: str, position: int) -> None:
 def split_words(command: str) -> list[str]:
     """The words of `command`, each still a template. A placeholder's value can never become two words."""
     lifted: list[str] = []
-    line = ""
+    parts = []
     for piece in pieces(command):
         if isinstance(piece, Expression):
-            line += f"\0{len(lifted)}\0"
+            parts.append(f"\0{len(lifted)}\0")
             lifted.append(piece)
         else:
-            line += piece
+            parts.append(piece)
+    line = "".join(parts)
 
-    words: list[str] = []
+    words: list[list[str]] = []
     between, position = True, 0
     while token := _TOKEN.match(line, position):
         position = token.end()
@@ -59,7 +61,7 @@ def split_words(command: str) -> list[str]:
             between = True
             continue
         if kind == "bare" and between and text == "#":
-            position += len(line[position:].partition("\n")[0])
+            position = end if (end := line.find("\n", position)) >= 0 else len(line)
             continue
         if kind == "bare" and between and text in _LONG_DASHES and line[position : position + 1].isalpha():
             raise Error(f"{text} is a long dash, as word processors write one. Type - or --, or put it in quotes.")
@@ -71,10 +73,10 @@ def split_words(command: str) -> list[str]:
         elif kind == "double":
             text = _double_quoted(text)
         if between:
-            words.append("")
-        words[-1] += text
+            words.append([])
+        words[-1].append(text)
         between = False
-    return [_template(word, lifted) for word in words]
+    return [_template("".join(word), lifted) for word in words]
 
 
 def _template(word: str, lifted: list[str]) -> str:

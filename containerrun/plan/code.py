@@ -1,78 +1,193 @@
 """The state of the workspace's git checkout: its commit, and what is not committed."""
 
+import ast
+import hashlib
 import os
 import re
-import subprocess
+import stat
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+from containerrun.config.private_files import is_private, looks_secret
+from containerrun.plan.git_changes import Change, Checkout, GitFailed, changes_in, checkout_at, head
 from containerrun.plan.model import digest
+from containerrun.text import some
 
-_SOURCE = re.compile(r"(\.(py|sh|c|cc|cpp|cu|cuh|h|hpp|mk|toml|ya?ml|cfg|ini)|(^|/)(Makefile|Dockerfile))$")
+METHOD = "2:"
+"""Starts each hash. One without it was made by `first_code_hash`."""
+UNKNOWN = METHOD + "unknown"
+DIFF_BYTES = 10_000_000
 _LARGEST_UNTRACKED = 100_000
-_MOST_UNTRACKED = 500
+_MOST_COMPARED = 5 * DIFF_BYTES
+_LARGEST_HASHED = 64 << 20
+_SHORTEST_SECRET = 8
+_KEY = re.compile(rb"PRIVATE KEY-----\r?\n|hf_[A-Za-z]{34}|ghp_[A-Za-z0-9]{36}|AKIA[A-Z2-7]{16}")
+_ENV_FILE, _SECRET_NAME, _PRIVATE, _HOLDS_SECRET = "the env_file", "named like a secret", "private", "holds a secret"
+_TOO_LARGE, _UNREADABLE, _UNRECORDED = "too large", "unreadable", "in a checkout that the commit does not name"
 
 
 class Code(NamedTuple):
     commit: str = ""
     diff: bytes = b""
     diff_hash: str = ""
+    """It covers what is left out of the diff too."""
+    left_out: Mapping[str, str] = {}
+    """The changed files that the diff lacks, and why."""
+    warning: str = ""
 
 
-def _git(workspace: str, *words: str) -> bytes:
+class _File(NamedTuple):
+    mode: int
+    size: int
+    content: bytes | None
+    """None if it is too large to read, or cannot be read."""
+    version: str
+
+
+def _read(path: str) -> _File:
     try:
-        command = ["git", "--no-optional-locks", "-c", "core.quotePath=false", "-C", workspace, *words]
-        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
-    except (OSError, subprocess.TimeoutExpired):
-        return b""
-    return done.stdout if done.returncode == 0 else b""
-
-
-def _as_new_file(workspace: str, name: bytes) -> bytes:
-    path = os.path.join(os.fsencode(workspace), name)
-    try:
-        if os.path.islink(path) or not 0 < os.path.getsize(path) <= _LARGEST_UNTRACKED or b"\n" in name:
-            return b""
-        with open(path, "rb") as file:
-            lines = file.readlines()
+        found = os.lstat(path)
     except OSError:
-        return b""
-    mode = b"100755" if os.access(path, os.X_OK) else b"100644"
-    head = b"diff --git a/%s b/%s\nnew file mode %s\n--- /dev/null\n+++ b/%s\n" % (name, name, mode, name)
-    end = b"" if lines[-1].endswith(b"\n") else b"\n\\ No newline at end of file\n"
-    return head + b"@@ -0,0 +1,%d @@\n" % len(lines) + b"".join(b"+" + line for line in lines) + end
+        return _File(0, 0, b"", "removed")
+    is_link, content = stat.S_ISLNK(found.st_mode), None
+    mode = 0o120000 if is_link else 0o100755 if found.st_mode & stat.S_IXUSR else 0o100644
+    if is_link:
+        content = os.fsencode(os.readlink(path))
+    elif not stat.S_ISREG(found.st_mode):
+        return _File(0, 0, b"", "removed")
+    elif found.st_size <= _LARGEST_HASHED and os.access(path, os.R_OK):
+        content = Path(path).read_bytes()
+    version = f"{found.st_size} {found.st_mtime_ns}" if content is None else digest(content)
+    return _File(mode, found.st_size, content, f"{mode} {version}")
+
+
+def _quoted(name: str) -> bytes:
+    escaped = re.sub(rb'[\0-\37"\\]', lambda match: b"\\%03o" % match[0][0], raw := os.fsencode(name))
+    return raw if escaped == raw else b'"%s"' % escaped
+
+
+def _as_new_file(name: str, file: _File) -> bytes:
+    old, new = _quoted(f"a/{name}"), _quoted(f"b/{name}")
+    patch = b"diff --git %s %s\nnew file mode %o\n" % (old, new, file.mode)
+    if not file.content:
+        return patch
+    lines = file.content.removesuffix(b"\n").split(b"\n")
+    patch += b"--- /dev/null\n+++ %s\n@@ -0,0 +1,%d @@\n+%s\n" % (new, len(lines), b"\n+".join(lines))
+    return patch if file.content.endswith(b"\n") else patch + b"\\ No newline at end of file\n"
 
 
 def _is_checkout(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, ".git")) or (folder != "/" and _is_checkout(os.path.dirname(folder)))
 
 
-def _by_file(diff: bytes) -> list[bytes]:
-    return re.split(rb"(?m)^(?=diff --git )", diff)
+def _by_file(diff: bytes) -> dict[str, bytes]:
+    parts: dict[str, bytes] = {}
+    for part in re.split(rb"(?m)^(?=diff --git )", diff)[1:]:
+        both = part[len(b"diff --git ") :].partition(b"\n")[0]
+        if (name := both[: len(both) // 2]).startswith(b'"') and name.endswith(b'"'):
+            name = ast.literal_eval(name.decode("latin-1")).encode("latin-1")  # git quotes as C and Python do
+        key = os.fsdecode(name[2:])
+        parts[key] = parts.get(key, b"") + part
+    return parts
 
 
 def differing_files(before: bytes, after: bytes) -> list[str]:
     """The files on which two diffs disagree."""
-    heads = (re.match(rb'diff --git "?a/(.*?)"? "?b/', part) for part in {*_by_file(before)} ^ {*_by_file(after)})
-    return sorted({os.fsdecode(head[1]) for head in heads if head})
+    return sorted({name for name, _ in _by_file(before).items() ^ _by_file(after).items()})
+
+
+class _Diff:
+    """Whole files go in or stay out, since a patch that is cut or blanked does not apply."""
+
+    def __init__(self, workspace: str, top: str, secrets: dict[str, str]) -> None:
+        self._workspace, self._top = workspace, top
+        self._secrets = [os.fsencode(value) for value in secrets.values() if len(value) >= _SHORTEST_SECRET]
+        self._tracked: list[tuple[int, Change]] = []
+        self._new: dict[str, bytes] = {}
+        self._new_bytes = 0
+        self.left_out: dict[str, str] = {}
+
+    def _holds_secret(self, content: bytes) -> bool:
+        return any(secret in content for secret in self._secrets) or bool(_KEY.search(content))
+
+    def _why_not(self, change: Change, file: _File) -> str:
+        if looks_secret(change.name):
+            return _SECRET_NAME
+        if is_private(self._workspace, change.name):
+            return _PRIVATE
+        if file.size > (_MOST_COMPARED if change.is_tracked else min(_LARGEST_UNTRACKED, DIFF_BYTES - self._new_bytes)):
+            return _TOO_LARGE
+        return _UNREADABLE if file.content is None else _HOLDS_SECRET if self._holds_secret(file.content) else ""
+
+    def add(self, change: Change, file: _File) -> None:
+        if not change.checkout.is_recorded:
+            self.left_out[change.checkout.prefix] = _UNRECORDED
+        elif reason := self._why_not(change, file):
+            self.left_out[change.name] = reason
+        elif change.is_tracked:
+            self._tracked.append((change.old_size + file.size, change))
+        elif file.mode:
+            self._new[change.name] = _as_new_file(self._top + change.name, file)
+            self._new_bytes += file.size
+
+    def _tracked_parts(self) -> dict[str, bytes]:
+        room = _MOST_COMPARED
+        names: dict[Checkout, list[str]] = {}
+        for size, change in sorted(self._tracked):
+            if (room := room - size) < 0:
+                self.left_out[change.name] = _TOO_LARGE
+            else:
+                names.setdefault(change.checkout, []).append(change.name)
+        parts = _by_file(b"".join(checkout.patch(its, self._top) for checkout, its in names.items()))
+        # Git takes a name for the folder of that name too, so it may give more than was asked for.
+        asked = (name for its in names.values() for name in its)
+        return {name: parts[self._top + name] for name in asked if self._top + name in parts}
+
+    def text(self) -> bytes:
+        """Tracked files come first, and the smallest of them, so that a data file does not displace the code."""
+        kept, room = [], DIFF_BYTES
+        for name, part in [*sorted(self._tracked_parts().items(), key=lambda item: len(item[1])), *self._new.items()]:
+            if len(part) > room:
+                self.left_out[name] = _TOO_LARGE
+            elif self._holds_secret(part):
+                self.left_out[name] = _HOLDS_SECRET
+            elif name not in self.left_out:
+                kept.append(part)
+                room -= len(part)
+        return b"".join(kept)
+
+
+def _read_checkout(workspace: str, config_file: str, env_file: str, secrets: dict[str, str]) -> Code:
+    commit, top = head(workspace)
+    diff, total, real = _Diff(workspace, top, secrets), hashlib.sha256(), os.path.realpath(workspace)
+    env_names = (
+        {os.path.relpath(env_file, workspace), os.path.relpath(os.path.realpath(env_file), real)} if env_file else ()
+    )
+    config_names = {os.path.relpath(config_file, workspace), os.path.relpath(config_file, real)}
+    for change in sorted(changes_in(checkout_at(workspace, "", commit))):
+        if change.name in env_names:
+            diff.left_out[change.name] = _ENV_FILE
+            continue
+        diff.add(change, file := _read(os.path.join(workspace, change.name)))
+        # runs.toml counts through its settings, so that editing a hook or another run is no change.
+        if change.name not in config_names:
+            version = change.checkout.base if change.name.endswith("/") else file.version
+            total.update(os.fsencode(f"{change.name}\0{version}\0"))
+    text, warning = diff.text(), ""
+    if large := [name for name, reason in diff.left_out.items() if reason == _TOO_LARGE]:
+        warning = (
+            f"git.diff leaves out {some(large)}: it holds {DIFF_BYTES:,} bytes, and untracked files of up to "
+            f"{_LARGEST_UNTRACKED:,}. Commit them, or have git ignore them."
+        )
+    return Code(commit, text, METHOD + total.hexdigest()[:16], diff.left_out, warning)
 
 
 def read_code(workspace: str, config_file: str, env_file: str, secrets: dict[str, str]) -> Code:
-    if not _is_checkout(os.path.realpath(workspace)):
+    if not (os.path.isdir(workspace) and _is_checkout(os.path.realpath(workspace))):
         return Code()
-    commit = _git(workspace, "rev-parse", "--verify", "-q", "HEAD").decode().strip()
-    options = ["--no-color", "--no-ext-diff", "--relative", "--src-prefix=a/", "--dst-prefix=b/"]
-    tracked = _git(workspace, "diff", *options, "HEAD") if commit else b""
-    names = _git(workspace, "ls-files", "-z", "--others", "--exclude-standard").split(b"\0")
-    untracked = [name for name in names if _SOURCE.search(os.fsdecode(name))][:_MOST_UNTRACKED]
-    parts = _by_file(tracked) + [_as_new_file(workspace, name) for name in untracked]
-
-    def without(parts: list[bytes], path: str) -> list[bytes]:
-        start = b"diff --git a/%s " % os.fsencode(os.path.relpath(path, workspace)) if path else b"\0"
-        return [part for part in parts if not part.startswith(start)]
-
-    parts = without(parts, env_file)
-    diff = b"".join(parts)
-    for value in secrets.values():
-        diff = diff.replace(os.fsencode(value), b"[secret]") if len(value) >= 8 else diff
-    # runs.toml counts through its settings, so that editing a hook or another run is no change.
-    return Code(commit, diff, digest(b"".join(without(parts, config_file))))
+    try:
+        return _read_checkout(workspace, config_file, env_file, secrets)
+    except (GitFailed, OSError) as error:
+        fix = f"The code is not recorded, and counts as changed, until `git status` works in {workspace}."
+        return Code(diff_hash=UNKNOWN, warning=f"git could not be asked: {str(error).rstrip('.')}. {fix}")

@@ -11,7 +11,8 @@ import msgspec
 from containerrun.config.placeholders import Scope, as_number, as_text, plain
 from containerrun.config.schema import Run, Stage, Work, keys
 from containerrun.plan.bind import Binding, Facts, late
-from containerrun.plan.code import Code
+from containerrun.plan.code import METHOD, UNKNOWN, Code
+from containerrun.plan.first_code_hash import first_code_hash
 from containerrun.plan.model import Plan
 
 _IGNORED = {"gpus", "gpu_pool", "pass_env", "env_file", "on_success", "on_failure", "hook_timeout", "schedule", "keep"}
@@ -19,6 +20,7 @@ _IGNORED |= {"if_changed"}
 _TEMPLATES = {"command", "launcher_args", "resume_args", "env", "checkpoint_glob"}
 _LARGEST_HASHED = 64 << 20
 UNCOMMITTED, REQUIRED, REQUIRED_FOLDERS = "uncommitted changes", "required files", "required folders"
+COMMIT, UNREAD = "git commit", "the code, about which git could not be asked"
 
 
 def _flat(table: Any, default: Any, scope: Scope, prefix: str, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
@@ -144,6 +146,18 @@ def code_parts(config: Run, code: Code) -> dict[str, str]:
     return {
         "build inputs": hash_files(config.workspace, build_inputs(config)),
         REQUIRED: _hash_required(_required_paths(config)),
-        "git commit": code.commit,
+        COMMIT: code.commit,
         UNCOMMITTED: code.diff_hash,
     }
+
+
+def changed_parts(stored: Plan, parts: dict[str, str]) -> list[str]:
+    """Which of today's hashes are not a stored run's. Each is compared by the method that recorded it."""
+    before, now = stored.fingerprint, dict(parts)
+    if UNKNOWN in (before.get(UNCOMMITTED), now.get(UNCOMMITTED)):
+        del now[COMMIT], now[UNCOMMITTED]
+        return [*(part for part, value in now.items() if before.get(part, value) != value), UNREAD]
+    if now.get(UNCOMMITTED) and before.get(UNCOMMITTED) and not before[UNCOMMITTED].startswith(METHOD):
+        config = stored.config
+        now[UNCOMMITTED] = first_code_hash(config.workspace, now[COMMIT], stored.file, config.env_file)
+    return [part for part, value in now.items() if before.get(part, value) != value]

@@ -1,0 +1,113 @@
+"""Asking git which files differ from the last commit, in a checkout and in the checkouts inside it."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from containerrun.errors import Error
+
+_SOURCE = re.compile(r"(\.(py|sh|c|cc|cpp|cu|cuh|h|hpp|mk|toml|ya?ml|cfg|ini)|(^|/)(Makefile|Dockerfile))$")
+_SUBMODULE = "160000"
+_TIMEOUT = 60
+_NAMES_A_CALL = 200
+_DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--relative")
+# Git sets the first three for its hooks, and they would point every question at that one repository.
+_UNSET = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_DIFF_OPTS")
+
+
+class GitFailed(Error):
+    pass
+
+
+def git(folder: str, *words: str, stdin: str = "", worst_code: int = 0) -> bytes:
+    settings = ["-c", "core.quotePath=false", "-c", "diff.autoRefreshIndex=true"]
+    command = ["git", "--no-optional-locks", "--literal-pathspecs", *settings, "-C", folder, *words]
+    env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+    try:
+        done = subprocess.run(command, capture_output=True, input=stdin.encode(), env=env, timeout=_TIMEOUT)
+    except OSError as error:
+        raise GitFailed(f"cannot run git: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise GitFailed(f"git {words[0]} took over {_TIMEOUT} s in {folder}") from None
+    if not 0 <= done.returncode <= worst_code:
+        said = " ".join(done.stderr.decode(errors="replace").split())[:400]
+        raise GitFailed(said or f"git {words[0]} exited with code {done.returncode} in {folder}")
+    return done.stdout
+
+
+def _fields(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]
+
+
+def head(folder: str) -> tuple[str, str]:
+    """The commit, empty before the first, and the folder's path from the top of its checkout."""
+    said = os.fsdecode(git(folder, "rev-parse", "--show-prefix", "--verify", "-q", "HEAD", worst_code=1))
+    prefix, _, commit = said.partition("\n")
+    return commit.strip(), prefix
+
+
+class Checkout(NamedTuple):
+    folder: str
+    prefix: str
+    """Its path from the workspace: empty, or ending in a slash."""
+    base: str
+    """What its files are compared with. For a submodule, the commit that the outer commit names."""
+    is_recorded: bool = True
+    """Whether the workspace's commit leads to `base`, so that a patch has something to apply to."""
+
+    def patch(self, names: list[str], top: str) -> bytes:
+        """`top` is the workspace's path from the top of its checkout."""
+        options = ["--binary", "-U3", f"--src-prefix=a/{top}{self.prefix}", f"--dst-prefix=b/{top}{self.prefix}"]
+        inner = [name.removeprefix(self.prefix) for name in names]
+        batches = (inner[start : start + _NAMES_A_CALL] for start in range(0, len(inner), _NAMES_A_CALL))
+        return b"".join(git(self.folder, *_DIFF, *options, self.base, "--", *batch) for batch in batches)
+
+
+class Change(NamedTuple):
+    name: str
+    """From the workspace. With a slash at its end, it is a checkout that the outer commit does not name."""
+    checkout: Checkout
+    is_tracked: bool = False
+    old_size: int = 0
+
+
+def checkout_at(folder: str, prefix: str, commit: str, *, is_recorded: bool = True) -> Checkout:
+    base = commit or git(folder, "hash-object", "-t", "tree", os.devnull).decode().strip()
+    return Checkout(folder, prefix, base, is_recorded)
+
+
+def _inner_changes(outer: Checkout, name: str, commit: str) -> Iterator[Change]:
+    folder, prefix = os.path.join(outer.folder, name), f"{outer.prefix}{name}/"
+    if not os.path.exists(os.path.join(folder, ".git")):
+        yield Change(prefix, Checkout(folder, prefix, "removed", is_recorded=False))
+    elif commit and git(folder, "rev-parse", "--verify", "-q", f"{commit}^{{commit}}", worst_code=1):
+        yield from changes_in(Checkout(folder, prefix, commit, outer.is_recorded))
+    else:
+        yield Change(prefix, inner := checkout_at(folder, prefix, head(folder)[0], is_recorded=False))
+        yield from changes_in(inner)
+
+
+def changes_in(checkout: Checkout) -> Iterator[Change]:
+    """Tracked files that differ, and untracked source files that git does not ignore."""
+    folder, blobs = checkout.folder, {}
+    fields = _fields(git(folder, *_DIFF, "--raw", "-z", "--no-abbrev", "--ignore-submodules=none", checkout.base, "--"))
+    for line, name in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old, *_ = line.removeprefix(":").split()
+        if _SUBMODULE in (old_mode, new_mode):
+            yield from _inner_changes(checkout, name, old if old_mode == _SUBMODULE else "")
+        else:
+            blobs[name] = old
+    asked = "".join(f"{blob}\n" for blob in blobs.values())
+    sizes = git(folder, "cat-file", "--batch-check=%(objectsize)", stdin=asked).splitlines() if blobs else []
+    for name, size in zip(blobs, sizes, strict=True):
+        yield Change(checkout.prefix + name, checkout, True, int(size) if size.isdigit() else 0)
+
+    untracked = _fields(git(folder, "ls-files", "-z", "--others", "--exclude-standard"))
+    environments = tuple(name.removesuffix("pyvenv.cfg") for name in untracked if name.endswith("/pyvenv.cfg"))
+    for name in (name for name in untracked if not name.startswith(environments)):
+        if name.endswith("/"):
+            yield from _inner_changes(checkout, name[:-1], "")
+        elif _SOURCE.search(name):
+            yield Change(checkout.prefix + name, checkout)
