@@ -87,14 +87,14 @@ def check_resumable(
         )
     stored = parse_shard_table(text_of(run.shards))
     if config.data and stored:
-        found = read_data(config.workspace, replace(config.data, settle=0.0), Findings(), progress)
+        found = read_data(run.data_folder, replace(config.data, settle=0.0), Findings(), progress)
         if is_pinned(config.data):
             mine = {shard.path for scan in stored.values() for shard in scan.shards}
             found = {
                 split: Scan([shard for shard in scan.shards if shard.path in mine]) for split, scan in found.items()
             }
         elif not all(scan.sound for scan in found.values()):
-            read_data(config.workspace, config.data, findings, progress)
+            read_data(run.data_folder, config.data, findings, progress)
         if changed := shard_changes(stored, found):
             findings.add(
                 f"--resume: the data has changed since {run.label} started ({'; '.join(changed)}). "

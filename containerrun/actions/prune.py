@@ -18,7 +18,7 @@ from containerrun.nodes.runtimes.registry import users_by_runtime
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
-from containerrun.record import index, links
+from containerrun.record import index, links, snapshot
 from containerrun.record.layout import RunDir
 from containerrun.record.states import State
 from containerrun.status.model import Status
@@ -104,6 +104,9 @@ def _checkpoints(status: Status) -> Iterator[Removal]:
     ]
     needed = {os.path.realpath(file) for checkpoint in kept for file in checkpoint.files}
     needed |= {target for target in _link_targets(run) if is_within(target, top)}
+
+    if run.plan.config.snapshot:
+        needed |= {os.path.join(top, run.code.name, name) for name in snapshot.read_manifest(run).files}
 
     def may_go(path: str) -> bool:
         place = os.path.realpath(path)

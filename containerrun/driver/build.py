@@ -10,7 +10,7 @@ from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.stage import StageRun
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import is_within
-from containerrun.record import event_log, events
+from containerrun.record import event_log, events, snapshot
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.logs import read_range
@@ -40,6 +40,8 @@ class Builder:
                         build_cache.store(before, run, log)
             finally:
                 self._lock.release()
+        if plan.config.snapshot:
+            snapshot.add_build_outputs(run)
         log_text = read_range(run.build_log, 0, _LOG_BYTES).decode(errors="replace")
         for stage in plan.stages:
             if problem := trainer_of(stage).build_problem(log_text, plan.world_size(stage)):
@@ -49,12 +51,12 @@ class Builder:
     def _key(self) -> str | None:
         plan, config = self._plan, self._plan.config
         # We hash our own files. A host is known to build the same ones only if it sees a run directory among them.
-        if self._executor.is_remote and (
+        if (self._executor.is_remote and not config.snapshot) and (
             self._node in self._executor.needs_sync() or not is_within(config.run_root, config.workspace)
         ):
             return None
         image = self._site.images[self._node].get(plan.main_stage.image_name)
-        return build_cache.cache_key(plan, image, self._site.gpus[self._node])
+        return build_cache.cache_key(plan, image, self._site.gpus[self._node], self._run.working_folder)
 
     def _restore(self) -> bool:
         return (key := self._key()) is not None and build_cache.restore(key, self._run)

@@ -5,6 +5,9 @@ import os
 import shutil
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from containerrun.config.operational import is_runtime_variable
 from containerrun.config.placeholders import Late
 from containerrun.gpu.cards import Gpu
 from containerrun.log import passed_over
@@ -30,8 +33,8 @@ _TOOL_VARIABLES = (
 )
 
 
-def cache_key(plan: Plan, image: Image | None, gpus: list[Gpu]) -> str | None:
-    """None where the build cannot be cached, because nothing says what it reads."""
+def cache_key(plan: Plan, image: Image | None, gpus: list[Gpu], folder: str) -> str | None:
+    """None where the build cannot be cached, because nothing says what it reads. It runs in `folder`."""
     build, stage = plan.config.build, plan.main_stage
     if not (build and build.inputs):
         return None
@@ -41,11 +44,17 @@ def cache_key(plan: Plan, image: Image | None, gpus: list[Gpu]) -> str | None:
     argv = build_argv(binding)
     # The CR_ variables change with the data, so they count only where the build names them.
     named = " ".join([*argv, stage.prelude])
-    env = {name: value for name, value in env.items() if name in stage.env or name in named}
+    env = {
+        name: value
+        for name, value in env.items()
+        if name in named or (name in stage.env and not is_runtime_variable(name))
+    }
     if any(isinstance(word, Late) for word in argv) or "CR_BUILD_DIR" in named or "CR_RUN_" in named:
         return None
     host = [os.uname().machine, *map(os.environ.get, _TOOL_VARIABLES)] if not stage.runtime_kind.is_container else []
-    inputs = fingerprint.hash_files(plan.config.workspace, fingerprint.build_inputs(plan.config))
+    patterns = [pattern.removeprefix(plan.config.workspace + "/") for pattern in build.inputs]
+    config = replace(plan.config, workspace=folder, build=replace(build, inputs=patterns))
+    inputs = fingerprint.hash_files(folder, fingerprint.build_inputs(config))
     parts = [argv, stage.prelude, env, host, build.outputs, inputs, image, sorted({gpu.capability for gpu in gpus})]
     return digest(json.dumps([plan.config.workspace, *parts]), 32)
 

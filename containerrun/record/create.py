@@ -1,24 +1,33 @@
 """Making a run directory, with the files that describe the run before it starts."""
 
 import os
+import re
+import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from containerrun.config.placeholders import as_text
+from containerrun.errors import Error
+from containerrun.plan import fingerprint
 from containerrun.plan.bind import Binding, known_values
+from containerrun.plan.code import Code, read_code
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import is_within
 from containerrun.plan.selection import Selection
 from containerrun.plan.shards import Scan, is_pinned
-from containerrun.record import events, index
-from containerrun.record.layout import RunDir, write_whole
+from containerrun.plan.source import Source, SourceFile, is_code, list_source
+from containerrun.record import events, index, snapshot
+from containerrun.record.layout import RunDir, text_of, write_whole
 from containerrun.trainers.token_files import MEGATRON, index_of
 
 _META_NAMES = ("train_tokens", "epochs", "steps_per_epoch", "max_steps", "total_batch_size")
+_FREEZE_TRIES = 4
 
 
 def new_run_dir(plan: Plan) -> RunDir:
@@ -55,11 +64,59 @@ def meta_text(binding: Binding, first: dict[str, Any]) -> str:
     return "".join(f"{key}={as_text(value)}".translate(one_line) + "\n" for key, value in lines.items())
 
 
+def freeze(run: RunDir, planned: Planned, tree: Path) -> Planned:
+    """Copy the source to `tree`. Returns the plan of the code that was copied, which may be newer than was checked."""
+    plan, source, workspace = planned.plan, planned.source, planned.plan.config.workspace
+    for _ in range(_FREEZE_TRIES):
+        with suppress(FileNotFoundError):  # a file has gone, which the second listing shows
+            manifest = snapshot.copy_source(workspace, source, tree) if source else None
+            if manifest and source and _code_files(source) == _code_files(list_source(plan)):
+                snapshot.write_manifest(run, manifest)
+                return planned
+        shutil.rmtree(tree, ignore_errors=True)
+        source, planned = list_source(plan), with_current_code(planned)
+    raise Error(f"snapshot: the files in {workspace} keep changing while they are copied. Try again.")
+
+
+def _code_files(source: Source) -> dict[str, SourceFile]:
+    return {name: file for name, file in source.files.items() if is_code(name)}
+
+
+def with_current_code(planned: Planned) -> Planned:
+    plan, config = planned.plan, planned.plan.config
+    code = read_code(config.workspace, plan.file, config.env_file, planned.secrets)
+    parts = plan.fingerprint | fingerprint.code_parts(config, code)
+    return planned._replace(plan=replace(plan, git_commit=code.commit, fingerprint=parts), code=code)
+
+
+def _take_code(run: RunDir, planned: Planned) -> Planned:
+    """Take another run's snapshot, and with it what that run recorded of its code."""
+    assert planned.code_from
+    origin = RunDir(planned.code_from)
+    snapshot.copy_from(origin, run, share=planned.shares_code)
+    own = ("shards", fingerprint.REQUIRED, fingerprint.REQUIRED_FOLDERS)
+    parts = planned.plan.fingerprint | {
+        part: value for part, value in origin.plan.fingerprint.items() if part not in own
+    }
+    plan = replace(planned.plan, git_commit=origin.plan.git_commit, fingerprint=parts)
+    return planned._replace(plan=plan, code=Code(plan.git_commit, os.fsencode(text_of(origin.git_diff))))
+
+
+def name_commit(run: RunDir) -> None:
+    """Put the plan's commit in host_launch_meta.txt, which was written before the code was frozen."""
+    if meta := text_of(run.host_meta):
+        write_whole(run.host_meta, re.sub(r"(?m)^git_commit=.*", f"git_commit={run.plan.git_commit}", meta, count=1))
+
+
 def write_record(run: RunDir, planned: Planned) -> None:
     """plan.json is last: a directory that has it is a run, and must be whole enough to resume."""
     run.plan = planned.plan
     run.private.mkdir()
     run.git_ignore.write_text("*\n")
+    if planned.plan.config.snapshot:
+        planned = _take_code(run, planned) if planned.code_from else freeze(run, planned, run.code)
+        run.plan = planned.plan
+        name_commit(run)
     if planned.code.commit or planned.code.diff:
         run.git_diff.write_bytes(planned.code.diff)
     if planned.scans:
@@ -91,7 +148,7 @@ def write_shards(run: RunDir, scans: dict[str, Scan], table: str) -> None:
     write_whole(run.shards, table)
     if not (plan.config.data and is_pinned(plan.config.data)):
         return
-    workspace, view = plan.config.workspace, Binding(plan, plan.main_stage, run.facts(1, "")).view
+    workspace, view = run.data_folder, Binding(plan, plan.main_stage, run.facts(1, "")).view
     for split, scan in scans.items():
         folder = run.pinned / split
         folder.mkdir(parents=True, exist_ok=True)
