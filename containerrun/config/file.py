@@ -97,6 +97,12 @@ def _check_comments(path: Path, text: str) -> None:
             )
 
 
+def _quotable(line: str) -> str:
+    """The line, less a value that may be a secret: errors reach cron's mail and hooks."""
+    name = r"(?i:(?:token|secret|password|passwd|credentials?|[_-]key|apikey|webhook\w*))|_URL"
+    return re.sub(rf"""((?:{name})["']?\s*=\s*|://[^/:@\s]*:(?=\S*@)).+""", r"\1...", line[:1000])[:200]
+
+
 def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
@@ -107,6 +113,6 @@ def read_config(path: Path) -> dict[str, Any]:
         what, line = str(error)[: place.start()], text.split("\n")[int(place[1]) - 1]
         cause = next((cause for pattern, cause in _CAUSES if re.search(pattern, line)), "")
         cause = "It is set twice: remove one." if re.search("overwrite|twice", what) else cause
-        raise Error(f"{path}, line {place[1]}: {what}. {cause}".strip() + f"\n    {line[:200]}") from None
+        raise Error(f"{path}, line {place[1]}: {what}. {cause}".strip() + f"\n    {_quotable(line)}") from None
     _check_comments(path, text)
     return parsed

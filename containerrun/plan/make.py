@@ -18,6 +18,7 @@ from containerrun.plan.model import Plan, digest
 from containerrun.plan.selection import Selection
 from containerrun.plan.shards import Progress, Scan, pinned_suffixes, shard_table
 from containerrun.plan.source import Source, list_source, ways_around
+from containerrun.text import printable
 
 
 class Planned(NamedTuple):
@@ -62,7 +63,7 @@ def _used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str,
 def load_secrets(plan: Plan, findings: Findings) -> dict[str, str]:
     secrets: dict[str, str] = {}
     with findings.collect():
-        secrets = read_secrets(plan.config)
+        secrets = read_secrets(plan.config, findings)
     for name in plan.config.pass_env:
         if name not in secrets:
             findings.warn(f"pass_env: {name} is not set, so the ranks will not get it.")
@@ -112,6 +113,8 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
         for warning in ways_around(plan):
             findings.warn(warning)
     code = read_code(config.workspace, plan.file, config.env_file, secrets)
+    if code.warning:
+        findings.warn(code.warning)
     if (
         config.build
         and config.build.inputs
@@ -129,5 +132,6 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
             | fingerprint.code_parts(config, code)
             | fingerprint.folder_part(config),
             git_commit=code.commit,
+            left_out_of_diff={printable(name): why for name, why in code.left_out.items()},
         )
     return Planned(plan, draft.scans, table, code, secrets, draft.selection or Selection(draft.scans), source)

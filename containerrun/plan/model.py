@@ -70,6 +70,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The config by dotted key, as `--if-changed` and `--resume` compare it."""
     fingerprint: dict[str, str] = {}
     git_commit: str = ""
+    left_out_of_diff: dict[str, str] = {}
+    """Changed files that git.diff lacks, and why."""
     assumed: dict[str, Assumed] = {}
     """By stage."""
     stage_checkpoints: dict[str, str] = {}
