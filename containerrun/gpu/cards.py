@@ -25,6 +25,8 @@ class GpuRequest(NamedTuple):
     """A scheduler has given us the visible cards, so they need no claim, and only our own runs can be in the way."""
     patience: float = 0
     """How many seconds to wait for busy cards first."""
+    kept: dict[str, str] | None = None
+    """By UUID, the cards that must be left to runs that are ahead in the queue, and for whom."""
 
 
 def find(gpus: list[Gpu], name: int | str) -> Gpu | None:
