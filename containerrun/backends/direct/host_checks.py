@@ -48,10 +48,10 @@ def check_shards(node: Node, scans: dict[str, Scan], findings: Findings) -> None
 def _check_files(node: Node, scans: dict[str, Scan], findings: Findings) -> None:
     plan, machine, where = node.plan, node.machine, f"on {node.machine.host}"
     config = plan.config
-    if _missing(node, [config.workspace]):
+    if not config.snapshot and _missing(node, [config.workspace]):
         raise Error(f"workspace: {config.workspace} does not exist. It must be on every host, at the same path.")
     commit = machine.sh(f"git -C {quote(config.workspace)} rev-parse --verify -q HEAD 2>/dev/null || true").strip()
-    if commit != plan.git_commit:
+    if commit != plan.git_commit and not config.snapshot:
         findings.warn(
             f"{where}: the workspace is at commit {commit[:10] or 'none'}, not {plan.git_commit[:10] or 'none'}."
         )
