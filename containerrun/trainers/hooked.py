@@ -18,8 +18,9 @@ _STEP = re.compile(rf"{PREFIX}step (\d{{1,15}})(?:/(\d{{1,15}}))?((?: \| [^|\s]+
 
 
 @cache
-def hook_files(*libraries: str) -> dict[str, str]:
-    places = {name: f"containerrun_hooks/{name}.py" for name in ("__init__", "rank", *libraries)}
+def hook_files(*hooks: str) -> dict[str, str]:
+    """Texts by relative path, for a folder that is put first on the ranks' PYTHONPATH."""
+    places = {name: f"containerrun_hooks/{name}.py" for name in ("__init__", "start", "rank", *hooks)}
     places["sitecustomize"] = "sitecustomize.py"
     return {place: (Path(__file__).with_name("in_rank") / f"{name}.py").read_text() for name, place in places.items()}
 

@@ -1,0 +1,128 @@
+#!/bin/sh
+# Says where one node's ranks are, with no ptrace. The supervisor starts it, so it sees them under every runtime.
+#
+#   stacks.sh asked FOLDER RANK:PID...          answer the requests in FOLDER/wanted, each in FOLDER/NAME.answer
+#   stacks.sh stopping FOLDER LOGS RANK:PID...  if a log in LOGS tells of a lost peer, write FOLDER/last.answer
+#
+# An answer has these lines for each process, of which analysis/stacks.py makes sense:
+#
+#   process RANK PID | stat TEXT | wchan NAME | cwd PATH | io BYTES | listens RANK... | report JSON |
+#   the lines of a faulthandler dump | io BYTES (again, since answering is I/O too)
+#
+# It ends with `left RANK OWNER JSON` for each rank that has died of an exception, and `end`.
+
+mode=$1 folder=$2
+shift 2
+export LC_ALL=C
+
+io() {
+    total=0
+    while read -r key value; do
+        case $key in rchar: | wchar:) total=$((total + value)) ;; esac
+    done <"/proc/$1/io"
+    echo "io $total"
+}
+
+# family PID: it and its descendants, parents first.
+family() {
+    echo "$1"
+    for child in $(echo "$parents" | sed -n "s/ $1\$//p"); do (family "$child"); done
+}
+
+# patiently CMD...: try it until it succeeds, for about two seconds.
+patiently() {
+    for pause in 0.01 0.02 0.05 0.1 0.2 0.3 0.5 0.8; do
+        sleep "$pause"
+        "$@" && return
+    done
+    return 1
+}
+
+ask_the_thread() {
+    read -r own_rank owner descriptor inode <"$folder/$pid.listens" || return
+    # The pid or the descriptor may be something else's by now.
+    [ "$(readlink "/proc/$pid/fd/$descriptor")" = "pipe:[$inode]" ] || return
+    echo "listens $own_rank"
+    [ "$state" != T ] || return
+    true >"$folder/$pid.report"
+    echo >"/proc/$pid/fd/$descriptor"
+    patiently test -s "$folder/$pid.report" && echo "report $(cat "$folder/$pid.report")"
+}
+
+has_settled() {
+    earlier=$size size=$(wc -c <"$dump")
+    [ "$size" -gt "$start" ] && [ "$size" = "$earlier" ]
+}
+
+# Only a process that still has our file open is signalled. A rank's processes share it, and so take turns.
+ask_by_signal() {
+    # shellcheck disable=SC2012 # one process reads all the links
+    dump=$(ls -l "/proc/$pid/fd" | sed -n 's|.* -> .*/\(rank[0-9]*\.stackdump\)$|\1|p' | head -n 1)
+    [ -n "$dump" ] || return
+    dump=$folder/$dump
+    start=$(wc -c <"$dump") size=
+    case $state in
+        R | S) kill -URG "$pid" && patiently has_settled ;;
+        # A stopped process must run for a moment to answer, so it is asked only when the attempt is over, and
+        # after the others have answered.
+        T) [ -z "$is_final" ] || { sleep 1 && kill -URG "$pid" && kill -CONT "$pid" && patiently has_settled; } ;;
+    esac
+    tail -c "+$((start + 1))" "$dump"
+    echo
+}
+
+describe() {
+    for pid in $(family "$2"); do
+        read -r stat <"/proc/$pid/stat" || continue
+        state=${stat##*) }
+        state=${state%% *}
+        [ "$state" != Z ] || continue
+        printf '%s\n' "process $1 $pid" "stat $stat" "wchan $(cat "/proc/$pid/wchan")" "cwd $(readlink "/proc/$pid/cwd")"
+        io "$pid"
+        # The thread cannot answer while native code holds the interpreter's lock.
+        ask_the_thread || ask_by_signal
+        io "$pid"
+    done
+}
+
+look() {
+    parents=$(cat /proc/[0-9]*/stat | sed -n 's/^\([0-9]*\) (.*) . \([0-9]*\) .*/\1 \2/p')
+    for entry; do
+        [ "${entry%:*}" = launcher ] || describe "${entry%:*}" "${entry#*:}" >"$folder/part.$$.${entry%:*}" &
+    done
+    wait
+    cat "$folder/part.$$".*
+    rm -f "$folder/part.$$".*
+    for file in "$folder"/*.last; do
+        read -r own_rank owner _ <"${file%.last}.listens" && printf '%s\n' "left $own_rank $owner $(cat "$file")"
+    done
+    echo end
+}
+
+# One look at a time. The lock of one that was killed is passed by.
+lock() { patiently mkdir "$folder/lock" || patiently mkdir "$folder/lock"; }
+
+exec 2>/dev/null
+case $mode in
+    asked)
+        mv "$folder/wanted" "$folder/wanted.$$" || exit
+        true >>"$folder/wanted"
+        lock
+        names=$(cat "$folder/wanted.$$")
+        rm -f "$folder/wanted.$$"
+        case $names in *final*) is_final=1 ;; esac
+        answer=$(look "$@")
+        # The asker has made the file, and removes it when it gives up.
+        for name in $names; do
+            [ ! -e "$folder/$name.answer" ] || printf '%s\n' "$answer" >"$folder/$name.answer"
+        done
+        ;;
+    stopping)
+        logs=$1 is_final=1
+        shift
+        [ -s "$folder/lost-peer" ] && tail -q -c 16384 "$logs"/rank*.log | grep -qEif "$folder/lost-peer" || exit 0
+        lock
+        look "$@" >"$folder/last.answer"
+        ;;
+esac
+rmdir "$folder/lock"
