@@ -170,7 +170,8 @@ class Tracker:
         now = time.monotonic()
         warnings = self._blindness_warning() if now - self._started_at > _PATIENCE_SECONDS else []
         pause = self._grew_at - self._read_at
-        limit = max(self._settings.stall_timeout or _PATIENCE_SECONDS, 10 * self._longest_pause)
+        fixed = 0 if isinstance(self._settings.stall_timeout, str) else self._settings.stall_timeout
+        limit = max(fixed or _PATIENCE_SECONDS, 10 * self._longest_pause)
         if self.advanced and not self._told_of_standstill and pause > limit:
             self._told_of_standstill = True
             warnings.append(

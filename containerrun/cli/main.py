@@ -28,6 +28,7 @@ COMMANDS = {
     "down": "Stop a run.",
     "shell": "Open a fresh container just like a run's.",
     "exec": "Run a command inside a live run.",
+    "stacks": "Show where each rank of a live run is.",
     "metrics": "Sum up a run's GPU use and loss.",
     "compare": "Rank runs, with the params that differ.",
     "report": "Write one HTML file with plots.",

@@ -94,6 +94,13 @@ def _limit(value: Any) -> float:
     return 0.0 if as_text(value).lower() in ("false", "none", "off", "never") else duration(value)
 
 
+def _stall(value: Any) -> float | str:
+    try:
+        return "auto" if as_text(value).lower() == "auto" else _limit(value)
+    except Error:
+        raise _expected('"auto", or a duration such as 90, "90s" or "1h30m"', value) from None
+
+
 def _interval(value: Any) -> float:
     if (seconds := duration(value)) < 0.05:
         raise _expected('at least "50ms"', value)
@@ -253,6 +260,7 @@ LINES = Kind("list of text", _list_of(_line), _EITHER)
 FLAG = Kind("true or false", _flag, ("boolean", "string"))
 DURATION = Kind("duration", duration, _SCALAR)
 LIMIT = Kind("duration, or false", _limit, (*_SCALAR, "boolean"))
+STALL = Kind('duration, "auto" or false', _stall, LIMIT.types)
 INTERVAL = Kind("duration", _interval, _SCALAR)
 SIZE = Kind("size", _size, _SCALAR)
 GPUS = Kind('list, count or "all"', _gpus, (*_SCALAR, "array"))

@@ -1,7 +1,7 @@
 """Every key of runs.toml, with its kind, default and meaning. The JSON Schema and the docs are made from this."""
 
 from functools import cache
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -63,6 +63,7 @@ _RUNTIME = k.choice(*RUNTIMES)
 _LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "per-node", "once")
 _TRAINER = k.choice("llmc", "hf", "lightning", "nanogpt", "nanochat", "generic")
 _RANKS = k.whole(1, limits.RANKS_PER_NODE)
+_Stall = float | Literal["auto"] | None
 
 
 class Work(Struct, frozen=True, kw_only=True):
@@ -83,7 +84,8 @@ class Work(Struct, frozen=True, kw_only=True):
     prelude: Annotated[str, Key(k.SCRIPT, "Shell lines run before each command, such as `module load`.")] = ""
     grace: Annotated[float, Key(k.DURATION, "The time between SIGTERM and SIGKILL.")] = 10.0
     timeout: Annotated[float, Key(k.LIMIT, "Fail when an attempt (on a stage: that stage) takes longer.")] = 0.0
-    stall_timeout: Annotated[float | None, Key(k.LIMIT, "Fail after this much silence. For llmc: 15m.")] = None
+    stall_timeout: Annotated[_Stall, Key(k.STALL, "Fail after this much silence, or on a hang. For llmc: 15m.")] = None
+    stacks: Annotated[bool | None, Key(k.FLAG, 'Python stacks. On with "auto" or a PyTorch `trainer`.')] = None
     progress_regex: Annotated[str, Key(k.REGEX, "Groups: `step`, `total`, `loss`, `val_loss`, any metric.")] = ""
     fail_on_nan: Annotated[bool, Key(k.FLAG, "Fail when training diverges.")] = True
     retries: Annotated[int, Key(k.whole(0), "New attempts after a failure. Headway resets the count.")] = 0

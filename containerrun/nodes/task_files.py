@@ -5,10 +5,13 @@ from shlex import join, quote
 
 from containerrun.gpu.cards import Gpu
 from containerrun.nodes.runtimes.registry import runtime_class
+from containerrun.nodes.stack_requests import stack_files, stacks_folder
 from containerrun.nodes.task import Task, bare_task
 from containerrun.plan.bind import BASH, Binding, Process
-from containerrun.plan.model import launcher_of, trainer_of
+from containerrun.plan.model import gives_stacks, launcher_of, trainer_of
 from containerrun.record.layout import RunDir
+from containerrun.trainers.hooked import hook_files
+from containerrun.trainers.in_rank.stacks import FOLDER_VARIABLE
 
 # Read when the driver starts, so that an upgrade cannot change a run that is under way.
 SCRIPTS = {name: (Path(__file__).with_name("scripts") / name).read_text() for name in ("supervise.sh", "build.sh")}
@@ -103,7 +106,12 @@ def make_task(run: RunDir, binding: Binding, node: int, gpus: list[Gpu], image: 
         task.files[str(hook := run.python / ".frozen" / "sitecustomize.py")] = _FROZEN_IMPORTS
         env |= {"CONTAINERRUN_WORKSPACE": run.plan.config.workspace, "CONTAINERRUN_CODE": binding.view.workspace}
         after.append(f'export PYTHONPATH={quote(inside(hook.parent))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-    if python_files := trainer_of(binding.stage).python_files():
+    python_files = trainer_of(binding.stage).python_files()
+    task.files |= stack_files(folder, looks_before_stopping=gives_stacks(binding.stage))
+    if gives_stacks(binding.stage):
+        python_files = python_files | hook_files("stacks")
+        after.append(f"export {FOLDER_VARIABLE}={quote(inside(stacks_folder(folder)))}")
+    if python_files:
         task.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
         after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     task.files[str(folder.script)] = _script(values, env, defaults, after, processes)

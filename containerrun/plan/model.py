@@ -151,6 +151,12 @@ def trainer_of(stage: Stage) -> Trainer:
     return trainer_named(stage.trainer or implied)
 
 
+def gives_stacks(stage: Stage) -> bool:
+    """Whether its Python ranks are prepared to give their stacks."""
+    by_default = stage.stall_timeout == "auto" or trainer_of(stage).name not in ("generic", "llmc")
+    return by_default if stage.stacks is None else stage.stacks
+
+
 def main_stage(stages: list[Stage]) -> Stage:
     """The last stage that starts ranks: it gets ARGS, and it is the one that a shell imitates."""
     foreground = [stage for stage in stages if not stage.background] or stages
