@@ -40,6 +40,8 @@ class Failure(Struct, frozen=True):
     """The name of the signature that gave the hint."""
     log: str | None = None
     """The log that shows it, relative to the run directory."""
+    where: str | None = None
+    """After a hang: the `file:line` of the rank that the others waited for."""
 
 
 class Outcome(NamedTuple):
