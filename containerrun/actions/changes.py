@@ -41,8 +41,8 @@ def _data_changes(run: RunDir, planned: Planned) -> list[str]:
 
 def _code_changes(run: RunDir, planned: Planned) -> list[str]:
     changes = []
-    for part, value in planned.plan.fingerprint.items():
-        if part in ("shards", fingerprint.REQUIRED_FOLDERS) or run.plan.fingerprint.get(part, value) == value:
+    for part in fingerprint.changed_parts(run.plan, planned.plan.fingerprint):
+        if part in ("shards", fingerprint.REQUIRED_FOLDERS):
             continue
         is_diff = part == fingerprint.UNCOMMITTED
         files = differing_files(os.fsencode(text_of(run.git_diff)), planned.code.diff) if is_diff else []
@@ -103,6 +103,6 @@ def check_resumable(
     if os.path.isdir(config.workspace):
         code = read_code(config.workspace, plan.file, config.env_file, secrets)
         parts = fingerprint.code_parts(config, code)
-        if changed := [part for part, value in parts.items() if plan.fingerprint.get(part, value) != value]:
+        if changed := fingerprint.changed_parts(plan, parts):
             findings.warn(f"the code has changed since the run started ({', '.join(changed)}). Its build is reused.")
     return stored
