@@ -58,6 +58,8 @@ class Start:
         self._observer = Observer()
         self._turn = -1
         self.draft: Draft | None = None
+        self.live: Status | None = None
+        """The earlier run that is in the way."""
         self.unwatched_failures: list[Status] = []
         """Earlier runs that were lost, or failed with no driver, and whose records this `up` completed."""
 
@@ -106,6 +108,7 @@ class Start:
             if status.state == State.UNREACHABLE and status.found:
                 raise Unreachable(f"{run.label} may still be running: {status.reason}")
             if status.is_live:
+                self.live = status
                 attach, down = (command(plan.file, name, str(plan.identity)) for name in ("attach", "down"))
                 raise AlreadyLive(
                     f"{run.label} is already {status.state}. Watch it with `{attach}`, "

@@ -187,6 +187,8 @@ class Scheduler(ABC):
     """Places one run, and answers for it afterwards. `peer` is another run's, whose answers it may share."""
 
     has_time_limit = False
+    tasks_outlive_driver = False
+    """Whether a new driver can take them over."""
     passing_variables: ClassVar[tuple[str, ...]] = ()
     """Prefixes of the variables that describe the run's own allocation, and that a hook must not inherit."""
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from containerrun.actions import interrupts
+from containerrun.actions.adopt import adopt, is_orphan
 from containerrun.actions.stop import request_stop, settle, stop
 from containerrun.cli import keyboard
 from containerrun.cli.messages import Messages
@@ -43,10 +44,23 @@ def _wants_to_stop(run: RunDir) -> bool:
     return keyboard.ask(f"\n{run.label}: [s]top the run, or [d]etach and leave it going? ", "sd") == "s"
 
 
-def _follow(observer: Observer, run: RunDir, view: EventView, enough: Callable[[Status], bool]) -> Status:
-    began = time.monotonic()
+def _follow(
+    observer: Observer,
+    run: RunDir,
+    view: EventView,
+    enough: Callable[[Status], bool],
+    tell: Callable[[str], None] | None,
+) -> Status:
+    """With `tell`, a run that loses its driver is adopted, and that is told why if it cannot be."""
+    began, tried = time.monotonic(), None
     while True:
         status = observer.status(run)
+        if tell and status.history.driver != tried and is_orphan(status):
+            tried = status.history.driver
+            if problem := adopt(run):
+                view.pause()
+                tell(problem)
+            continue
         view.show(status)
         if not status.is_live or enough(status):
             return status
@@ -63,6 +77,7 @@ def watch(
     *,
     owns_run: bool = False,
     may_stop: bool = True,
+    adopts: bool = False,
     enough: Callable[[Status], bool] = lambda _: False,
 ) -> int:
     """The exit code. If `owns_run`, SIGTERM stops the run; closing the terminal never does."""
@@ -75,7 +90,7 @@ def watch(
             try:
                 signal.signal(signal.SIGTERM, _terminate)
                 interrupts.release()
-                status = _follow(observer, run, view, enough)
+                status = _follow(observer, run, view, enough, Messages().warn if adopts else None)
             finally:
                 view.pause()
         except KeyboardInterrupt:

@@ -14,6 +14,7 @@ from containerrun.backends.base import Allocation, Executor, Site
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
 from containerrun.driver import code_copies
+from containerrun.driver.adopted_stage import AdoptedStage
 from containerrun.driver.build import Builder
 from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.signals import Signals
@@ -46,11 +47,14 @@ class Attempt:
         signals: Signals,
         allocation: Allocation,
         secrets: dict[str, str],
+        *,
+        adopted: bool = False,
     ) -> None:
+        """If `adopted`, it is the record's last attempt, whose tasks still run."""
         self._run, self._executor, self._secrets = run, executor, secrets
         self._history = read_history(run)
         self._plan = effective_plan(run, self._history)
-        self._number = self._history.attempt + 1
+        self._number, self._adopted = self._history.attempt + (not adopted), adopted
         self._monitor = Monitor(run, executor, signals, allocation)
         self._stage: str | None = None
         self._site: Site
@@ -60,7 +64,8 @@ class Attempt:
     def make(self, cause: str) -> Outcome:
         outcome: Outcome | None = SUCCEEDED
         try:
-            self._walk(cause)
+            started = self._adopt() if self._adopted else self._begin(cause)
+            self._walk(started)
         except AttemptOver as over:
             outcome = over.outcome
         except NoUsableCheckpoint as error:
@@ -74,7 +79,8 @@ class Attempt:
             outcome = failed(replace(outcome.failure, stage=self._stage))  # lost between two stages
         return self._monitor.tear_down(outcome)
 
-    def _walk(self, cause: str) -> None:
+    def _begin(self, cause: str) -> set[str]:
+        """Get as far as the stages. Returns those that need no starting."""
         run, plan, finished = self._run, self._plan, self._history.finished
         must_build = bool(plan.config.build) and plan.build_stage.name not in finished
         event_log.append(
@@ -89,10 +95,35 @@ class Attempt:
         self._with_copies(code_copies.send_code)
         if must_build:
             Builder(run, plan, self._executor, self._site, self._monitor).make(self._start_build)
-        self._push(run.build.name, f"{PRIVATE}/{run.pinned.name}")
+        self._push_inputs()
+        return finished
+
+    def _adopt(self) -> set[str]:
+        """As `_begin`, with the tasks that are running already."""
+        run, plan, history = self._run, self._plan, self._history
+        self._executor.begin_attempt()
+        self._site = self._monitor.when_reachable(plan.nodes, partial(self._executor.prepare, self._number))
+        active = [stage for stage in plan.all_stages if stage.name in history.active]
+        stages = [AdoptedStage(run, self._executor, stage, history) for stage in active]
+        for running in stages:
+            self._stage = running.stage.public_name
+            self._monitor.add(running, self._secrets)
+        if history.verdict:
+            raise AttemptOver(history.verdict)
+        if stages[0].stage.is_build:
+            Builder(run, plan, self._executor, self._site, self._monitor).adopt(stages[0])
+            self._push_inputs()
+        self._wait_for([stage.name for stage in active if not stage.background])
+        return history.finished | history.active
+
+    def _push_inputs(self) -> None:
+        self._push(self._run.build.name, f"{PRIVATE}/{self._run.pinned.name}")
         self._with_copies(code_copies.place_build)
+
+    def _walk(self, started: set[str]) -> None:
+        plan = self._plan
         for stage in plan.stages:
-            if stage.name not in finished:
+            if stage.name not in started:
                 self._stage = stage.name
                 self._wait_for_background(stage.wait_for + stages_read(plan, stage))
                 if not self._get_data(stage):

@@ -27,19 +27,19 @@ from containerrun.record.states import STOPPED, Failure, Outcome, failed
 
 
 def _attempts(
-    run: RunDir, executor: Executor, signals: Signals, allocation: Allocation, secrets: dict[str, str]
+    run: RunDir, executor: Executor, signals: Signals, allocation: Allocation, secrets: dict[str, str], adopted: bool
 ) -> Outcome | None:
     """None if the run will start again in another allocation."""
     cause = "start" if not read_history(run).attempt else "requeue" if allocation.restarts else "resume"
     while True:
-        outcome = Attempt(run, executor, signals, allocation, secrets).make(cause)
+        outcome = Attempt(run, executor, signals, allocation, secrets, adopted=adopted).make(cause)
         if allocation.requeue_after(outcome):
             return None
         delay = None if signals.should_stop else retry_delay(run.plan, read_history(run), outcome.failure)
         event_log.append(run, events.AttemptEnded(*outcome, delay))
         if delay is None:
             return outcome
-        cause, until = "retry", time.monotonic() + delay
+        cause, adopted, until = "retry", False, time.monotonic() + delay
         while time.monotonic() < until and not signals.should_stop:
             signals.sleep(min(0.25, until - time.monotonic()))
         if signals.stop_requested or (signals.terminated and not allocation.explains_sigterm):
@@ -51,6 +51,8 @@ def drive(
     scheduler: Scheduler | None = None,
     secrets: dict[str, str] | None = None,
     started: Callable[[], object] = lambda: None,
+    *,
+    adopted: bool = False,
 ) -> None:
     """The run directory is all that it needs. A fork of `up` passes on what that has connected, claimed and read."""
     log.start(run.activity_log)
@@ -63,9 +65,10 @@ def drive(
     signals, executor = Signals(run), scheduler.executor(run)
     try:
         allocation = scheduler.allocation(run)
-        event_log.append(run, events.DriverStarted(ProcessId.of(os.getpid())))
+        names = sorted(secrets) if run.plan.config.env_file or run.plan.config.pass_env else None
+        event_log.append(run, events.DriverStarted(ProcessId.of(os.getpid()), adopted, names))
         started()
-        outcome = _attempts(run, executor, signals, allocation, secrets)
+        outcome = _attempts(run, executor, signals, allocation, secrets, adopted)
     except Exception as error:
         if signals.directory_is_gone:
             return

@@ -32,7 +32,8 @@ class StageRun:
         self.tracker: Tracker | None = None
         self.checkpoints: Checkpoints | None = None
         self.resumed_from: Checkpoint | None = None
-        self.started_at = time.monotonic()
+        self.started_at = self.attempt_started_at = time.monotonic()
+        """The attempt's start is earlier than this driver's only if the stage was adopted."""
         self.alive: list[Task] = []
         self.stopped: list[Task] = []
         self.journals: dict[int, Journal] = {task.node: Journal() for task in tasks}

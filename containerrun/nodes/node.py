@@ -17,7 +17,7 @@ from containerrun.nodes.machines.local import supervised_here, user_name
 from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
 from containerrun.nodes.runtimes.registry import runtime_class
-from containerrun.nodes.task import Task, bare_task
+from containerrun.nodes.task import Task, bare_task, taken_gpus
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
 from containerrun.record import events
@@ -125,8 +125,11 @@ class Node:
             raise cards.too_busy(pool, count, users)
         return pool if isinstance(request.wanted, list) else free + [gpu for gpu in pool if gpu not in free], count
 
+    @property
+    def _holder(self) -> str:
+        return f"containerrun {self.plan.identity} of user {user_name(os.getuid())}, from {self.plan.file}"
+
     def take_gpus(self, request: GpuRequest) -> None:
-        holder = f"containerrun {self.plan.identity} of user {user_name(os.getuid())}, from {self.plan.file}"
         deadline = time.monotonic() + request.patience
         while request.wanted and not self.gpus:
             may_wait = time.monotonic() < deadline
@@ -137,7 +140,7 @@ class Node:
                     raise
                 time.sleep(0.5)
                 continue
-            taken = [] if request.granted else self.machine.claim([gpu.uuid for gpu in free], count, holder)
+            taken = [] if request.granted else self.machine.claim([gpu.uuid for gpu in free], count, self._holder)
             if len(taken) == count:
                 self.gpus = [gpu for gpu in free if gpu.uuid in taken]
             elif request.share or request.granted:
@@ -148,7 +151,21 @@ class Node:
     def prepare(self, history: History, gpus: GpuRequest, *, exact_images: bool) -> None:
         """Get the images and the GPUs of an attempt, under either backend. What the node has already, it keeps."""
         self.get_images(history.images, lambda _: None, exact=exact_images)
-        self.take_gpus(gpus)
+        if history.active:
+            self._keep_gpus(history.gpus.get(self.rank))
+        else:
+            self.take_gpus(gpus)
+
+    def _keep_gpus(self, taken: events.GpusTaken | None) -> None:
+        """Claim again the cards that a dead driver's ranks are on. If that fails, the ranks still show them as busy."""
+        if not (taken and taken.uuids):
+            return
+        self.gpus = taken_gpus(taken)
+        with passed_over(Error):
+            seen = {gpu.uuid: gpu for gpu in self.machine.gpus()}
+            self.gpus = [seen.get(gpu.uuid, gpu) for gpu in self.gpus]
+            self.machine.release()  # a host holds a claim for a while after its connection has died
+            self.machine.claim(taken.uuids, len(taken.uuids), self._holder)
 
     def _run_of(self, task: Task) -> RunDir:
         run = RunDir(task.run_dir)

@@ -8,6 +8,7 @@ from containerrun.gpu.cards import Gpu
 from containerrun.plan.bind import Binding
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import Mount
+from containerrun.record.events import GpusTaken
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, TaskFolder
 from containerrun.record.processes import ProcessId
@@ -62,6 +63,10 @@ def bare_task(run: RunDir, stage: Stage, attempt: int, node: int) -> Task:
     )
 
 
+def taken_gpus(taken: GpusTaken) -> list[Gpu]:
+    return [Gpu(number, uuid, "", "") for number, uuid in zip(taken.indexes, taken.uuids, strict=True)]
+
+
 def active_tasks(run: RunDir, history: History) -> list[Task]:
     """The tasks of the stages that have not ended, as far as the record describes them."""
     tasks = []
@@ -72,7 +77,6 @@ def active_tasks(run: RunDir, history: History) -> list[Task]:
             if started := history.tasks.get((stage.name, node)):
                 task.process, task.endpoint = started.process, started.endpoint
             if taken := history.gpus.get(node):
-                held = [Gpu(number, uuid, "", "") for number, uuid in zip(taken.indexes, taken.uuids, strict=True)]
-                task.gpus = cards.for_stage(stage.gpus, held)
+                task.gpus = cards.for_stage(stage.gpus, taken_gpus(taken))
             tasks.append(task)
     return tasks

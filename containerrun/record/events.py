@@ -70,6 +70,9 @@ class Queued(Event, tag="queued"):
 
 class DriverStarted(Event, tag="driver"):
     process: ProcessId
+    adopted: bool = False
+    """It goes on with the attempt of a driver that died."""
+    secret_names: list[str] | None = None
 
 
 class Note(Event, tag="note"):

@@ -74,7 +74,8 @@ class History:
         found: list[AttemptRecord] = []
         later: list[Event] = []
         for event in self.events:
-            if isinstance(event, kinds.AttemptStarted | kinds.Opened | kinds.Submitted | kinds.DriverStarted):
+            is_new_driver = isinstance(event, kinds.DriverStarted) and not event.adopted
+            if is_new_driver or isinstance(event, kinds.AttemptStarted | kinds.Opened | kinds.Submitted):
                 later = []
             else:
                 later.append(event)

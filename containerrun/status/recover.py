@@ -24,7 +24,7 @@ class Recovered(NamedTuple):
     at: str
 
 
-def _tracker(run: RunDir, history: History, stage: str) -> Tracker:
+def unread_tracker(run: RunDir, history: History, stage: str) -> Tracker:
     """What the driver had not read yet: all of the log that gives the progress, and the end of the others."""
     offsets, saved = dict(history.stages[stage].offsets), saved_progress(run, history)
     saved = saved if saved and saved["stage"] == stage else None
@@ -38,9 +38,7 @@ def _tracker(run: RunDir, history: History, stage: str) -> Tracker:
             else 0
         )
         offsets[rank] = max(offset, unread)
-    tracker = Tracker(run, stage, offsets, saved)
-    tracker.look(final=True)
-    return tracker
+    return Tracker(run, stage, offsets, saved)
 
 
 def recover(run: RunDir, history: History) -> Recovered:
@@ -51,7 +49,8 @@ def recover(run: RunDir, history: History) -> Recovered:
         written += [run.task(history.attempt, name, node).journal for node in journals]
         blamed = blame.blame(run, name, history.attempt, journals, history.stages[name].offsets, set())
         if not stage.is_build:
-            tracker = _tracker(run, history, name)
+            tracker = unread_tracker(run, history, name)
+            tracker.look(final=True)
             progress[name] = None if stage.background else tracker.snapshot()
             resumed_step = history.stages[name].checkpoint_step
             if failure := training_failure(run, stage, tracker, resumed_step):

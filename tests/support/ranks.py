@@ -2,6 +2,8 @@
 
 import os
 
+from support.waiting import wait_until
+
 AWAIT = 'await() { until [ -e "$1" ]; do sleep 0.02; done; }'
 UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"
 HOLD = f"echo up; {UNTIL_GO}"
@@ -20,3 +22,14 @@ def starts(project, run_dir=None, stage="train"):
     """The name of the checkpoint that each of the stage's starts was given, or nothing."""
     events = project.events("stage_started", run_dir)
     return [os.path.basename(event["checkpoint"] or "") for event in events if event["stage"] == stage]
+
+
+def kill_driver(project):
+    """Returns its pid, once it is dead."""
+    project.host.kill(pid := project.driver_pid())
+    wait_until(lambda: not project.host.is_running(pid), "the driver to die")
+    return pid
+
+
+def wait_for_new_driver(project, dead):
+    wait_until(lambda: project.driver_pid() != dead, "a new driver")

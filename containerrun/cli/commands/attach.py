@@ -14,4 +14,5 @@ def command(run: str | None) -> int:
     """Watch RUN, and exit with its outcome, as `up` does."""
     observer, messages = Observer(), Messages()
     first = observer.status(select_run(run, observer))
-    return watch(observer, first.run, full_view(messages, len(first.history.events), first, attaching=True), messages)
+    view = full_view(messages, len(first.history.events), first, attaching=True)
+    return watch(observer, first.run, view, messages, adopts=True)

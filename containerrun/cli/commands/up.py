@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from containerrun.actions.adopt import adopt, is_orphan
 from containerrun.actions.start import AlreadyLive, Options, Skipped, Start
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
@@ -63,6 +64,8 @@ def command(
         return 0
     except Exception as error:
         if cron and isinstance(error, AlreadyLive):
+            if start.live and is_orphan(start.live) and (why := adopt(start.live.run)):
+                Messages().warn(why)
             return 0
         messages.speak_up()
         if cron and (problem := skipped.report_refusal(request.identity, start.draft, str(error))):
@@ -80,4 +83,4 @@ def command(
     if detach:
         return watch(observer, run, EventView(messages, seen), messages, owns_run=True, enough=_has_started)
     view = EventView(messages, seen) if cron else full_view(messages, seen, first, attaching=False)
-    return watch(observer, run, view, messages, owns_run=True)
+    return watch(observer, run, view, messages, owns_run=True, adopts=cron)

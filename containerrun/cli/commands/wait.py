@@ -18,4 +18,6 @@ def command(run: str | None) -> int:
     if is_pattern(run):
         return wait_for_all(observer, select_runs([run], observer), messages)
     first = observer.status(select_run(run, observer))
-    return watch(observer, first.run, EventView(messages, len(first.history.events)), messages, may_stop=False)
+    return watch(
+        observer, first.run, EventView(messages, len(first.history.events)), messages, may_stop=False, adopts=True
+    )

@@ -82,6 +82,8 @@ def event_text(run: RunDir, event: Event) -> str | None:
             return f"submitted Slurm job {event.job}"
         case events.Requeued():
             return f"{event.reason}; it continues when job {event.job} starts again"
+        case events.DriverStarted(adopted=True):
+            return "its driver had died, and a new one has taken over"
         case events.StageStarted():
             what = f"starting stage {event.stage}" if run.plan.pipeline else "starting the ranks"
             return "building" if event.is_build else what + f", from {event.checkpoint}" * bool(event.checkpoint)

@@ -1,0 +1,84 @@
+"""Giving a new driver to a live run whose own has died. The ranks are not touched."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+from containerrun.actions.detach import detach
+from containerrun.backends.registry import scheduler_for
+from containerrun.config.secrets import read_secrets
+from containerrun.driver.main import drive
+from containerrun.errors import Error
+from containerrun.nodes.task_files import SCRIPTS
+from containerrun.record import events, heartbeat
+from containerrun.record.history import History, read_history
+from containerrun.record.layout import RunDir, write_whole
+from containerrun.record.locks import Lock
+from containerrun.record.states import State
+from containerrun.status.model import Status
+from containerrun.status.observer import Observer
+
+
+def is_orphan(status: Status) -> bool:
+    """Whether its tasks are known to run with nobody watching, and nobody has asked it to stop."""
+    run, history = status.run, status.history
+    if not (status.is_live and history.active and history.driver) or history.slurm_job or history.driver.is_alive:
+        return False
+    return status.state != State.UNREACHABLE and not (
+        heartbeat.driver_is_alive(run, history) or run.stop_request.exists()
+    )
+
+
+def _secrets(run: RunDir, history: History) -> dict[str, str]:
+    secrets, last = read_secrets(run.plan.config), history.last(events.DriverStarted)
+    needed = last.secret_names if last and last.secret_names is not None else run.plan.config.pass_env
+    if missing := [name for name in needed if name not in secrets]:
+        raise Error(f"it started with {', '.join(missing)}. Set that here too, and run this command again.")
+    return secrets
+
+
+def _adopt(run: RunDir) -> None:
+    if not (scheduler := scheduler_for(run.plan)).tasks_outlive_driver:
+        return
+    if run.plan_file.stat().st_uid != os.getuid():
+        raise Error("it is another user's, and only its owner can give it one.")
+    lock = Lock(run.closing_lock)  # so that nobody else adopts it, or records its end, meanwhile
+    lock.wait()
+    try:
+        status = Observer().status(run)
+        history = status.history
+        if not is_orphan(status):
+            return
+        if history.driver and not history.driver.is_local:
+            # From here a driver that has died looks the same as one that is cut off, and there must never be two.
+            raise Error(f"only {history.driver.host} can tell whether the old one is dead. Run this command there.")
+        secrets = _secrets(run, history)
+        scheduler.get_images(history.images, lambda _: None)  # in the driver, an error in this would end the run
+        for name, text in SCRIPTS.items():  # an earlier release may have written them
+            write_whole(run.private / name, text)
+        detach(partial(drive, run, scheduler, secrets, adopted=True), run.driver_log, [])
+        scheduler.hand_over()
+        if read_history(run).driver == history.driver:
+            raise Error(f"the new one did not start. See {run.driver_log}.")
+    finally:
+        lock.release()
+
+
+def adopt(run: RunDir) -> str:
+    """Returns why it could not be done, if so.
+
+    In a new Python, since the driver is a fork and a command that is watching has threads and may be weeks old.
+    """
+    argv = [sys.executable, "-m", __name__, str(run.path)]
+    done = subprocess.run(
+        argv, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, errors="replace", start_new_session=True
+    )
+    return f"{run.label} has no driver, and cannot be given one: {done.stderr.strip()}" if done.returncode else ""
+
+
+if __name__ == "__main__":
+    try:
+        _adopt(RunDir(sys.argv[1]))
+    except (Error, OSError) as error:
+        sys.exit(str(error))
