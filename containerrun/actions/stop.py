@@ -6,6 +6,7 @@ from containerrun.errors import Error, Unreachable
 from containerrun.finalize import finalize
 from containerrun.log import passed_over
 from containerrun.nodes.task import active_tasks
+from containerrun.record import requests
 from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED
 from containerrun.status.model import Status
@@ -17,7 +18,7 @@ _MARGIN_SECONDS = 20
 def _stop_tasks(status: Status) -> None:
     for task in active_tasks(status.run, status.history):
         with passed_over(OSError):
-            task.folder.stop.touch()
+            requests.ask_to_stop(task.folder.stop)
 
 
 def settle(observer: Observer, status: Status) -> Status:
@@ -32,7 +33,7 @@ def settle(observer: Observer, status: Status) -> Status:
 
 def request_stop(run: RunDir) -> None:
     try:
-        run.stop_request.touch()
+        requests.ask_to_stop(run.stop_request)
     except OSError as error:
         raise Error(f"cannot stop the run: {run.stop_request}: {error.strerror}. Is it another user's?") from None
 

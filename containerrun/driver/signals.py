@@ -9,8 +9,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from containerrun.log import passed_over
-from containerrun.record import heartbeat
+from containerrun.record import event_log, heartbeat, requests
 from containerrun.record.layout import RunDir
+
+_MISSING_BEATS = 6
 
 
 class Signals:
@@ -28,6 +30,7 @@ class Signals:
         # A handler and not SIG_IGN, which the ranks would inherit.
         for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
+        event_log.ride_out_errors(run)
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _on_terminate(self, *_: object) -> None:
@@ -42,18 +45,20 @@ class Signals:
 
     def _beat(self) -> None:
         """For readers on other hosts, which cannot see this process."""
-        was_missing = False
+        missing = 0
         while True:
             with passed_over(OSError):
                 heartbeat.beat(self._run)
-            # Twice running, and by no other error, so that a file server's hiccup ends no run.
-            self.directory_is_gone = (is_missing := self._is_missing()) and was_missing
-            was_missing = is_missing
+            with passed_over(OSError):
+                event_log.flush(self._run)
+            # Several times running, and by no other error, so that a file server's hiccup ends no run.
+            missing = missing + 1 if self._is_missing() else 0
+            self.directory_is_gone = missing >= _MISSING_BEATS
             time.sleep(heartbeat.SECONDS)
 
     @property
     def stop_requested(self) -> bool:
-        return self.directory_is_gone or os.path.exists(self._stop_request)
+        return self.directory_is_gone or requests.is_asked_to_stop(self._stop_request)
 
     @property
     def should_stop(self) -> bool:

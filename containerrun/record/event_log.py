@@ -3,15 +3,26 @@
 import errno
 import json
 import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from containerrun import log
 from containerrun.errors import NO_ROOM
-from containerrun.record.events import KINDS, Event, Unknown, now
+from containerrun.record.events import KINDS, Closed, Event, HookStarted, Requeued, RunEnded, Unknown, now
 from containerrun.record.layout import RunDir
 
+T = TypeVar("T")
 RESERVE_BYTES = 1 << 17
+_PATIENCE_SECONDS = 60
+# After one of these the driver ends, or does what must never be done twice.
+_CANNOT_WAIT = (Requeued, RunEnded, HookStarted, Closed)
+_unwritten: dict[Path, list[bytes]] = {}
+_writing = threading.RLock()
 
 
 def encode(event: Event) -> bytes:
@@ -27,17 +38,54 @@ def _write(run: RunDir, line: bytes) -> None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(run.events))
 
 
-def append(run: RunDir, event: Event) -> None:
-    event.time = now()
-    log.info("%r", event)
+def _write_or_make_room(run: RunDir, line: bytes) -> None:
     try:
-        _write(run, encode(event))
+        _write(run, line)
     except OSError as error:
         if error.errno not in NO_ROOM or not run.reserve.exists():
             raise
         # The reserve is there so that a run that filled its disk can still say so.
         run.reserve.unlink()
-        _write(run, encode(event))
+        _write(run, line)
+
+
+def ride_out_errors(run: RunDir) -> None:
+    """For the driver: from now on, an event that cannot be written is kept for `flush`, and harms no rank."""
+    _unwritten.setdefault(run.events, [])
+
+
+def flush(run: RunDir) -> None:
+    with _writing:
+        while lines := _unwritten.get(run.events):
+            _write_or_make_room(run, lines[0])
+            del lines[0]
+
+
+def _patiently(action: Callable[[], T]) -> T:
+    for _ in range(_PATIENCE_SECONDS):
+        try:
+            return action()
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            log.info("trying the record again after: %s", error)
+            time.sleep(1)
+    return action()
+
+
+def append(run: RunDir, event: Event) -> None:
+    event.time = now()
+    log.info("%r", event)
+    if run.events not in _unwritten:
+        _write_or_make_room(run, encode(event))
+        return
+    with _writing:
+        _unwritten[run.events].append(encode(event))
+    if isinstance(event, _CANNOT_WAIT):
+        _patiently(lambda: flush(run))
+    else:
+        with log.passed_over(OSError):
+            flush(run)
 
 
 def _decode(line: bytes) -> Event | None:
@@ -57,8 +105,15 @@ def parse(text: bytes) -> list[Event]:
     return [event for event in map(_decode, text.split(b"\n")[:-1]) if event]
 
 
+def _read_with_unwritten(run: RunDir) -> list[Event]:
+    with _writing:
+        return parse(run.events.read_bytes()) + parse(b"".join(_unwritten[run.events]))
+
+
 def read(run: RunDir) -> list[Event]:
     try:
+        if run.events in _unwritten:
+            return _patiently(lambda: _read_with_unwritten(run))
         return parse(run.events.read_bytes())
     except FileNotFoundError:
         return []

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec.structs import astuple
-
 from containerrun.log import passed_over
 from containerrun.record.processes import ProcessId
 
@@ -27,17 +25,31 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _fields(process: ProcessId) -> list[str | int]:
+    """Earlier releases take a lock with any more for no lock."""
+    return [process.host, process.boot_id, process.pid, process.start]
+
+
 class Lock:
     """It ends with its holder. Seen from another host it ends two minutes after it was last renewed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._text = json.dumps([astuple(ProcessId.of(os.getpid()))])
+        self._text = json.dumps([_fields(ProcessId.of(os.getpid()))])
+
+    def _age(self) -> float:
+        """By the file server's own clock, which a link made just now shows."""
+        probe, now = self.path.with_name(f"{self.path.name}.{os.urandom(4).hex()}"), time.time()
+        with passed_over(OSError):
+            probe.symlink_to("now")
+            now = probe.lstat().st_mtime
+            probe.unlink()
+        return now - self.path.lstat().st_mtime
 
     def holder(self) -> ProcessId | None:
         try:
             holders = [ProcessId(*fields) for fields in json.loads(os.readlink(self.path))]
-            fresh = time.time() - self.path.lstat().st_mtime < _FOREIGN_LOCK_SECONDS
+            fresh = all(holder.is_local for holder in holders) or self._age() < _FOREIGN_LOCK_SECONDS
         except (OSError, ValueError, TypeError):
             return None
         return next((holder for holder in holders if (holder.is_alive if holder.is_local else fresh)), None)
@@ -58,7 +70,7 @@ class Lock:
 
     def share_with(self, process: ProcessId) -> None:
         """Keep the lock for as long as that process lives, even if this one is killed."""
-        self._text = json.dumps([*json.loads(self._text), astuple(process)])
+        self._text = json.dumps([*json.loads(self._text), _fields(process)])
         temporary = self.path.with_name(f"{self.path.name}.{os.getpid()}")
         temporary.symlink_to(self._text)
         temporary.replace(self.path)

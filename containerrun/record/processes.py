@@ -15,7 +15,17 @@ def _boot_id() -> str:
         return file.read().strip()
 
 
+@cache
+def _pid_namespace() -> int:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
+@cache
 def this_host() -> str:
+    """As it was when first asked: DHCP or cloud-init may rename a machine under a run."""
     return os.uname().nodename
 
 
@@ -42,24 +52,39 @@ def all_pids() -> Iterator[int]:
     return (int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
-class ProcessId(Struct, frozen=True):
+class ProcessId(Struct, frozen=True, omit_defaults=True):
     host: str
     boot_id: str
     pid: int
     start: str
+    namespace: int = 0
+    """Of its pid, where known. With the boot id it names the machine, whatever that is called now."""
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId":
-        return cls(this_host(), _boot_id(), pid, start_time(read_proc(pid, "stat").decode("latin-1")) or "ended")
+        start = start_time(read_proc(pid, "stat").decode("latin-1")) or "ended"
+        return cls(this_host(), _boot_id(), pid, start, _pid_namespace())
 
     @property
     def is_local(self) -> bool:
-        return self.host == this_host()
+        if self.host == this_host():
+            return True
+        return (self.boot_id, self.namespace) == (_boot_id(), _pid_namespace()) if self.namespace else self.is_alive
 
     @property
     def is_alive(self) -> bool:
         """False also for a process on another host."""
-        return self.start != "ended" and self == ProcessId.of(self.pid)
+        now = ProcessId.of(self.pid)
+        is_same = (self.boot_id, self.start) == (now.boot_id, now.start) and self.namespace in (0, now.namespace)
+        return is_same and self.start != "ended"
+
+    def cpu_turns(self) -> list[bytes]:
+        """How often each of its threads has been given the CPU."""
+        try:
+            threads = sorted(os.listdir(f"/proc/{self.pid}/task"))
+        except OSError:
+            return []
+        return [read_proc(self.pid, f"task/{thread}/status").partition(b"voluntary_ctxt")[2] for thread in threads]
 
     def send(self, signal: int) -> bool:
         with passed_over(OSError):

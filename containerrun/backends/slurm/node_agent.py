@@ -14,6 +14,7 @@ from functools import partial
 import msgspec
 
 from containerrun import log
+from containerrun.backends.slurm import lease
 from containerrun.backends.slurm.executor import REPORT_MARK, Report
 from containerrun.config.secrets import read_secrets
 from containerrun.errors import Error, Findings
@@ -24,9 +25,10 @@ from containerrun.log import passed_over
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
+from containerrun.record import requests
 from containerrun.record.history import History, read_history
 from containerrun.record.journal import read_journal
-from containerrun.record.layout import RunDir, write_whole
+from containerrun.record.layout import RunDir
 
 _LEFTOVER_SECONDS = 45
 
@@ -69,7 +71,6 @@ def run_task(run: RunDir, node: Node, task: Task) -> str:
     """Returns what went wrong beneath the supervisor, if anything."""
     stop_requested: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
-    task.folder.lease.touch()
     node.start(task, read_secrets(run.plan.config))
     sample = partial(node.machine.sample, task.gpus)
     sampler = Sampler(run.gpu_metrics(node.rank), sample, run.plan.config.metrics_interval) if task.gpus else None
@@ -77,9 +78,8 @@ def run_task(run: RunDir, node: Node, task: Task) -> str:
     while node.is_running(task):
         if time.monotonic() - renewed > 0.5:
             renewed = time.monotonic()
-            with passed_over(OSError):
-                task.folder.lease.touch()
-        if not stopped and (stop_requested or task.folder.stop.exists()):
+            lease.renew(task.folder)
+        if not stopped and (stop_requested or requests.is_asked_to_stop(task.folder.stop)):
             stopped = True
             node.stop(task)
         time.sleep(0.1)
@@ -113,8 +113,9 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
     else:
         folder = run.task(int(attempt), word, node.rank)
         try:
-            problem = run_task(run, node, msgspec.json.decode(folder.spec.read_bytes(), type=Task))
+            task = msgspec.json.decode(folder.spec.read_bytes(), type=Task)
+            with lease.held(task):
+                problem = run_task(run, node, task)
         except (Error, OSError) as error:
             problem = str(error)
-        with passed_over(OSError):
-            write_whole(folder.gone, problem and f"on {os.uname().nodename}: {problem}")
+        lease.end(folder, problem and f"on {os.uname().nodename}: {problem}")

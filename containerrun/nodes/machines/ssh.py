@@ -68,8 +68,10 @@ class SshMachine(Machine):
         return sorted(map(int, re.findall(r"/proc/(\d+)/", found)))
 
     def _if_alive(self, process: ProcessId, command: str) -> bool:
-        identity = quote(f"{process.host} {process.boot_id} {process.start}")
-        script = f'if [ "$(cr_identify {process.pid})" = {identity} ] && {command}; then echo yes; fi'
+        identity = quote(f"{process.boot_id} {process.start}")  # not the host's name, which may change
+        script = (
+            f'found=$(cr_identify {process.pid}); if [ "${{found#* }}" = {identity} ] && {command}; then echo yes; fi'
+        )
         return self.sh(script, POLL_PATIENCE).endswith("yes\n")
 
     def is_alive(self, process: ProcessId) -> bool:

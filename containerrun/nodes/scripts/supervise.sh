@@ -11,17 +11,45 @@
 #   up | start RANK PID | ready | exit RANK CODE | oom RANK | stopping WHY | at TIME | signalled | killing | done
 #
 # Exits arrive over a FIFO, because `wait -n` is not POSIX and misses early deaths.
-# The ticker looks for three files: JOB/../stop, JOB/../signal and, under Slurm, JOB/lease.
+# Each second it reads the requests in JOB/.. (see record/requests.py), and under Slurm the lease (slurm/lease.py).
 #
 # shellcheck disable=SC2154,SC2030,SC2031 # set by job.sh; exported only in subshells, on purpose
 
 cr_self=$0 cr_job=$2
-cr_launcher='' cr_own_python='' cr_meta='' cr_lease='' cr_log=''
+cr_launcher='' cr_own_python='' cr_meta='' cr_lease='' cr_log='' cr_unnoted=''
 # shellcheck source=/dev/null
 . "$cr_job/job.sh" || exit
 
-cr_note() { echo "$*" >>"$cr_job/journal"; }
 cr_tell() { echo "$*" >&3; }
+
+# A note that cannot be written is kept, so that a passing error loses no exit.
+cr_flush() { [ -z "$cr_unnoted" ] || { printf %s "$cr_unnoted" >>"$cr_job/journal" && cr_unnoted=; }; }
+cr_note() {
+    cr_unnoted="$cr_unnoted$*
+"
+    cr_flush
+}
+
+cr_flush_at_last() {
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        cr_flush && return
+        sleep 1
+    done
+    return 1
+}
+
+# Opening a file gets past NFS's cache, and testing for one does not.
+cr_read_requests() {
+    cr_asked_to_stop='' cr_asked_signal=''
+    while read -r cr_key cr_value; do
+        case $cr_key in
+            *stop) cr_asked_to_stop=1 ;;
+            signal) cr_asked_signal=$cr_value ;;
+        esac
+    done <"$cr_job/../requests"
+    [ ! -e "$cr_job/../stop" ] || cr_asked_to_stop=1
+    [ -n "$cr_asked_signal" ] || read -r cr_asked_signal <"$cr_job/../signal"
+} 2>/dev/null
 
 cr_exec() {
     if [ "${1-} ${2-} ${3-}" = 'bash -eo pipefail' ] && ! command -v bash >/dev/null; then
@@ -120,6 +148,43 @@ cr_helper() {
 
 cr_tick() { while sleep 1 3>&-; [ -e "/proc/$cr_loop_pid" ]; do cr_tell tick; done; }
 cr_time_grace() { sleep "$cr_grace" 3>&- && cr_tell kill; }
+cr_time_lease() { sleep "$cr_lease" 3>&- && cr_tell kill; }
+
+# The pipe ends when the job's task dies. Its one line proves that it is the task's own, and that it is held.
+cr_watch_lease() {
+    for cr_pipe in "$cr_job/lease.pipe" "/dev/shm/containerrun-$cr_name.lease"; do
+        [ -p "$cr_pipe" ] || continue
+        # shellcheck disable=SC2094 # opening it only to read would wait for a writer
+        exec 4<>"$cr_pipe" 5<"$cr_pipe" 4>&-
+        rm -f "$cr_pipe"
+        read -r _ <&5 || return
+        cr_tell held
+        read -r _ <&5
+        # Outside a container, whatever killed the task is about to kill us, and is the better cause.
+        sleep 1 3>&-
+        cr_tell unleased
+        return
+    done
+}
+
+# With no pipe, the lease ends when its file has not changed for so long. Ticks pile up while a file server pauses, so
+# the time is the kernel's, and a gap between two looks counts for little.
+cr_look_at_lease() {
+    { read -r cr_renewal <"$cr_job/lease"; } 2>/dev/null
+    IFS=. read -r cr_now _ </proc/uptime
+    cr_gap=$((cr_now - ${cr_looked_at:-$cr_now})) cr_looked_at=$cr_now
+    cr_unrenewed=$((cr_unrenewed + (cr_gap > 2 ? 2 : cr_gap)))
+    [ "$cr_renewal" = "$cr_renewed" ] || cr_unrenewed=0 cr_renewed=$cr_renewal
+    [ -n "$cr_held" ] || [ "$cr_unrenewed" -lt "$cr_lease" ] || cr_on_unleased
+    # The job's next start waits for this to stop changing.
+    { echo "$cr_now" 1<>"$cr_job/lease.seen"; } 2>/dev/null
+}
+
+cr_on_unleased() {
+    cr_held=ended
+    cr_stop lease
+    cr_helper cr_time_lease
+}
 
 cr_write_meta() {
     {
@@ -139,10 +204,12 @@ cr_stop() {
     cr_stopping=$1
     # shellcheck disable=SC2086 # a list
     cr_signal TERM $cr_running
-    if [ "$1" = signal ] && [ -e "$cr_job/../stop" ]; then cr_stopping=request; fi
+    cr_read_requests
+    if [ "$1" = signal ] && [ -n "$cr_asked_to_stop" ]; then cr_stopping=request; fi
     cr_note stopping "$cr_stopping"
     # Nodes that share this folder stop too, with no driver needed.
     true >>"$cr_job/../stop"
+    [ -n "$cr_asked_to_stop" ] || echo stop >>"$cr_job/../requests"
     cr_note at "$(date +%s.%N)"
     cr_helper cr_time_grace
 }
@@ -180,23 +247,18 @@ cr_lives() {
 }
 
 cr_on_tick() {
-    [ ! -e "$cr_job/../stop" ] || cr_stop request
+    cr_flush
+    cr_read_requests
+    [ -z "$cr_asked_to_stop" ] || cr_stop request
     cr_lives $$ || cr_stop supervisor
-    if [ -z "$cr_signalled" ] && [ -s "$cr_job/../signal" ] && read -r cr_signalled <"$cr_job/../signal"; then
+    if [ -z "$cr_signalled" ] && [ -n "$cr_asked_signal" ]; then
+        cr_signalled=$cr_asked_signal
         cr_note signalled
         for cr_entry in $cr_running; do
             [ "${cr_entry%:*}" = launcher ] || kill "-$cr_signalled" "${cr_entry#*:}" 2>/dev/null
         done
     fi
-    # A container outlives its Slurm job, so it stops by itself when the job's task no longer renews the lease.
-    if [ -n "$cr_lease" ]; then
-        cr_unrenewed=$((cr_unrenewed + 1))
-        # shellcheck disable=SC3013 # every sh that we support has -nt
-        if [ "$cr_job/lease" -nt "$cr_job/lease.seen" ]; then cr_unrenewed=0; fi
-        true >"$cr_job/lease.seen"
-        [ "$cr_unrenewed" -lt "$cr_lease" ] || cr_stop lease
-        [ "$cr_unrenewed" -lt "$((2 * cr_lease))" ] || cr_tell kill
-    fi
+    [ -z "$cr_lease" ] || cr_look_at_lease
     # A wrapper that was killed reports nothing. Two ticks and the FIFO let a report on its way come first.
     cr_missing_before=$cr_missing cr_missing=
     for cr_entry in $cr_running $cr_starting; do
@@ -211,11 +273,12 @@ cr_on_tick() {
 cr_loop() {
     read -r cr_loop_pid _ </proc/self/stat
     cr_starting='' cr_running='' cr_ended='' cr_helpers='' cr_stopping='' cr_signalled='' cr_missing=''
-    cr_idle=0 cr_unrenewed=0
+    cr_idle=0 cr_unrenewed=0 cr_held='' cr_renewal='' cr_renewed='' cr_looked_at=''
     cr_find_oom_files
     cr_count_oom_kills
     cr_oom_kills_before=$cr_oom_kills
-    if [ -e "$cr_job/../stop" ]; then
+    cr_read_requests
+    if [ -n "$cr_asked_to_stop" ]; then
         cr_note stopping request
         return
     fi
@@ -224,7 +287,10 @@ cr_loop() {
         cr_starting="$cr_starting $cr_one:$!"
     done
     [ -z "$cr_meta" ] || cr_helper cr_write_meta
-    [ -z "$cr_lease" ] || true >"$cr_job/lease.seen"
+    if [ -n "$cr_lease" ]; then
+        cr_look_at_lease
+        cr_helper cr_watch_lease
+    fi
     cr_helper cr_tick
 
     while [ -n "$cr_starting$cr_running$cr_meta" ]; do
@@ -250,6 +316,8 @@ cr_loop() {
             stop) cr_stop "$cr_who" ;;
             tick) cr_on_tick ;;
             meta) cr_meta= ;;
+            held) cr_held=1 ;;
+            unleased) cr_on_unleased ;;
             kill)
                 cr_note killing
                 # shellcheck disable=SC2086 # a list
@@ -267,7 +335,7 @@ cr_loop() {
     done
     # shellcheck disable=SC2086 # a list
     kill -KILL $cr_helpers 2>/dev/null
-    return 0
+    cr_flush_at_last
 }
 
 cr_run() {
@@ -288,7 +356,7 @@ cr_run() {
     # Only this process takes signals: one that interrupted the loop's `read` would tear a message in two.
     trap '' HUP TERM USR1 USR2
     cr_loop &
-    cr_main=$!
+    cr_main=$! cr_unnoted=
     trap 'cr_interrupted=1; cr_tell stop signal' TERM INT
     cr_interrupted=1
     while [ -n "$cr_interrupted" ]; do
@@ -297,7 +365,7 @@ cr_run() {
         cr_code=$?
     done
     cr_sweep
-    [ "$cr_code" != 0 ] || cr_note 'done'
+    [ "$cr_code" != 0 ] || cr_note 'done' || cr_flush_at_last
 }
 
 case $1 in

@@ -1,0 +1,74 @@
+"""A task's lease. Its node agent holds it, and so shows the supervisor and the driver that the job's task is alive.
+
+A container outlives its Slurm job, so the supervisor stops its ranks when the lease ends. The agent holds a pipe open,
+which the kernel closes when the agent dies, and never while it is suspended or waits for a file server. It also
+rewrites a file: for the driver on another node, and for a supervisor that the pipe does not reach.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from containerrun.log import passed_over
+from containerrun.nodes.task import Task
+from containerrun.record import pulse
+from containerrun.record.layout import TaskFolder, text_of, write_whole
+
+WAITING, _ENDED = "waiting", "ended:"
+_SURELY_HELD_SECONDS = 30
+_WATCH_SECONDS = 4
+
+
+def offer(folder: TaskFolder) -> None:
+    """By the driver, before it looks: NFS would hide a file that the agent made."""
+    pulse.write(folder.lease, WAITING)
+
+
+def renew(folder: TaskFolder) -> None:
+    with passed_over(OSError):
+        pulse.write(folder.lease)
+
+
+@contextmanager
+def held(task: Task) -> Iterator[None]:
+    """The pipe stays open until this process ends."""
+    renew(task.folder)
+    made = None
+    # supervise.sh looks in the same places. Some file systems have no pipes.
+    for path in (task.folder.path / "lease.pipe", Path(f"/dev/shm/containerrun-{task.name}.lease")):
+        with passed_over(OSError):
+            os.mkfifo(path, 0o600)
+            made = path
+            os.write(os.open(path, os.O_RDWR), b"held\n")
+            break
+    try:
+        yield
+    finally:
+        if made:
+            with passed_over(OSError):
+                made.unlink(missing_ok=True)
+
+
+def end(folder: TaskFolder, problem: str) -> None:
+    """`problem` is what went wrong beneath the supervisor, if anything."""
+    with passed_over(OSError):
+        write_whole(folder.gone, problem)
+    with passed_over(OSError):
+        pulse.write(folder.lease, _ENDED + problem)
+
+
+def has_ended(folder: TaskFolder) -> bool:
+    return pulse.read(folder.lease).text.startswith(_ENDED) or folder.gone.exists()
+
+
+def problem(folder: TaskFolder) -> str:
+    text = pulse.read(folder.lease).text
+    return text.removeprefix(_ENDED) if text.startswith(_ENDED) else text_of(folder.gone)
+
+
+def is_held(folder: TaskFolder) -> bool:
+    """For a process that did not start the task. It takes a few seconds to say no, the first time."""
+    if has_ended(folder) or (reading := pulse.read(folder.lease)) == pulse.Reading():
+        return False
+    return reading.age < _SURELY_HELD_SECONDS or pulse.changes(folder.lease, _WATCH_SECONDS)

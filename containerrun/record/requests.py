@@ -1,0 +1,53 @@
+"""Asking a driver or a supervisor, from any host, to stop or to pass on a signal.
+
+An NFS client remembers for a minute that a name is missing. So a request is a line added to a file that is there from
+the start. It is also a file of its own, which is all that earlier releases know, and which needs no room on the disk.
+"""
+
+import os
+from pathlib import Path
+
+from containerrun.log import passed_over
+from containerrun.record.layout import RunDir, text_of, write_whole
+
+
+def _mailbox(request: Path) -> Path:
+    return request.with_name("requests")
+
+
+def _post(request: Path, line: str) -> None:
+    with passed_over(OSError), open(os.open(_mailbox(request), os.O_WRONLY | os.O_APPEND), "w") as mailbox:
+        mailbox.write(line + "\n")
+
+
+def expect(request: Path) -> None:
+    """Call it before anyone looks for the request."""
+    _mailbox(request).open("ab").close()
+
+
+def reset(run: RunDir) -> None:
+    """For a run that starts or resumes."""
+    _mailbox(run.stop_request).write_bytes(b"")
+    run.stop_request.unlink(missing_ok=True)
+
+
+def ask_to_stop(request: Path) -> None:
+    """`request` is a run's `stop_request`, or a task's `stop`."""
+    if "stop\n" not in text_of(_mailbox(request)):
+        _post(request, "stop")
+    request.open("ab").close()
+
+
+def ask_to_signal(request: Path, name: str) -> None:
+    _post(request, f"signal {name}")
+    write_whole(request, name + "\n")
+
+
+def is_asked_to_stop(request: Path) -> bool:
+    if "stop\n" in text_of(_mailbox(request)):
+        return True
+    try:
+        request.open("rb").close()  # NFS also remembers a name that is gone, until it is opened
+    except OSError:
+        return False
+    return True
