@@ -199,9 +199,16 @@ cr_write_meta() {
     cr_tell meta
 }
 
+# cr_stacks MODE [LOGS]: say where the ranks are.
+cr_stacks() {
+    # shellcheck disable=SC2086 # a list
+    CONTAINERRUN_JOB=$cr_name sh "$cr_job/stacks/stacks.sh" "$1" "$cr_job/stacks" ${2:+"$2"} $cr_running </dev/null 3>&-
+}
+
 cr_stop() {
     [ -z "$cr_stopping" ] || return 0
     cr_stopping=$1
+    [ ! -e "$cr_job/stacks/lost-peer" ] || cr_stacks stopping "$cr_logs"
     # shellcheck disable=SC2086 # a list
     cr_signal TERM $cr_running
     cr_read_requests
@@ -251,6 +258,7 @@ cr_on_tick() {
     cr_read_requests
     [ -z "$cr_asked_to_stop" ] || cr_stop request
     cr_lives $$ || cr_stop supervisor
+    [ ! -s "$cr_job/stacks/wanted" ] || (cr_stacks asked &)
     if [ -z "$cr_signalled" ] && [ -n "$cr_asked_signal" ]; then
         cr_signalled=$cr_asked_signal
         cr_note signalled
