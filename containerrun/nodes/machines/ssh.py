@@ -148,6 +148,8 @@ class SshMachine(Machine):
 
     def put(self, files: dict[Path, str], folders: list[Path]) -> None:
         lines = [join(["mkdir", "-p", *{str(path) for path in [*folders, *(file.parent for file in files)]}])]
+        # Removed first, since a shell that is running the old file reads it as it goes.
+        lines += [join(["rm", "-f", *map(str, files)])]
         lines += [f"printf %s {quote(text)} >{quote(str(path))}" for path, text in files.items()]
         self.sh("set -e\n" + "\n".join(lines))
 
