@@ -191,7 +191,7 @@ class DockerRuntime(Runtime):
         if read_journal(task.folder).stopping != "signal":
             return ""
         with passed_over(Error), self.engine.errors("answer"):
-            if self.engine.api.ping() and self._engine_life() == self._engine_at_start:
+            if self.engine.api.ping() and self._engine_at_start in (None, self._engine_life()):
                 return ""
         return "Docker was stopped or restarted, and stopped the run's container"
 
