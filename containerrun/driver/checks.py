@@ -89,6 +89,7 @@ class TimeoutCheck(Check):
         self._limit, self._started_at = plan.config.timeout, time.monotonic()
 
     def look(self, turn: Turn) -> Outcome | None:
+        self._started_at = min([self._started_at, *(stage.attempt_started_at for stage in turn.stages)])
         limits = [(self._limit, self._started_at, "the run", turn.stage_name)]
         limits += [(stage.stage.timeout, stage.started_at, f"stage {stage.name}", stage.name) for stage in turn.stages]
         for limit, since, what, name in limits:
