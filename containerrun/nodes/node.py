@@ -20,7 +20,7 @@ from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task import Task, bare_task, taken_gpus
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
-from containerrun.record import events
+from containerrun.record import events, requests
 from containerrun.record.history import History
 from containerrun.record.journal import LAUNCHER, read_journal
 from containerrun.record.layout import RunDir, size_of
@@ -210,12 +210,13 @@ class Node:
         logs = [*map(Path, task.logs), *(run.rank_log(task.stage, int(who)) for who in started if who != LAUNCHER)]
         return [*dict.fromkeys(logs), task.folder.supervisor_log, task.folder.journal]
 
-    def fetch(self, task: Task, *, whole: bool) -> None:
-        """Bring back what the task has written, if the node needs syncing."""
+    def fetch(self, task: Task, *, whole: bool) -> bool:
+        """Bring back what the task has written, if the node needs syncing. Returns whether there is more."""
         while machine := self.sync_machine:
-            more = machine.fetch(files := self._files_of(task))
-            if not (whole and (more or files != self._files_of(task))):
-                break
+            more = machine.fetch(files := self._files_of(task)) or files != self._files_of(task)
+            if not (whole and more):
+                return more
+        return False
 
     def is_running(self, task: Task) -> bool:
         """It also fetches the task's files: all of them, once the task has ended."""
@@ -232,7 +233,7 @@ class Node:
     def stop(self, task: Task) -> None:
         """SIGTERM to the ranks now, and SIGKILL after `grace`."""
         with passed_over(OSError):
-            task.folder.stop.touch()
+            requests.ask_to_stop(task.folder.stop)
         if self.machine.host:
             self.machine.sh(join(["touch", str(task.folder.stop)]) + " || true", POLL_PATIENCE)
         self.runtime(task.runtime).terminate(task)

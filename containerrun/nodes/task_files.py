@@ -9,6 +9,7 @@ from containerrun.nodes.stack_requests import stack_files, stacks_folder
 from containerrun.nodes.task import Task, bare_task
 from containerrun.plan.bind import BASH, Binding, Process
 from containerrun.plan.model import gives_stacks, launcher_of, trainer_of
+from containerrun.record import requests
 from containerrun.record.layout import RunDir
 from containerrun.trainers.hooked import hook_files
 from containerrun.trainers.in_rank.stacks import FOLDER_VARIABLE
@@ -131,3 +132,4 @@ def write_task(task: Task) -> None:
     # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
     for awaited in (task.folder.journal, *(Path(log) for log in task.logs if Path(log).match("rank*.log"))):
         awaited.open("ab").close()
+    requests.expect(task.folder.stop)

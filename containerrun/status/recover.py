@@ -7,6 +7,7 @@ from containerrun.analysis import blame, hints
 from containerrun.analysis.progress import Snapshot, Tracker, saved_progress
 from containerrun.analysis.training import training_failure
 from containerrun.backends.base import Gone
+from containerrun.record import requests
 from containerrun.record.history import History
 from containerrun.record.journal import read_journals
 from containerrun.record.layout import RunDir, size_of
@@ -61,7 +62,7 @@ def recover(run: RunDir, history: History) -> Recovered:
     if not outcome and all(stage.name in finished for stage in plan.stages):
         outcome = SUCCEEDED
     is_echo = not outcome or (outcome.failure and outcome.failure.cause == hints.PEER_LOST)
-    if is_echo and run.stop_request.exists():
+    if is_echo and requests.is_asked_to_stop(run.stop_request):
         outcome = STOPPED
     last = max((path.stat().st_mtime for path in written if path.exists()), default=0)
     return Recovered(

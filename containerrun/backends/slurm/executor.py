@@ -13,6 +13,7 @@ import msgspec
 
 from containerrun.backends.base import Executor, Poll, Site
 from containerrun.backends.slurm import commands as slurm
+from containerrun.backends.slurm import lease
 from containerrun.backends.slurm.batch_script import START_FOLDER
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
@@ -21,10 +22,10 @@ from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.runtimes.base import Image, check_same_images
 from containerrun.nodes.task import Task
-from containerrun.record import event_log, events
+from containerrun.record import event_log, events, pulse, requests
 from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
-from containerrun.record.layout import RunDir, TaskFolder, text_of
+from containerrun.record.layout import RunDir, TaskFolder
 
 REPORT_MARK = b"containerrun-report "
 _SILENCE_SECONDS = 8
@@ -51,23 +52,16 @@ def allocated_nodes() -> list[str]:
     return slurm.command(["scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")]).split()
 
 
-def _last_tick(folder: TaskFolder) -> int | None:
-    with passed_over(OSError), folder.lease.with_suffix(".seen").open("rb") as file:  # opening it gets past NFS's cache
-        return os.fstat(file.fileno()).st_mtime_ns
-    return None
-
-
 def _outlast_earlier_attempt(run: RunDir, folders: list[TaskFolder]) -> None:
     """A container outlives its job, perhaps on a node that we no longer have. Its supervisor ticks while it lives."""
     deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + 30
-    ticks = {folder: (_last_tick(folder), time.monotonic()) for folder in folders}
-    while ticks and time.monotonic() < deadline:
-        for folder, (tick, seen) in list(ticks.items()):
-            if tick is None or read_journal(folder).done or time.monotonic() - seen > _SILENCE_SECONDS:
-                del ticks[folder]
-            elif (latest := _last_tick(folder)) != tick:
-                ticks[folder] = latest, time.monotonic()
-        time.sleep(0.1 * bool(ticks))
+    silences = {folder: pulse.Silence() for folder in folders}
+    while silences and time.monotonic() < deadline:
+        for folder, silence in list(silences.items()):
+            silence.look(tick := pulse.read(folder.lease.with_suffix(".seen")))
+            if tick == pulse.Reading() or read_journal(folder).done or silence.seconds > _SILENCE_SECONDS:
+                del silences[folder]
+        time.sleep(0.1 * bool(silences))
     for folder in folders:
         folder.gone.touch()
 
@@ -93,8 +87,7 @@ class SlurmExecutor(Executor):
         self._ports: list[int] = []
         self._steps: dict[Task, subprocess.Popen[bytes]] = {}
         self._attached: set[Task] = set()
-        self._leases: dict[Task, tuple[int, float]] = {}
-        self._looked_at = time.monotonic()
+        self._leases: dict[Task, pulse.Silence] = {}
 
     @cached_property
     def _unbound(self) -> list[str]:
@@ -122,7 +115,7 @@ class SlurmExecutor(Executor):
             with suppress(subprocess.TimeoutExpired):
                 lines = step.communicate(timeout=0.25)[0].splitlines()
                 break
-            if run.stop_request.exists():  # a pull can take an hour
+            if requests.is_asked_to_stop(run.stop_request):  # a pull can take an hour
                 step.terminate()
                 raise Error("stopped while the nodes were getting ready")
         marked = [line.removeprefix(REPORT_MARK) for line in lines if line.startswith(REPORT_MARK)]
@@ -144,15 +137,15 @@ class SlurmExecutor(Executor):
         if len(self.hosts) < count:
             raise Error(f"nodes: the run needs {count}, but the allocation has {len(self.hosts)}. Lower it.")
         earlier = [TaskFolder(spec.parent) for spec in run.private.glob("attempt*/*/node*/job.json")]
-        earlier = [folder for folder in earlier if not folder.gone.exists()]
+        earlier = [folder for folder in earlier if not lease.has_ended(folder)]
         for folder in earlier:
-            folder.stop.touch()
+            requests.ask_to_stop(folder.stop)
         if count > 1 and any(
             stage.runtime_kind.uses_image_files and "://" in stage.image for stage in self.plan.stages
         ):
             self._ask_nodes(run, attempt, 1)  # one pull serves every node
         reports = self._ask_nodes(run, attempt, count)
-        _outlast_earlier_attempt(run, [folder for folder in earlier if not folder.gone.exists()])
+        _outlast_earlier_attempt(run, [folder for folder in earlier if not lease.has_ended(folder)])
         _check_images(run, reports)
         self._ports = reports[0].ports
         # On its own machine a name often resolves to loopback, so another node's answer is the better one.
@@ -175,6 +168,7 @@ class SlurmExecutor(Executor):
     def start(self, tasks: list[Task], secrets: dict[str, str], started: Callable[[Task], None]) -> None:
         for task in tasks:
             task.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(task, files={}), enc_hook=str))
+            lease.offer(task.folder)
         first = tasks[0]
         step = self._srun(len(tasks), first.stage.lstrip("."), ["run", first.run_dir, str(first.attempt), first.stage])
         for task in tasks:
@@ -189,37 +183,27 @@ class SlurmExecutor(Executor):
 
     def _is_running(self, task: Task) -> bool:
         if task in self._attached:  # its srun is not our child, so only its lease can tell
-            lease = task.folder.lease
-            return not task.folder.gone.exists() and lease.exists() and time.time() - lease.stat().st_mtime < 30
+            return lease.is_held(task.folder)
         step = self._steps.get(task)
-        if step is None or step.poll() is not None or task.folder.gone.exists():
+        if step is None or step.poll() is not None or lease.has_ended(task.folder):
             self._leases.pop(task, None)
             return False
-        with passed_over(OSError), task.folder.lease.open("rb") as file:  # opening it gets past NFS's cache
-            renewed = os.fstat(file.fileno()).st_mtime_ns
-            if self._leases.get(task, (0, 0))[0] != renewed:
-                self._leases[task] = renewed, time.monotonic()
+        if (renewal := pulse.read(task.folder.lease)).text != lease.WAITING:
+            self._leases.setdefault(task, pulse.Silence()).look(renewal)
         return True
 
     def _silent_nodes(self) -> dict[int, float]:
-        # If we were away too, as in a suspended job, the nodes have had no chance to speak.
-        now, before, self._looked_at = time.monotonic(), self._looked_at, time.monotonic()
-        if now - before > _SILENCE_SECONDS / 2:
-            self._leases = {
-                task: (renewed, min(now, seen + now - before)) for task, (renewed, seen) in self._leases.items()
-            }
-        silences = {task.node: time.monotonic() - seen for task, (_, seen) in self._leases.items()}
-        return {node: seconds for node, seconds in silences.items() if seconds > _SILENCE_SECONDS}
+        return {task.node: quiet.seconds for task, quiet in self._leases.items() if quiet.seconds > _SILENCE_SECONDS}
 
     def vanished(self, task: Task) -> bool:
-        return not task.folder.gone.exists()
+        return not lease.has_ended(task.folder)
 
     def start_error(self, task: Task) -> str:
-        return text_of(task.folder.gone)
+        return lease.problem(task.folder)
 
     def stop(self, task: Task) -> None:
         with passed_over(OSError):
-            task.folder.stop.touch()
+            requests.ask_to_stop(task.folder.stop)
 
     def kill(self, task: Task) -> None:
         # A task that ended has been cleared by its own task. Otherwise srun ends the step, and the lease runs out.
