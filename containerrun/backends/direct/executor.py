@@ -51,7 +51,7 @@ class DirectExecutor(Executor):
     def _prepare_node(self, history: History, attempt: int, node: Node) -> None:
         run = self._run
         self.nodes.find_who_shares(run, node)
-        if attempt > 1:
+        if attempt > 1 and not history.active:  # an adopted attempt's ranks go on
             node.clear(run.plan.uid, wait=False)
             node.fetch_old_logs(run)
         node.prepare(history, self._gpus, exact_images=True)
@@ -149,7 +149,10 @@ class DirectExecutor(Executor):
     def poll(self, tasks: list[Task]) -> Poll:
         while self._attached:
             self._start_watchers()
-            self._follow(self._attached.pop())
+            if not (task := self._attached.pop()).process:  # its driver may have died before recording it
+                with passed_over(Error):
+                    self.nodes[task.node].find_supervisor(task)
+            self._follow(task)
         return Poll(list(filter(self._is_running, tasks)), self._silent_nodes())
 
     def start(self, tasks: list[Task], secrets: dict[str, str], started: Callable[[Task], None]) -> None:
