@@ -11,7 +11,7 @@ from containerrun.config.secrets import read_secrets
 from containerrun.driver.main import drive
 from containerrun.errors import Error
 from containerrun.nodes.task_files import SCRIPTS
-from containerrun.record import events, heartbeat
+from containerrun.record import events, heartbeat, requests
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir, write_whole
 from containerrun.record.locks import Lock
@@ -26,7 +26,7 @@ def is_orphan(status: Status) -> bool:
     if not (status.is_live and history.active and history.driver) or history.slurm_job or history.driver.is_alive:
         return False
     return status.state != State.UNREACHABLE and not (
-        heartbeat.driver_is_alive(run, history) or run.stop_request.exists()
+        heartbeat.driver_is_alive(run, history) or requests.is_asked_to_stop(run.stop_request)
     )
 
 
