@@ -14,9 +14,9 @@ from containerrun.backends.slurm import commands as slurm
 from containerrun.errors import Error, Unreachable
 from containerrun.log import passed_over
 from containerrun.nodes.task import Task
-from containerrun.record import event_log, events
+from containerrun.record import event_log, events, requests
 from containerrun.record.history import History, read_history
-from containerrun.record.layout import RunDir, size_of, write_whole
+from containerrun.record.layout import RunDir, size_of
 from containerrun.record.logs import read_range
 from containerrun.record.processes import ProcessId
 from containerrun.record.states import STOPPED, Failure, Outcome, State, failed
@@ -103,7 +103,7 @@ class SlurmAllocation(Allocation):
     def send_signal(self, name: str, task: Task) -> None:
         self._signalled = True
         event_log.append(self._run, events.Note(f"near the time limit: sending SIG{name} to the ranks"))
-        write_whole(task.folder.signal, name + "\n")
+        requests.ask_to_signal(task.folder.signal, name)
 
     def is_over(self) -> bool:
         return time.monotonic() >= self._stop_at
