@@ -40,6 +40,9 @@ class Build(Struct, frozen=True, kw_only=True):
 class Docker(Struct, frozen=True, kw_only=True):
     context: Annotated[str, Key(k.LINE, "The Docker context to use, instead of the current one.")] = ""
     options: Annotated[dict[str, Any], Key(k.TABLE, "docker-py create arguments, such as `shm_size`.")] = {}
+    build_context: Annotated[str, Key(k.TEXT, "The folder that `COPY` reads. Default: the Dockerfile's.")] = ""
+    build_args: Annotated[dict[str, Any], Key(k.TABLE, "Values for the Dockerfile's `ARG`s. They are recorded.")] = {}
+    use_entrypoint: Annotated[bool, Key(k.FLAG, "Start through the image's own `ENTRYPOINT`.")] = False
 
 
 class Apptainer(Struct, frozen=True, kw_only=True):
@@ -71,7 +74,7 @@ class Work(Struct, frozen=True, kw_only=True):
 
     runtime: Annotated[str, Key(_RUNTIME, "What the commands run in. It never falls back by itself.")] = "docker"
     image: Annotated[str, Key(k.LINE, "Pulled only if missing. For Apptainer, a file or a `docker://` name.")] = ""
-    dockerfile: Annotated[str, Key(k.TEXT, "Instead of `image`: built if changed, its folder the context.")] = ""
+    dockerfile: Annotated[str, Key(k.TEXT, "Instead of `image`: a file that is built if it has changed.")] = ""
     gpus: Annotated[list[int | str] | int | str, Key(k.GPUS, "On each node: these, so many free ones, or all.")] = 0
     ranks_per_node: Annotated[int, Key(_RANKS, "Default: one rank a GPU, else 1.")] = 0
     command: Annotated[list[str], Key(k.WORDS, "Words, as a string or an array, that no shell interprets.")] = []

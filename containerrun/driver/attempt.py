@@ -178,7 +178,10 @@ class Attempt:
             )
         for name, image in site.images[self._plan.nodes[0]].items():
             ids = {site.hosts[node]: images[name].id for node, images in site.images.items() if name in images}
-            event_log.append(self._run, events.ImageUsed(name=name, id=image.id, digest=image.digest, ids=ids))
+            used = events.ImageUsed(
+                name=name, id=image.id, digest=image.digest, ids=ids, skipped_entrypoint=image.skipped_entrypoint
+            )
+            event_log.append(self._run, used)
 
     def _facts(self, stage: str) -> Facts:
         site, facts = self._site, self._run.facts(self._number, stage)

@@ -124,6 +124,7 @@ class ImageUsed(Event, tag="image"):
     digest: str | None
     ids: dict[str, str]
     """By host."""
+    skipped_entrypoint: str = ""
 
 
 class NodeUnreachable(Event, tag="unreachable"):

@@ -26,6 +26,7 @@ class Image(NamedTuple):
     digest: str | None = None
     content: str = ""
     """The same on two nodes whose images hold the same files, however each was made."""
+    skipped_entrypoint: str = ""
 
 
 class Leftover(NamedTuple):
