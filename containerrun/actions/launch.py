@@ -10,6 +10,7 @@ from pathlib import Path
 from containerrun.actions.detach import detach
 from containerrun.backends.base import Scheduler
 from containerrun.driver.main import drive
+from containerrun.driver.waiter import wait_and_drive
 from containerrun.errors import Error
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task import task_name
@@ -32,9 +33,9 @@ def _equip(run: RunDir) -> None:
     run.stop_request.unlink(missing_ok=True)
 
 
-def _open(run: RunDir, kind: type[events.Opened], scheduler: Scheduler) -> None:
+def _open(run: RunDir, kind: type[events.Opened], scheduler: Scheduler, queued: events.Queued | None) -> None:
     must_build = run.plan.config.build and run.plan.build_stage.name not in read_history(run).finished
-    phase = State.QUEUED if scheduler.queues else State.BUILDING if must_build else State.RUNNING
+    phase = State.QUEUED if queued or scheduler.queues else State.BUILDING if must_build else State.RUNNING
     index.register(run)
     event_log.append(run, kind(ProcessId.of(os.getpid()), phase))
 
@@ -50,7 +51,7 @@ def _removed_on_error(run: RunDir, plan: Plan) -> Iterator[None]:
         raise
 
 
-def create_run(planned: Planned, scheduler: Scheduler) -> RunDir:
+def create_run(planned: Planned, scheduler: Scheduler, queued: events.Queued | None = None) -> RunDir:
     """A run that is recorded and live, and has no driver yet."""
     plan, stage = planned.plan, planned.plan.main_stage
     run = create.new_run_dir(plan)
@@ -58,37 +59,61 @@ def create_run(planned: Planned, scheduler: Scheduler) -> RunDir:
     with _removed_on_error(run, plan):
         container = runtime_class(stage.runtime).container_name(plan, task_name(plan, stage, 1, plan.nodes[0]))
         create.write_host_meta(run, container)
-        _open(run, events.Created, scheduler)
+        _open(run, events.Created, scheduler, queued)
         create.write_record(run, planned)  # its plan.json makes this a run, which must by then be listed and live
         _equip(run)
     return run
 
 
-def _hand_to_driver(
-    run: RunDir, submitted: events.Submitted | None, scheduler: Scheduler, secrets: dict[str, str], private: list[int]
+def _pin_images(run: RunDir, scheduler: Scheduler) -> None:
+    """A tag may have moved on by the time that a queued run starts."""
+    known = read_history(run).images
+    for name, image in scheduler.get_images(known, lambda _: None).items():
+        if name not in known:
+            event_log.append(run, events.ImageUsed(name=name, id=image.id, digest=image.digest, ids={}))
+
+
+def hand_to_driver(
+    run: RunDir,
+    submitted: events.Submitted | None,
+    scheduler: Scheduler,
+    secrets: dict[str, str],
+    private: list[int],
+    queued: events.Queued | None = None,
 ) -> None:
     links.point(links.LATEST, run)  # on a resume too: the first `up` may have been killed before it did
     if submitted:
         event_log.append(run, submitted)
-    else:
-        detach(partial(drive, run, scheduler, secrets), run.driver_log, private)
-        scheduler.hand_over()
+        return
+    if queued:
+        _pin_images(run, scheduler)
+    work = partial(wait_and_drive, run, queued) if queued else partial(drive, run)
+    detach(partial(work, scheduler, secrets), run.driver_log, private)
+    scheduler.hand_over()
 
 
-def start_new(planned: Planned, scheduler: Scheduler, private: list[int]) -> RunDir:
-    """`private` are file descriptors that the driver must not keep."""
-    run = create_run(planned, scheduler)
+def start_new(
+    planned: Planned, scheduler: Scheduler, private: list[int], queued: events.Queued | None = None
+) -> RunDir:
+    """`private` are file descriptors that the driver must not keep. With `queued`, it first waits its turn."""
+    run = create_run(planned, scheduler, queued)
     with _removed_on_error(run, planned.plan):
         submitted = scheduler.submit(run)
-    _hand_to_driver(run, submitted, scheduler, planned.secrets, private)
+    hand_to_driver(run, submitted, scheduler, planned.secrets, private, queued)
     return run
 
 
-def resume(run: RunDir, scheduler: Scheduler, secrets: dict[str, str], private: list[int]) -> None:
-    submitted = scheduler.submit(run)  # first, so that a refusal leaves the record as it was
+def reopen(run: RunDir, scheduler: Scheduler, queued: events.Queued | None = None) -> None:
     _equip(run)
-    _open(run, events.Resumed, scheduler)
-    _hand_to_driver(run, submitted, scheduler, secrets, private)
+    _open(run, events.Resumed, scheduler, queued)
+
+
+def resume(
+    run: RunDir, scheduler: Scheduler, secrets: dict[str, str], private: list[int], queued: events.Queued | None = None
+) -> None:
+    submitted = scheduler.submit(run)  # first, so that a refusal leaves the record as it was
+    reopen(run, scheduler, queued)
+    hand_to_driver(run, submitted, scheduler, secrets, private, queued)
 
 
 def make_run_root(run_root: str) -> None:

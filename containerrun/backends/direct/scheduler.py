@@ -1,6 +1,7 @@
 """Placing a run on this machine or on `hosts`, and finding its tasks there once its driver is gone."""
 
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from containerrun.backends.direct.node_set import NodeSet, machine_for
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import GpuRequest, GpusBusy, Wanted
+from containerrun.gpu.claims import Claims
+from containerrun.gpu.line import Need
 from containerrun.log import passed_over
 from containerrun.nodes.node import Node, gpu_candidates
 from containerrun.nodes.runtimes.base import Image, check_same_images
@@ -92,12 +95,24 @@ class DirectScheduler(Scheduler):
             check_same_images(first.host_name, first.images, node.host_name, node.images)
         return first.images
 
+    def needs(self, gpus: GpuRequest) -> list[Need]:
+        def need(node: Node) -> Need:
+            pool, count = gpu_candidates(node.machine, self.plan.config, gpus.wanted)
+            return Need(frozenset(gpu.uuid for gpu in pool), count)
+
+        return self._nodes.on_each(need) if gpus.wanted and not gpus.share else []
+
+    def may_be_free(self, needs: list[Need]) -> bool:
+        if self._nodes.is_remote:
+            return True
+        return all(len(need.pool) - len(Claims().holders(list(need.pool))) >= need.count for need in needs)
+
     def check_gpus_are_free(self, gpus: GpuRequest) -> None:
         self._nodes.on_each(lambda node: node.free_gpus(gpus))
 
     @contextmanager
     def reserve(self, gpus: GpuRequest, unfinished: RunDir | None) -> Iterator[None]:
-        self._gpus = gpus
+        self._gpus = gpus._replace(kept=None)
         try:
             if unfinished and self.plan.config.hosts:
                 # A node that was lost may have come back with the last run's ranks and claims still on it.
@@ -106,6 +121,8 @@ class DirectScheduler(Scheduler):
             self._nodes.on_each(lambda node: node.take_gpus(gpus))
             yield
         except BaseException:
+            for node in self._nodes:  # or the next try would think that it still has them
+                node.gpus = []
             self._nodes.on_each(lambda node: node.machine.release())
             raise
 
@@ -124,6 +141,10 @@ class DirectScheduler(Scheduler):
 
     def describe(self, run: RunDir, history: History) -> Alive | Gone:
         """It also brings back the logs of nodes that need syncing."""
+        if history.waiting and history.driver:
+            if history.driver.is_local or run.stop_request.exists():  # its waiter looks at that before it starts
+                return Gone(why_lost="it lost its place in the queue: its waiter was killed, or the machine restarted")
+            return Alive(reason=f"in line on {history.driver.host}")  # a waiter that sleeps has no heartbeat
         if not self.plan.config.hosts and (gone := gone_with_its_host(history, run)):
             return gone
         tasks = active_tasks(run, history)
@@ -140,6 +161,9 @@ class DirectScheduler(Scheduler):
 
     def cancel(self, run: RunDir, history: History, state: State, *, overdue: bool) -> bool:
         if history.driver and history.driver.is_alive:
+            if history.waiting:
+                history.driver.send(signal.SIGTERM)
+                history.driver.send(signal.SIGCONT)
             return False
         tasks = active_tasks(run, history)
 
