@@ -34,6 +34,8 @@ _CREATE_SECONDS = 3
 
 
 class DirectScheduler(Scheduler):
+    tasks_outlive_driver = True
+
     def __init__(self, plan: Plan, peer: Scheduler | None = None) -> None:
         super().__init__(plan, peer)
         self._nodes = NodeSet(plan)
