@@ -17,7 +17,7 @@ from containerrun.nodes.task import task_name
 from containerrun.nodes.task_files import SCRIPTS
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan
-from containerrun.record import create, event_log, events, index, links
+from containerrun.record import create, event_log, events, index, links, requests
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, write_whole
 from containerrun.record.processes import ProcessId
@@ -30,7 +30,7 @@ def _equip(run: RunDir) -> None:
     run.reserve.write_bytes(
         os.urandom(event_log.RESERVE_BYTES)
     )  # random, or a compressing file system would not keep it
-    run.stop_request.unlink(missing_ok=True)
+    requests.reset(run)
 
 
 def _open(run: RunDir, kind: type[events.Opened], scheduler: Scheduler, queued: events.Queued | None) -> None:
