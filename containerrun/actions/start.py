@@ -2,16 +2,16 @@
 
 import fcntl
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from containerrun.actions import changes, interrupts, launch, preflight
+from containerrun.actions import changes, interrupts, launch, preflight, queueing
 from containerrun.actions.resume_checks import check_resume
 from containerrun.actions.stop import settle
 from containerrun.backends.base import Scheduler
+from containerrun.config.file import read_config
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
 from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.log import passed_over
@@ -19,13 +19,12 @@ from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress
 from containerrun.plan.suggested import command
-from containerrun.record import index
+from containerrun.record import events, index
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
-from containerrun.text import duration
 
 
 class AlreadyLive(Busy):
@@ -46,6 +45,7 @@ class Options(NamedTuple):
     if_changed: bool = False
     wait_gpus: float = 0.0
     allow_busy_gpus: bool = False
+    queue: bool = False
 
 
 def latest_run(plan: Plan) -> RunDir | None:
@@ -57,6 +57,7 @@ class Start:
         self._request, self._options, self._progress, self._warn = request, options, progress, warn
         self._observer = Observer()
         self._turn = -1
+        self._wait = queueing.ForegroundWait(options.wait_gpus, progress)
         self.draft: Draft | None = None
         self.live: Status | None = None
         """The earlier run that is in the way."""
@@ -65,15 +66,17 @@ class Start:
 
     def start(self) -> RunDir:
         """Returns once the run has a driver or is queued. Raises Error or Skipped, with nothing changed."""
-        deadline = time.monotonic() + self._options.wait_gpus
+        if self._request.document is None:
+            self._request = self._request._replace(document=read_config(Path(self._request.identity.file)))
         try:
             while True:
                 try:
                     return self._try()
                 except _MustWait as wait:
-                    # Afterwards everything is checked again: the wait may have been hours.
-                    self._wait_for_gpus(wait, deadline)
+                    # Afterwards everything is checked again, with the same runs.toml: the wait may have been hours.
+                    self._wait.until_free(wait.scheduler, wait.gpus, wait.busy)
         finally:
+            self._wait.leave()
             if self._turn >= 0:
                 os.close(self._turn)
 
@@ -159,27 +162,29 @@ class Start:
         if success and not changes.changes_since(success, planned, images):
             counted = f" (if_changed counts {', '.join(plan.config.if_changed)})" if plan.config.if_changed else ""
             raise Skipped(f"nothing has changed since {success.label} succeeded{counted}")
-        with self._reserved(scheduler, gpus, latest), self._last_look(plan, latest):
-            return launch.start_new(planned, scheduler, [self._turn])
+        with self._reserved(scheduler, gpus, latest) as queued, self._last_look(plan, latest):
+            return launch.start_new(planned, scheduler, [self._turn], queued)
 
     def _resume(self, latest: Status) -> RunDir:
         run = latest.run
         if latest.state == State.SUCCEEDED:
             raise Skipped(f"{run.label} has already succeeded")
+        if latest.history.waiting and not self._options.wait_gpus:  # it ended in the queue, and goes back there
+            self._options = self._options._replace(queue=True)
         draft, now = self._draft(changes.as_started(self._request, run.plan))
         found = check_resume(latest, now, draft.findings, self._progress)
         scheduler, gpus = found.scheduler, GpuRequest(found.gpus, self._options.allow_busy_gpus)
         self._refuse_if_unsound(draft.findings, scheduler, gpus)
         scheduler.get_images(latest.history.images, self._progress)
-        with self._reserved(scheduler, gpus, latest), self._last_look(found.plan, latest):
-            launch.resume(run, scheduler, found.secrets, [self._turn])
+        with self._reserved(scheduler, gpus, latest) as queued, self._last_look(found.plan, latest):
+            launch.resume(run, scheduler, found.secrets, [self._turn], queued)
         return run
 
     def _refuse_if_unsound(self, findings: Findings, scheduler: Scheduler, gpus: GpuRequest) -> None:
         for warning in findings.warnings:
             self._warn(warning)
         reachable = not any(isinstance(problem, Unreachable) for problem in findings.problems)
-        if findings.problems and reachable and gpus.wanted and not self._options.wait_gpus:
+        if findings.problems and reachable and gpus.wanted and not (self._options.wait_gpus or self._options.queue):
             with passed_over(Error):
                 try:
                     scheduler.check_gpus_are_free(gpus)
@@ -188,24 +193,17 @@ class Start:
         findings.refuse()
 
     @contextmanager
-    def _reserved(self, scheduler: Scheduler, gpus: GpuRequest, latest: Status | None) -> Iterator[None]:
+    def _reserved(
+        self, scheduler: Scheduler, gpus: GpuRequest, latest: Status | None
+    ) -> Iterator[events.Queued | None]:
+        """Hold the GPUs, or give what the run is to wait for."""
         unfinished = latest.run if latest and latest.state != State.SUCCEEDED else None
+        if self._options.queue and (queued := queueing.entry(scheduler, gpus, unfinished)):
+            yield queued
+            return
         try:
-            with scheduler.reserve(gpus, unfinished):
-                yield
+            with scheduler.reserve(self._wait.in_turn(scheduler, gpus), unfinished):
+                self._wait.leave()
+                yield None
         except GpusBusy as busy:
             raise _MustWait(busy, scheduler, gpus) from None
-
-    def _wait_for_gpus(self, wait: _MustWait, deadline: float) -> None:
-        began, busy = time.monotonic(), wait.busy
-        while (left := deadline - time.monotonic()) > 0:
-            self._progress(f"waiting for GPUs, {duration(left)} left: {busy.lines[-1]}")
-            # The jitter keeps two runs that need the same hosts from colliding for ever.
-            time.sleep(min(left, 5, 0.3 + (time.monotonic() - began) / 20 + os.getpid() % 10 / 50))
-            try:
-                wait.scheduler.check_gpus_are_free(wait.gpus)
-                return
-            except GpusBusy as still:
-                busy = still
-        waited = self._options.wait_gpus
-        raise busy.reworded(f"gave up after waiting {duration(waited)}. {busy}") if waited else busy

@@ -131,12 +131,15 @@ def start_options(function: F) -> F:
     return _all(
         name_argument,
         click.argument("args", nargs=-1, metavar="[-- ARGS...]"),
-        click.option("-d", "--detach", is_flag=True, help="Return once the ranks have started, or the job is queued."),
+        click.option("-d", "--detach", is_flag=True, help="Return once the ranks have started, or the run is queued."),
         setting_options,
         click.option("--resume", is_flag=True, help="Continue the latest run in its own directory."),
         click.option("--from-checkpoint", metavar="PATH", help="Start a new run that continues from this checkpoint."),
         click.option("--if-changed", is_flag=True, help="Skip if nothing has changed since the last success."),
-        click.option("--wait-gpus", metavar="DURATION", callback=_duration, help="Queue this long for busy GPUs."),
+        click.option("--queue", is_flag=True, help="Record the run now, and have it wait in line for its GPUs."),
+        click.option(
+            "--wait-gpus", metavar="DURATION", callback=_duration, help="Stand in line this long for busy GPUs."
+        ),
         click.option("--allow-busy-gpus", is_flag=True, help="Share GPUs that are in use."),
         click.option("--cron", is_flag=True, help="--if-changed --wait-gpus 1h, silent unless something fails."),
         click.option("--node-rank", metavar="K", type=int, help="Start only this node's share of the run."),

@@ -15,6 +15,7 @@ from containerrun.record.history import History
 from containerrun.record.layout import RunDir
 from containerrun.record.links import is_promoted
 from containerrun.record.states import Failure, Outcome, State
+from containerrun.status.place import place_in_line
 
 JSON_KEYS = (
     *("format", "name", "tag", "id", "run_dir", "stage", "attempt", "state", "reason", "started_at", "ended_at"),
@@ -38,6 +39,10 @@ class Status:
     reason: str | None = None
     """Why the run is queued or unreachable."""
     ended_at: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.reason and not self.found:
+            self.reason = place_in_line(self.run, self.history)
 
     @property
     def outcome(self) -> Outcome:

@@ -18,6 +18,7 @@ def command(
     allow_busy_gpus: bool,
     detach: bool,
     if_changed: bool,
+    queue: bool,
     wait_gpus: float,
     cron: bool,
     **what: Any,

@@ -19,7 +19,9 @@ _CRON_WAIT_SECONDS = 3600.0
 
 
 def _has_started(status: Status) -> bool:
-    return status.history.ranks_started or status.history.slurm_job is not None
+    history = status.history
+    was_queued = any(isinstance(event, events.Queued) for event in history.since(events.Opened))
+    return history.ranks_started or history.slurm_job is not None or was_queued
 
 
 def _mention(earlier: Status, messages: Messages) -> None:
@@ -38,6 +40,7 @@ def command(
     detach: bool,
     resume: bool,
     if_changed: bool,
+    queue: bool,
     wait_gpus: float | None,
     allow_busy_gpus: bool,
     cron: bool,
@@ -50,9 +53,13 @@ def command(
     """
     if resume and what["from_checkpoint"]:
         raise Error("--resume continues the latest run, and --from-checkpoint starts a new one. Give only one.")
+    if queue and wait_gpus is not None:
+        raise Error(
+            "--queue waits in the background for as long as it takes, and --wait-gpus waits here. Give only one."
+        )
     wait = wait_gpus if wait_gpus is not None else _CRON_WAIT_SECONDS if cron else 0.0
     messages = Messages(quiet=cron)
-    settings = Options(resume, if_changed or cron, wait, allow_busy_gpus)
+    settings = Options(resume, if_changed or cron, wait, allow_busy_gpus, queue)
     request = options.request_of(**what)
     start = Start(request, settings, messages.progress, messages.warn)
     try:
