@@ -7,6 +7,7 @@ GPU_MEMORY, PEER_LOST, HOST_MEMORY, DISK = "gpu-memory", "peer-lost", "host-memo
 BAD_CHECKPOINT, SHARD_ON_RESUME, NOT_EXECUTABLE = "bad-checkpoint", "shard-on-resume", "not-executable"
 CHECKPOINT_CAUSES = (BAD_CHECKPOINT, "bad-magic", SHARD_ON_RESUME)
 """Those that an older checkpoint may cure. After any other known cause, a run does not fall back."""
+GPU_FAULT = "gpu-fault"
 NO_CHECKPOINT = "no-usable-checkpoint"
 TIME_LIMIT, PREEMPTION = "time-limit", "preemption"
 PRUNE, ALL_LOGS = "containerrun prune --checkpoints", "containerrun logs --all"
@@ -82,7 +83,7 @@ SIGNATURES = [
         "The program was not compiled for this GPU. Use a newer CUDA image, or a torch build that supports the card.",
     ),
     Signature(
-        "gpu-fault",
+        GPU_FAULT,
         r"uncorrectable (ECC|NVLink) error",
         "A GPU has a hardware fault. Find it with `nvidia-smi -q`, and have it reset or replaced. Until then, leave "
         "it out of `gpus` or gpu_pool.",
@@ -96,8 +97,7 @@ SIGNATURES = [
     Signature(
         "gpu-uuid",
         r"invalid literal for int\(\) with base 10: .(GPU|MIG)-",
-        "The program takes CUDA_VISIBLE_DEVICES for numbers, and it holds UUIDs. Under Docker, which shows only the "
-        "run's cards, put `unset CUDA_VISIBLE_DEVICES` in `prelude`. Elsewhere, export the cards' numbers there.",
+        'The program takes CUDA_VISIBLE_DEVICES for numbers, and it holds UUIDs. Set gpu_id_format = "index".',
     ),
     Signature(
         "breakpoint",

@@ -66,4 +66,5 @@ class Accelerate(Torchrun):
         modes = {"config-file", "cpu", "tpu", "use-deepspeed", "use-fsdp", "use-megatron-lm"}
         if topology.world_size > 1 and not modes & _named(launcher_args):
             ours["multi_gpu"] = True
-        return ["accelerate", "launch", *_combined(ours, launcher_args), "--no_python"]
+        # Any other gpu_ids, in a config file or in the user's words, would overwrite CUDA_VISIBLE_DEVICES.
+        return ["accelerate", "launch", *_combined(ours, launcher_args), "--gpu_ids=all", "--no_python"]
