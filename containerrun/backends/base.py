@@ -107,6 +107,14 @@ class Executor(ABC):
         """The address at which every node reaches the named one."""
         return self.machine(0).ipv4(name, for_others=True)
 
+    def stop_watching_gpus(self, *, look: bool) -> None:
+        """At the end of an attempt. With `look`, the cards are read once more first."""
+        return None
+
+    def relocate(self, failed_gpu: str | None) -> None:
+        """Before a retry, leave that card, any other bad one, and lost hosts. Raises BadGpus with nowhere to go."""
+        return None
+
     def needs_sync(self) -> list[int]:
         """The nodes that have a run directory of their own."""
         return []

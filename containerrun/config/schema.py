@@ -65,6 +65,7 @@ class Slurm(Struct, frozen=True, kw_only=True):
 _RUNTIME = k.choice(*RUNTIMES)
 _LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "per-node", "once")
 _TRAINER = k.choice("llmc", "hf", "lightning", "nanogpt", "nanochat", "generic")
+_GPU_IDS = k.choice("uuid", "index")
 _RANKS = k.whole(1, limits.RANKS_PER_NODE)
 _Stall = float | Literal["auto"] | None
 
@@ -76,6 +77,7 @@ class Work(Struct, frozen=True, kw_only=True):
     image: Annotated[str, Key(k.LINE, "Pulled only if missing. For Apptainer, a file or a `docker://` name.")] = ""
     dockerfile: Annotated[str, Key(k.TEXT, "Instead of `image`: a file that is built if it has changed.")] = ""
     gpus: Annotated[list[int | str] | int | str, Key(k.GPUS, "On each node: these, so many free ones, or all.")] = 0
+    gpu_id_format: Annotated[str, Key(_GPU_IDS, "In CUDA_VISIBLE_DEVICES. Default: what the program needs.")] = ""
     ranks_per_node: Annotated[int, Key(_RANKS, "Default: one rank a GPU, else 1.")] = 0
     command: Annotated[list[str], Key(k.WORDS, "Words, as a string or an array, that no shell interprets.")] = []
     shell: Annotated[str, Key(k.SCRIPT, "Instead of `command`: a script for `bash -eo pipefail`.")] = ""
@@ -133,8 +135,11 @@ class Run(Work, frozen=True, kw_only=True):
     run_root: Annotated[str, Key(k.TEXT, "Where the run directories go. Default: `log_NAME_runs`.")] = ""
     mounts: Annotated[list[str], Key(k.TEXTS, 'More host paths for the container: "src:dst[:ro]".')] = []
     gpu_pool: Annotated[list[int | str], Key(k.GPU_LIST, 'The GPUs that a count or "all" picks from.')] = []
+    allow_busy_gpus: Annotated[bool, Key(k.FLAG, "Share GPUs that are in use, as `--allow-busy-gpus` does.")] = False
+    gpu_health: Annotated[bool, Key(k.FLAG, "Keep off bad cards, and end an attempt whose card fails.")] = True
     nodes: Annotated[int, Key(k.whole(1, limits.RANKS), "How many machines. Default: one, or all `hosts`.")] = 0
     hosts: Annotated[list[str], Key(k.HOSTS, "Machines to reach over ssh. The first is node 0.")] = []
+    spare_hosts: Annotated[list[str], Key(k.HOSTS, "On a retry, they replace a lost host or one with a bad card.")] = []
     master_addr: Annotated[str, Key(k.LINE, "Where the ranks meet. Default: node 0's address.")] = ""
     master_port: Annotated[int | None, Key(k.whole(1, 65535), "Default: a free port.")] = None
     node_timeout: Annotated[float, Key(k.DURATION, "How long a node may be unreachable before it is lost.")] = 300.0

@@ -106,7 +106,7 @@ class Node:
                     f"--resume: the run's image {name} ({own_id[:19]}) is gone. Start a new run from its checkpoint."
                 )
 
-    def _gpu_users(self, pool: list[Gpu]) -> dict[str, str]:
+    def gpu_users(self, pool: list[Gpu]) -> dict[str, str]:
         users: dict[str, str] = {}
         for runtime in self._runtimes_in_use():
             with passed_over(Error):
@@ -116,12 +116,12 @@ class Node:
     def free_gpus(self, request: GpuRequest) -> tuple[list[Gpu], int]:
         """The cards that could be taken now, and how many are needed. Raises GpusBusy if there are too few."""
         pool, count = gpu_candidates(self.machine, self.plan.config, request.wanted)
-        users = supervised_here() if request.granted else self._gpu_users(pool)
+        users = supervised_here() if request.granted else self.gpu_users(pool)
         users = (request.kept or {}) | users
         free = [gpu for gpu in pool if gpu.uuid not in users]
         if len(free) >= count:
             return free, count
-        if not request.share:
+        if not (request.share or (self.plan.config.allow_busy_gpus and not request.patience)):
             raise cards.too_busy(pool, count, users)
         return pool if isinstance(request.wanted, list) else free + [gpu for gpu in pool if gpu not in free], count
 

@@ -63,7 +63,11 @@ def build_argv(binding: Binding) -> list[str]:
 def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str], list[str]]:
     """The variables that we set for every process, and shell lines for those that depend on the image."""
     env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+    env["CUDA_VISIBLE_DEVICES"] = env["CR_GPU_UUIDS"] = ",".join(gpu.uuid for gpu in gpus)
+    if (binding.stage.gpu_id_format or binding.plan.assumed_for(binding.stage).gpu_id_format) == "index":
+        is_renumbered = runtime_class(binding.stage.runtime).shows_only_its_gpus(binding.plan)
+        numbers = [sorted(gpus).index(gpu) if is_renumbered else gpu.number for gpu in gpus]
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, numbers))
     defaults = list(runtime_class(binding.stage.runtime).shell_defaults)
     if binding.stage.launcher == "per-rank" and binding.stage.ranks_per_node > 1:
         defaults.append('export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"')

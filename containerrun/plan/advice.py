@@ -8,6 +8,7 @@ from containerrun.config.schema import Stage
 from containerrun.errors import Error
 from containerrun.plan.assume import command_of
 from containerrun.plan.checkpoint_use import can_resume, names_used
+from containerrun.plan.gpu_ids import overwrite_warnings
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.trainers.base import Command
 from containerrun.trainers.registry import CLASSES, trainer_named
@@ -47,6 +48,7 @@ def _launcher_in(command: Command) -> str | None:
 def launcher_warnings(plan: Plan) -> Iterator[str]:
     """Of a command that starts its own ranks, and would be started once for each of ours."""
     for where, stage, command in _commands(plan):
+        yield from (where + text for text in overwrite_warnings(stage, command))
         if not launcher_of(stage).starts_ranks or not (program := _launcher_in(command)):
             continue
         spans_nodes = program in _SPAN_NODES

@@ -114,6 +114,10 @@ def _node_problems(plan: Plan) -> Iterator[Error | str]:
         )
     if len(set(config.hosts)) < len(config.hosts):
         yield "hosts: a host is listed twice. List each once, and set ranks_per_node."
+    if config.spare_hosts and not (config.hosts or config.slurm):
+        yield "spare_hosts: they stand in for `hosts`, and the run has none. Set `hosts`, or remove spare_hosts."
+    if both := [host for host in config.spare_hosts if host in config.hosts]:
+        yield f"spare_hosts: {both[0]} is in `hosts` too. List it once."
     if plan.node_rank is not None:
         if config.slurm:
             yield "--node-rank: Slurm starts every node. Leave it out, or add --set slurm=false."

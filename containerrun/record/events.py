@@ -135,6 +135,15 @@ class NodeReachable(Event, tag="reachable"):
     node: int
 
 
+class HostReplaced(Event, tag="host_replaced"):
+    """By a spare. The stored plan has the new host from then on."""
+
+    node: int
+    host: str
+    was: str
+    reason: str
+
+
 class DataRead(Event, tag="data"):
     train_tokens: int | None
     pinned_suffixes: dict[str, str] = {}

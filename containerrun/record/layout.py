@@ -129,6 +129,9 @@ class RunDir:
     def gpu_metrics(self, node: int) -> Path:
         return self.path / ("gpu_metrics.csv" if node == self.plan.nodes[0] else f"gpu_metrics_node{node}.csv")
 
+    def gpu_notices(self, attempt: int, node: int) -> Path:
+        return self.private / f"attempt{attempt}" / f".gpus{node}.jsonl"
+
     def task(self, attempt: int, stage: str, node: int) -> TaskFolder:
         return TaskFolder(self.private / f"attempt{attempt}" / stage / f"node{node}")
 

@@ -47,6 +47,7 @@ class Assumed(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """False for a command that cannot resume, though others of its trainer can."""
     reads_checkpoint_variable: bool = False
     """Whether the script names $CR_CHECKPOINT."""
+    gpu_id_format: str = ""
 
 
 class Checkpoint(NamedTuple):

@@ -72,6 +72,11 @@ class Runtime(ABC):
         return None
 
     @classmethod
+    def shows_only_its_gpus(cls, plan: Plan) -> bool:
+        """Whether a task sees no cards but its own, which are then numbered from 0."""
+        return False
+
+    @classmethod
     def container_name(cls, plan: Plan, task: str) -> str:
         return ""
 
