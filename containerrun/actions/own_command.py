@@ -1,4 +1,4 @@
-"""What `shell` and `exec` share: the user's own command, under a run's environment."""
+"""What `shell`, `debug` and `exec` share: the user's own command, under a run's environment."""
 
 import os
 from collections.abc import Callable
@@ -16,14 +16,24 @@ Say = Callable[[str], None]
 _ANY_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 
 
-def command_argv(binding: Binding, node: int, gpus: list[Gpu], command: tuple[str, ...]) -> list[str]:
-    """The command under the node's environment. It is no rank, so it cannot take a real one's place."""
+def command_argv(
+    binding: Binding,
+    node: int,
+    gpus: list[Gpu],
+    command: tuple[str, ...],
+    place: dict[str, str] | None = None,
+    *,
+    has_prelude: bool = False,
+) -> list[str]:
+    """The command under the node's environment. Without a `place` it is no rank, and cannot take a real one's."""
     env, defaults = rank_environment(binding, gpus)
+    env |= place or {}
     first = (binding.plan.ranks_of(binding.stage, node) or [0])[0]
     env |= binding.environment(binding.scope(rank=first, local_rank=0, node_rank=node), node)
     exports = [f"export {name}={quote(value)}" for name, value in env.items() if not isinstance(value, Late)]
     own_shell = not (binding.stage.runtime_kind.is_container or binding.plan.is_remote) and os.environ.get("SHELL")
-    words = binding.with_prelude(list(command) or ([own_shell] if own_shell else _ANY_SHELL))
+    words = list(command) or ([own_shell] if own_shell else _ANY_SHELL)
+    words = words if has_prelude else binding.with_prelude(words)
     lines = [f"cd {quote(binding.view.workspace)} || exit", *defaults, *exports]
     if binding.stage.prelude.strip():
         lines.append(f'command -v bash >/dev/null || {{ shift {len(BASH)}; set -- sh -ec "$@"; }}')

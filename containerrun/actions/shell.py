@@ -1,25 +1,43 @@
 """`shell`: the user's own command in a fresh container like a run's."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from shlex import join
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from containerrun.actions import preflight
 from containerrun.actions.own_command import Say, checked_secrets, command_argv
 from containerrun.backends.registry import scheduler_for
+from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings, StartProblem
 from containerrun.finalize.promotion import previous_checkpoint, seen_shards
 from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu, GpuRequest, GpusBusy
 from containerrun.log import passed_over
 from containerrun.nodes.node import Node
+from containerrun.nodes.runtimes.base import Image
 from containerrun.nodes.task import Task
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress
 
 
-def _plan_for_shell(request: Request, progress: Progress) -> Plan:
+class Session(NamedTuple):
+    node: Node
+    image: Image
+    gpus: list[Gpu]
+    run: Callable[[list[str]], int]
+    """Runs an argv on the terminal, in a fresh container, and returns its exit code."""
+
+    @property
+    def where(self) -> str:
+        return f"on {self.node.host_name}" + (f", in {self.image.name}" if self.image.name else "")
+
+
+def plan_for_shell(request: Request, progress: Progress) -> Plan:
     findings = Findings()
     draft = preflight.new_draft(request, findings, progress)
     plan = draft.plan()
@@ -30,8 +48,8 @@ def _plan_for_shell(request: Request, progress: Progress) -> Plan:
     return replace(plan, train_tokens=draft.train_tokens, previous_checkpoint=previous_checkpoint(plan))
 
 
-def _take_gpus(node: Node, *, share: bool) -> list[Gpu]:
-    stage, config = node.plan.main_stage, node.plan.config
+def _take_gpus(node: Node, stage: Stage, *, share: bool) -> list[Gpu]:
+    config = node.plan.config
     if not stage.gpus:
         return []
     try:
@@ -42,15 +60,14 @@ def _take_gpus(node: Node, *, share: bool) -> list[Gpu]:
     return cards.for_stage(stage.gpus, node.gpus)
 
 
-def shell(request: Request, command: tuple[str, ...], progress: Progress, ready: Say, warn: Say, *, share: bool) -> int:
-    """A fresh container like the main stage's, on the first node. It holds its GPUs as a run does.
-
-    `ready` is told where it is, just before the command starts.
-    """
-    plan = _plan_for_shell(request, progress)
-    stage, config, findings = plan.main_stage, plan.config, Findings()
+@contextmanager
+def open_session(
+    plan: Plan, stage: Stage, progress: Progress, warn: Say, *, share: bool, makes_run_root: bool = False
+) -> Iterator[Session]:
+    """The stage's image and GPUs on the first node, held as a run holds them."""
+    config, findings = plan.config, Findings()
     node, secrets = scheduler_for(plan).shell_node(), checked_secrets(plan, warn)
-    binding, runtime = Binding(plan, stage, Facts()), node.runtime(stage.runtime)
+    view, runtime = Binding(plan, stage, Facts()).view, node.runtime(stage.runtime)
 
     def exists(path: str) -> bool:
         return bool(node.machine.sh(join(["test", "-e", path]) + " && echo yes; true"))
@@ -60,16 +77,26 @@ def shell(request: Request, command: tuple[str, ...], progress: Progress, ready:
             if not exists(config.workspace):
                 raise Error(f"workspace: {config.workspace} does not exist. Create it, or point `workspace` at it.")
             # Before the first run there is no run_root, and a shell makes none.
-            mounts = [mount for mount in binding.view.mounts if mount.source != config.run_root or exists(mount.source)]
+            mounts = [m for m in view.mounts if m.source != config.run_root or makes_run_root or exists(m.source)]
             runtime.check(stage, findings)
             findings.refuse()
             image = node.get_image(stage, progress)
-            gpus = _take_gpus(node, share=share)
-            ready(f"on {node.host_name}" + (f", in {image.name}" if image.name else ""))
-            task = Task(
-                name=f"shell-{plan.uid}", run_dir="", stage=stage.name, node=0, attempt=0, runtime=stage.runtime
-            )
-            task.image, task.mounts, task.gpus = image.id, mounts, gpus
-            return runtime.shell(task, command_argv(binding, 0, gpus, command), lambda: secrets)
+            gpus, numbers = _take_gpus(node, stage, share=share), count()
+
+            def run(argv: list[str]) -> int:
+                name = f"shell-{plan.uid}" + (f"-{number}" if (number := next(numbers)) else "")
+                task = Task(name=name, run_dir="", stage=stage.name, node=0, attempt=0, runtime=stage.runtime)
+                task.image, task.mounts, task.gpus = image.id, mounts, gpus
+                return runtime.shell(task, argv, lambda: secrets)
+
+            yield Session(node, image, gpus, run)
     finally:
         node.machine.release()
+
+
+def shell(request: Request, command: tuple[str, ...], progress: Progress, ready: Say, warn: Say, *, share: bool) -> int:
+    """A fresh container like the main stage's. `ready` is told where it is, just before the command starts."""
+    plan = plan_for_shell(request, progress)
+    with open_session(plan, plan.main_stage, progress, warn, share=share) as session:
+        ready(session.where)
+        return session.run(command_argv(Binding(plan, plan.main_stage, Facts()), 0, session.gpus, command))

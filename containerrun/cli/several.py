@@ -3,6 +3,7 @@
 import time
 
 from containerrun import errors
+from containerrun.actions.adopt import adopt, is_orphan
 from containerrun.actions.stop import request_stop, settle, stop
 from containerrun.cli.messages import Messages
 from containerrun.cli.views.explain import hook_problem
@@ -21,11 +22,20 @@ def _ending(status: Status) -> str:
 
 def wait_for_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
     """The worst exit code. A trial that its sweep stopped, and so has a reason, has ended as it should."""
-    codes, total = {0}, len(runs)
+    codes, total, tried = {0}, len(runs), set()
     while runs:
         began, statuses = time.monotonic(), observer.statuses(run for run in runs if run.plan_file.exists())
         runs = [status.run for status in statuses if status.is_live]
         spent = time.monotonic() - began
+        for status in statuses:
+            if (
+                status.is_live
+                and (key := (status.run.path, len(status.history.events))) not in tried
+                and is_orphan(status)
+            ):
+                tried.add(key)
+                if problem := adopt(status.run):
+                    messages.warn(problem)
         for status in (settle(observer, status) for status in statuses if not status.is_live):
             messages.say(_ending(status))
             codes.add(0 if status.state == State.STOPPED and status.reason else status.exit_code)
