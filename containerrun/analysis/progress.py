@@ -197,6 +197,11 @@ class Tracker:
         """The step that has been reached since the offsets."""
         return self._step if self.advanced else None
 
+    @property
+    def stride(self) -> int:
+        """The steps between the last two lines."""
+        return self._stride
+
     def _time_steps(self) -> None:
         """From this attempt's first step above 0: a resumed bar is drawn at 0, and then jumps."""
         if not (step := self.log_step):

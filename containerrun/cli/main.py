@@ -27,6 +27,7 @@ COMMANDS = {
     "wait": "Wait for a run to end.",
     "down": "Stop a run.",
     "shell": "Open a fresh container just like a run's.",
+    "debug": "Run one rank on your terminal, for a debugger.",
     "exec": "Run a command inside a live run.",
     "stacks": "Show where each rank of a live run is.",
     "metrics": "Sum up a run's GPU use and loss.",

@@ -20,6 +20,7 @@ from containerrun.record import event_log, events
 from containerrun.record.journal import LAUNCHER, Journal, read_journal
 from containerrun.record.layout import RunDir, size_of, write_whole
 from containerrun.record.states import Failure, Outcome, State, failed
+from containerrun.record.steps import StepLog
 from containerrun.trainers.base import Checkpoint
 
 _SURELY_LOADED_SECONDS = 600
@@ -38,6 +39,7 @@ class StageRun:
         self.stopped: list[Task] = []
         self.journals: dict[int, Journal] = {task.node: Journal() for task in tasks}
         self._folders = {task.node: task.folder for task in tasks}
+        self._steps = StepLog(run, tasks[0].attempt, stage.name)
         self._secrets: dict[str, str] | None = None
         self._saved: Snapshot | None = None
         self._next_save = self._next_checkpoint_look = 0.0
@@ -98,6 +100,8 @@ class StageRun:
         if not self.tracker:
             return False
         grew, now = self.tracker.look(final=not self.alive, seconds=0.2 if self.alive else 60), time.monotonic()
+        lead = self.run.rank_log(self.name, self.tracker.values.get("rank", 0))
+        self._steps.note(self.tracker.log_step, self.tracker.lowest_step, self.tracker.stride, lead)
         if (
             now >= self._next_save
             and (snapshot := self.tracker.snapshot()) != self._saved
@@ -194,6 +198,7 @@ class StageRun:
         Without `can_look`, a node is silent, and its files cannot be listed.
         """
         run, succeeded, listed = self.run, outcome.state == State.SUCCEEDED, None
+        self._steps.flush()
         if self.checkpoints and self.tracker and can_look:
             with passed_over(Error):
                 self._look_for_checkpoint()

@@ -42,7 +42,7 @@ def _script(
     return "\n".join([*lines, "esac", "}", ""])
 
 
-def _build_process(run: RunDir, binding: Binding, node: int, gpus: list[Gpu]) -> Process:
+def build_process(run: RunDir, binding: Binding, node: int, gpus: list[Gpu]) -> Process:
     build, inside = run.plan.config.build, binding.view.inside
     assert build
     scope = binding.scope(rank=0, local_rank=0, node_rank=node)
@@ -90,7 +90,7 @@ def make_task(run: RunDir, binding: Binding, node: int, gpus: list[Gpu], image: 
     values |= {"meta": inside(run.run_meta)} if meta else {}
     values |= {"lease": str(lease)} if lease else {}
     if binding.stage.is_build:
-        processes = [_build_process(run, binding, node, gpus)]
+        processes = [build_process(run, binding, node, gpus)]
         values |= {"ranks": "0", "log": inside(run.build_log)}
         task.folders = [str(run.build)]
     else:

@@ -69,6 +69,7 @@ class RunDir:
     activity_log = _File(PRIVATE, "activity.log")
     hook_log = _File(PRIVATE, "hooks.log")
     progress = _File(PRIVATE, "progress.json")
+    steps = _File(PRIVATE, "steps.tsv")
     heartbeat = _File(PRIVATE, "heartbeat")
     stop_request = _File(PRIVATE, "stop")
     closing_lock = _File(PRIVATE, "closing.lock")
