@@ -8,7 +8,7 @@ from containerrun.backends.base import Allocation, Executor
 from containerrun.config.schema import Stage
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun, node_lost
-from containerrun.driver.watchdog import WARNING_SECONDS, StallDetector
+from containerrun.driver.stall import StallWatch
 from containerrun.plan.checkpoint_use import can_resume
 from containerrun.plan.model import Plan, launcher_of
 from containerrun.record import event_log, events
@@ -119,34 +119,20 @@ class TimeLimitCheck(Check):
 
 
 class StallCheck(Check):
-    """Nothing has been printed or written for `stall_timeout`. Without one, that earns a warning."""
+    """The foreground stage has been silent for its `stall_timeout`. Without one, that earns a warning."""
 
-    def __init__(self, run: RunDir, executor: Executor) -> None:
-        self._run, self._executor, self._detector = run, executor, StallDetector(run)
-        self._warned = False
+    def __init__(self) -> None:
+        self._watch: StallWatch | None = None
 
     def look(self, turn: Turn) -> Outcome | None:
-        if turn.is_active or turn.silent:  # unreachable is not stalled
-            self._detector.heard()
         foreground = [stage for stage in turn.stages if not stage.stage.background] or turn.stages
         if not foreground:
             return None
-        stage = foreground[-1]
-        limit = stage.stage.stall_timeout
-        if limit == 0 or (limit is None and self._warned):
-            return None
-        machines = [self._executor.machine(task.node) for task in stage.tasks]
-        folders = stage.checkpoints.watched_folders if stage.checkpoints else []
-        if not self._detector.has_lasted(limit or WARNING_SECONDS, machines, folders):
-            return None
-        message = f"nothing was printed or written for {duration(limit or WARNING_SECONDS)}"
-        if limit is None:
-            self._warned = True
-            event_log.append(self._run, events.Warned(f"{message}. Set stall_timeout to end a run that hangs."))
-            return None
-        hint = "It may hang in a collective call, or wait for data. If such pauses are normal, raise stall_timeout."
-        shown = self._run.rank_log(stage.name, min(stage.offsets)).relative_to(self._run.path)
-        return failed(Failure("stall", f"the run stalled: {message}", stage.name, hint=hint, log=str(shown)))
+        if not self._watch or self._watch.stage is not foreground[-1]:
+            self._watch = StallWatch(foreground[-1])
+        if turn.is_active or turn.silent:  # unreachable is not stalled
+            self._watch.heard()
+        return failed(failure) if (failure := self._watch.failure()) else None
 
 
 def all_checks(run: RunDir, executor: Executor, signals: Signals, allocation: Allocation) -> list[Check]:
@@ -158,5 +144,5 @@ def all_checks(run: RunDir, executor: Executor, signals: Signals, allocation: Al
         LostNodeCheck(run),
         TimeoutCheck(run.plan),
         TimeLimitCheck(run.plan, allocation),
-        StallCheck(run, executor),
+        StallCheck(),
     ]

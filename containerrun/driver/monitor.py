@@ -8,6 +8,7 @@ from containerrun import log
 from containerrun.analysis import hints
 from containerrun.backends.base import Allocation, Executor
 from containerrun.driver.checks import TrainingCheck, Turn, all_checks
+from containerrun.driver.culprit import TimeoutInquiry
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Unreachable
@@ -98,7 +99,8 @@ class Monitor:
     def tear_down(self, outcome: Outcome | None) -> Outcome:
         """Stop what still runs, and settle how the attempt ended."""
         troubled = [stage for stage in self.stages if stage.in_trouble]
-        self._poll()
+        silent = self._poll()
+        inquiries = [] if outcome else [TimeoutInquiry(stage, silent) for stage in troubled]
         for stage in self.stages:
             stage.stop()
         if outcome and self.stages:
@@ -117,6 +119,8 @@ class Monitor:
                 stage.read_logs()
         name, signals = Turn(self.stages, silent, False).stage_name, self._signals
         outcome = outcome or self._blame(troubled, silent, name)
+        for inquiry in inquiries:
+            outcome = failed(inquiry.explain(outcome.failure)) if outcome.failure else outcome
         outcome = self._allocation.explain(
             outcome, name, stop_requested=signals.stop_requested, terminated=signals.terminated
         )
