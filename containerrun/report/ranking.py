@@ -9,11 +9,12 @@ from containerrun.config.placeholders import as_text
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
 from containerrun.report.attempts import read_attempts
+from containerrun.report.goodput import Goodput, read_goodput
 from containerrun.status.model import Status
 from containerrun.text import suggestion
 
 LOSSES = ("val_loss", "loss")
-_ALWAYS = (*LOSSES, "step", "gpu_hours", "seconds")
+_ALWAYS = (*LOSSES, "step", "gpu_hours", "goodput", "seconds")
 _MORE_IS_BETTER = re.compile(
     r"(?i)(^|[\W_])(acc(uracy)?\d*|top\d|hellaswag|mfu|goodput|f1|auc|auroc|map|m?iou|bleu|rouge\w*|psnr|ssim"
     r"|precision|recall|reward|score|core|step|tokens_per_second)($|[\W_])"
@@ -26,6 +27,7 @@ class Entry:
     params: dict[str, Any]
     """Those that differ between the runs."""
     figures: dict[str, float | None]
+    goodput: Goodput
 
     @property
     def has_diverged(self) -> bool:
@@ -40,6 +42,7 @@ class Entry:
             "params": self.params,
             "gpu_hours": self.figures["gpu_hours"],
             "running_seconds": self.figures["seconds"],
+            "goodput": self.goodput.as_json(),
         }
 
 
@@ -82,20 +85,23 @@ def _differing_params(plans: list[Plan]) -> list[dict[str, Any]]:
     return [{name: own[name] for name in differing} for own in each]
 
 
-def _figures(status: Status) -> dict[str, float | None]:
+def _entry(status: Status, params: dict[str, Any]) -> Entry:
     progress, attempts = status.progress or {}, read_attempts(status)
-    return {
+    goodput = read_goodput(status, attempts)
+    figures = {
         **progress.get("metrics", {}),
         **{name: progress.get(name) for name in ("step", *LOSSES)},
         "gpu_hours": round(sum(attempt.seconds * sum(attempt.gpus.values()) for attempt in attempts) / 3600, 8),
         "seconds": round(sum(attempt.seconds for attempt in attempts), 3),
+        "goodput": goodput.fraction,
     }
+    return Entry(status, params, figures, goodput)
 
 
 def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
     """`sort` is a figure or a param, with `:min` or `:max` if wanted. Runs without it, or that diverged, come last."""
     params = _differing_params([status.run.plan for status in statuses])
-    entries = [Entry(status, own, _figures(status)) for status, own in zip(statuses, params, strict=True)]
+    entries = [_entry(status, own) for status, own in zip(statuses, params, strict=True)]
     names = list(params[0]) if params else []
     metrics = list({name: None for entry in entries for name in entry.figures if name not in _ALWAYS})
     has_val_loss = any(entry.figures["val_loss"] is not None for entry in entries)
@@ -120,6 +126,8 @@ def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
 def figure_text(name: str, value: float | None) -> str:
     if value is None:
         return ""
+    if name == "goodput":
+        return f"{value:.0%}"
     if name == "step":
         return f"{value:.0f}"
     return f"{value:.4f}" if name in LOSSES and 1e-3 <= abs(value) < 1e5 else f"{value:.4g}"

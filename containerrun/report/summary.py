@@ -7,6 +7,7 @@ from typing import Any
 
 from containerrun.report.attempts import AttemptSpan, read_attempts
 from containerrun.report.curves import Curves, Loss, Losses, read_curves
+from containerrun.report.goodput import Goodput, read_goodput
 from containerrun.report.gpus import Card, Usage, read_usage
 from containerrun.status.model import Status
 from containerrun.text import counted, duration, size
@@ -20,11 +21,13 @@ class Summary:
     attempts: list[AttemptSpan]
     curves: list[Curves]
     usage: Usage
+    goodput: Goodput
 
     @classmethod
     def of(cls, status: Status, *, draws: bool = False) -> "Summary":
         attempts = read_attempts(status)
-        return cls(status, attempts, read_curves(status, draws=draws), read_usage(status, attempts))
+        curves = read_curves(status, draws=draws)
+        return cls(status, attempts, curves, read_usage(status, attempts), read_goodput(status, attempts))
 
     def as_json(self) -> dict[str, Any]:
         status, cards = self.status.as_json(), self.usage.cards
@@ -33,6 +36,7 @@ class Summary:
             "attempts": len(self.attempts),
             "running_seconds": round(sum(attempt.seconds for attempt in self.attempts), 3),
             "gpu_hours": round(self.usage.gpu_hours, 8),
+            "goodput": self.goodput.as_json(),
             **_gpu_figures(cards),
             "gpus": [_card_json(card) for card in cards],
             "stages": [_stage_json(curves) for curves in self.curves],

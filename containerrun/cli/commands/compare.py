@@ -23,7 +23,7 @@ def _cell(text: str) -> str:
 
 
 def _figure_names(ranking: Ranking) -> list[str]:
-    return ["loss", "val_loss", *ranking.metrics, "gpu_hours"]
+    return ["loss", "val_loss", *ranking.metrics, "gpu_hours", "goodput"]
 
 
 def _table(ranking: Ranking) -> str:

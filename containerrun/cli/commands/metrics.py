@@ -1,10 +1,28 @@
+from itertools import accumulate, pairwise
+
 import click
 
 from containerrun.cli import options
 from containerrun.cli.messages import result, result_json, table
 from containerrun.cli.selection import select_run
+from containerrun.report.goodput import PARTS, Goodput
 from containerrun.report.summary import Summary, stage_rows
 from containerrun.status.observer import Observer
+from containerrun.text import duration
+
+_BAR_WIDTH = 50
+_LETTERS = dict(zip(PARTS, "#bsrhw.", strict=True))
+
+
+def _goodput_rows(goodput: Goodput) -> list[tuple[str, str]]:
+    if goodput.fraction is None:
+        return []
+    held, parts = goodput.held_seconds, {part: seconds for part, seconds in goodput.seconds.items() if seconds >= 0.05}
+    edges = pairwise(round(total / held * _BAR_WIDTH) for total in accumulate(parts.values(), initial=0.0))
+    bar = "".join(_LETTERS[part] * (end - start) for part, (start, end) in zip(parts, edges, strict=True))
+    legend = ", ".join(f"{_LETTERS[part]} {part} {duration(seconds)}" for part, seconds in parts.items())
+    rows = [("goodput", f"{goodput.fraction:.0%} of {duration(held)}  [{bar}]"), ("held time", legend)]
+    return rows + ([("advice", goodput.advice.text)] if goodput.advice else [])
 
 
 def _text(summary: Summary) -> str:
@@ -14,6 +32,7 @@ def _text(summary: Summary) -> str:
         rows.append(("GPUs", "not sampled" if run.plan.config.gpus else "none"))
     if not summary.curves:
         rows.append(("loss", "none found in the logs; progress_regex reads other formats"))
+    rows += _goodput_rows(summary.goodput)
     sections = [(run.label, rows)]
     for curves in summary.curves:
         if run.plan.pipeline:
@@ -29,7 +48,7 @@ def _text(summary: Summary) -> str:
 @options.json_option
 @options.common
 def command(run: str | None, as_json: bool) -> None:
-    """Sum up RUN: GPU use, peak memory, energy, GPU-hours, idle time and loss.
+    """Sum up RUN: GPU use, peak memory, energy, GPU-hours, idle time, goodput and loss.
 
     RUN is NAME, NAME:TAG, NAME/ID or a run directory. Left out, it is the one live run, else the newest.
     """

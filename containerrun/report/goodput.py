@@ -1,0 +1,232 @@
+"""Where a run's held time went. docs/metrics.md says what each part means."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from containerrun.record import events
+from containerrun.record.history import AttemptRecord
+from containerrun.record.states import Failure
+from containerrun.record.steps import PAUSE_SECONDS, Mark, read_marks
+from containerrun.report.attempts import AttemptSpan
+from containerrun.status.model import Status
+from containerrun.text import counted, duration
+
+PARTS = ("training", "build", "startup", "redone", "stalled", "restart", "other")
+_COSTLY_SHARE = 0.05
+
+
+class Advice(NamedTuple):
+    every_seconds: float
+    every_steps: int
+    save_seconds: float
+    is_save_measured: bool
+    interruptions: int
+
+    @property
+    def text(self) -> str:
+        save = f"{'of' if self.is_save_measured else 'too short to measure, taken as'} {duration(self.save_seconds)}"
+        return (
+            f"A checkpoint every {counted(self.every_steps, 'step')} ({duration(self.every_seconds)}) would have lost "
+            f"least, for {counted(self.interruptions, 'interruption')} and a save {save}."
+        )
+
+
+class Goodput(NamedTuple):
+    seconds: dict[str, float]
+    has_steps: bool
+    """Without timed steps, training cannot be told from the rest."""
+    advice: Advice | None
+
+    @property
+    def held_seconds(self) -> float:
+        return round(sum(self.seconds.values()), 3)
+
+    @property
+    def fraction(self) -> float | None:
+        return round(self.seconds["training"] / self.held_seconds, 4) if self.has_steps and self.held_seconds else None
+
+    def as_json(self) -> dict[str, Any]:
+        advice = self.advice and {"seconds": self.advice.every_seconds, "steps": self.advice.every_steps}
+        figures = {"fraction": self.fraction, "held_seconds": self.held_seconds, "seconds": self.seconds}
+        return figures | {"best_checkpoint_interval": advice}
+
+
+class _Interval(NamedTuple):
+    """Between two marks."""
+
+    first: float
+    last: float
+    end: float
+    training: float
+    pause: float
+
+
+@dataclass
+class _Stint:
+    """One stage in one attempt."""
+
+    started: events.StageStarted
+    end: float
+    marks: list[Mark]
+    failure: Failure | None
+    intervals: list[_Interval] = field(default_factory=list)
+
+    @property
+    def stride(self) -> int:
+        return statistics.median_low([mark.stride for mark in self.marks if mark.stride] or [1])
+
+    @property
+    def base(self) -> int:
+        """The step that it started from."""
+        lowest, resumed = self.marks[0].lowest, self.started.checkpoint_step
+        return resumed if resumed and 0 <= lowest - resumed <= self.stride else max(0, lowest - self.stride)
+
+
+def _stints(record: AttemptRecord, span: AttemptSpan, marks: dict[tuple[int, str], list[Mark]]) -> list[_Stint]:
+    """A stage that was ended by the attempt's failure lasts until that was decided, and not through the teardown."""
+    stints = []
+    for at, event in enumerate(record.later):
+        if isinstance(event, events.StageStarted):
+            ends = (
+                later
+                for later in record.later[at:]
+                if isinstance(later, events.Ending)
+                or (isinstance(later, events.StageEnded) and later.stage == event.stage)
+            )
+            end = next(ends, None)
+            has_finished = isinstance(end, events.StageEnded) and end.succeeded
+            own = marks.get((span.number, event.stage), [])
+            until = min(span.end, end.seconds) if end else span.end
+            stints.append(_Stint(event, until, own, None if has_finished else span.failure))
+    return stints
+
+
+def _pace(stints: list[_Stint]) -> float:
+    """The median step's seconds."""
+    pairs = [pair for stint in stints for pair in pairwise(stint.marks) if pair[1].step > pair[0].step]
+    paces = sorted(((b.time - a.time) / (b.step - a.step), b.step - a.step) for a, b in pairs)
+    left = sum(steps for _, steps in paces) / 2
+    return max(0.0, next((pace for pace, steps in paces if (left := left - steps) <= 0), 0.0))
+
+
+def _intervals(stint: _Stint, pace: float) -> list[_Interval]:
+    first = stint.marks[0]
+    before = min(max(0, first.step - stint.base) * pace, max(0.0, first.time - stint.started.seconds))
+    intervals = [_Interval(stint.base, first.step, first.time, before, 0)]
+    for a, b in pairwise(stint.marks):
+        seconds, expected = max(0.0, min(b.time, stint.end) - a.time), max(0, b.step - a.step) * pace
+        pause = seconds - expected if seconds - expected > max(PAUSE_SECONDS * 0.75, 2 * expected) else 0
+        intervals.append(_Interval(a.step, b.step, b.time, seconds - pause, pause))
+    return intervals
+
+
+def _redone(stint: _Stint, later: list[_Stint], saves: list[events.CheckpointSaved]) -> float:
+    """The seconds of its steps that lie beyond where a later attempt started."""
+    if not later:
+        return 0.0
+    if any(other.marks[-1].wraps for other in (stint, *later)):
+        # Steps that start again with each epoch do not compare, so the checkpoint's time decides.
+        path = later[0].started.checkpoint
+        saved = [save.seconds for save in saves if save.path == path and save.seconds < later[0].started.seconds]
+        return sum(interval.training for interval in stint.intervals if interval.end > max(saved, default=0))
+    cut = min(other.base for other in later)
+    return sum(
+        interval.training * min(1, (interval.last - cut) / max(1, interval.last - interval.first))
+        for interval in stint.intervals
+        if interval.last > cut
+    )
+
+
+def _has_hung(failure: Failure | None) -> bool:
+    """A stall, or a collective's timeout, which names where the awaited rank stood."""
+    return bool(failure and (failure.kind == "stall" or failure.where))
+
+
+def _add_stage(seconds: dict[str, float], stints: list[_Stint], status: Status, stage: str) -> None:
+    timed, pace = [stint for stint in stints if stint.marks], _pace(stints)
+    saves = [save for save in status.history.of_kind(events.CheckpointSaved) if save.stage == stage]
+    for stint in (stint for stint in stints if not stint.marks):
+        length, limit = max(0.0, stint.end - stint.started.seconds), status.run.plan.stage(stage).stall_timeout
+        silence = min(length, limit) if isinstance(limit, float | int) and limit > 0 else length
+        stalled = silence if _has_hung(stint.failure) else 0
+        seconds["stalled"] += stalled
+        seconds["startup" if timed else "other"] += length - stalled
+    for at, stint in enumerate(timed):
+        stint.intervals = _intervals(stint, pace)
+        redone, later = _redone(stint, timed[at + 1 :], saves), timed[at + 1 :]
+        seconds["redone"] += redone
+        seconds["training"] += sum(interval.training for interval in stint.intervals) - redone
+        first = stint.intervals[0]
+        seconds["startup"] += max(0.0, min(first.end, stint.end) - first.training - stint.started.seconds)
+        tail = max(0.0, stint.end - stint.marks[-1].time)
+        # Steps may have been taken since the last one that was printed.
+        unprinted = min(tail, (stint.stride - 1) * pace)
+        seconds["redone" if later else "training"] += unprinted
+        seconds["stalled" if _has_hung(stint.failure) else "other"] += tail - unprinted
+
+
+def _advice(seconds: dict[str, float], by_stage: dict[str, list[_Stint]], status: Status) -> Advice | None:
+    """Young's interval: the root of twice a save's time by the mean time between interruptions."""
+    if not seconds["redone"] or seconds["redone"] < _COSTLY_SHARE * sum(seconds.values()):
+        return None
+    timed = {stage: [stint for stint in stints if stint.marks] for stage, stints in by_stage.items()}
+    stage = max(timed, key=lambda stage: len(timed[stage]))
+    stints, pace = timed[stage], _pace(timed[stage])
+    if not pace:
+        return None
+    intervals = [interval for stint in stints for interval in stint.intervals]
+    saves = [save for save in status.history.of_kind(events.CheckpointSaved) if save.stage == stage]
+    steps = [step for save in saves if (step := save.step if save.certain else save.log_step) is not None]
+    pauses = [
+        max((interval.pause for interval in intervals if interval.first <= step <= interval.last), default=0)
+        for step in steps
+    ]
+    measured = statistics.median(pauses or [0])
+    save, interruptions = measured or min(pace, PAUSE_SECONDS), len(stints) - 1
+    every = math.sqrt(2 * save * sum(interval.training for interval in intervals) / interruptions)
+    return Advice(round(every, 1), max(1, round(every / pace)), save, bool(measured), interruptions)
+
+
+def _pause_after(record: AttemptRecord, span: AttemptSpan, following: AttemptSpan | None, status: Status) -> float:
+    """The wait for a retry, in which the GPUs stay held."""
+    if not any(isinstance(event, events.AttemptEnded) and event.retry_in is not None for event in record.later):
+        return 0.0
+    ended = next((event for event in record.later if isinstance(event, events.RunEnded)), None)
+    if following and following.cause == "retry":
+        until = following.start
+    elif ended:
+        until = span.end if ended.at else ended.seconds
+    else:
+        until = time.time() if status.is_live and not following else span.end
+    return max(0.0, until - span.end)
+
+
+def read_goodput(status: Status, spans: list[AttemptSpan]) -> Goodput:
+    plan, marks = status.run.plan, read_marks(status.run)
+    seconds, held = dict.fromkeys(PARTS, 0.0), 0.0
+    by_stage: dict[str, list[_Stint]] = {}
+    for record, span, following in zip(status.history.attempts, spans, [*spans[1:], None], strict=False):
+        pause = _pause_after(record, span, following, status)
+        held += span.seconds + pause
+        stints = [stint for stint in _stints(record, span, marks) if not plan.stage(stint.started.stage).background]
+        seconds["startup"] += max(0.0, (stints[0].started.seconds if stints else span.end) - span.start)
+        teardown = max(0.0, span.end - stints[-1].end) if stints and following else 0
+        seconds["restart"] += pause + teardown
+        for stint in stints:
+            if stint.started.is_build:
+                seconds["build"] += max(0.0, stint.end - stint.started.seconds)
+            else:
+                by_stage.setdefault(stint.started.stage, []).append(stint)
+    for stage, stints in by_stage.items():
+        _add_stage(seconds, stints, status, stage)
+    # The parts overlap only if the clock was set back.
+    named = sum(value for part, value in seconds.items() if part != "other")
+    scale = min(1, held / named) if named else 1
+    seconds = {part: round(value * scale, 3) for part, value in seconds.items()}
+    seconds["other"] = round(max(0.0, held - named), 3)
+    has_steps = any(stint.marks for stints in by_stage.values() for stint in stints)
+    return Goodput(seconds, has_steps, _advice(seconds, by_stage, status))
