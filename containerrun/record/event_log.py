@@ -26,7 +26,11 @@ _writing = threading.RLock()
 
 
 def encode(event: Event) -> bytes:
-    return json.dumps({"time": event.time, **msgspec.to_builtins(event, enc_hook=str)}).encode() + b"\n"
+    fields = msgspec.to_builtins(event, enc_hook=str)
+    for name in ("where", "gpu"):  # later than format 1, so stored only when they say something
+        if fields.get("failure") and fields["failure"][name] is None:
+            del fields["failure"][name]
+    return json.dumps({"time": event.time, **fields}).encode() + b"\n"
 
 
 def _write(run: RunDir, line: bytes) -> None:
