@@ -27,7 +27,7 @@ class Builder:
 
     def make(self, start: Callable[[], StageRun]) -> None:
         """`start` starts the task that compiles. Raises Over."""
-        run, plan = self._run, self._plan
+        run = self._run
         if not (cached := self._restore()):
             if not self._lock.take():
                 event_log.append(run, events.Note("waiting for another run's build in this workspace"))
@@ -40,6 +40,16 @@ class Builder:
                         build_cache.store(before, run, log)
             finally:
                 self._lock.release()
+        self._conclude(cached=cached)
+
+    def adopt(self, running: StageRun) -> None:
+        """Follow a build that a dead driver started. Nobody knows from what source, so it is not cached."""
+        self._monitor.until(lambda: running not in self._monitor.stages)
+        self._monitor.when_reachable([self._node], partial(self._executor.pull, self._node, [self._run.build.name]))
+        self._conclude(cached=False)
+
+    def _conclude(self, *, cached: bool) -> None:
+        run, plan = self._run, self._plan
         if plan.config.snapshot:
             snapshot.add_build_outputs(run)
         log_text = read_range(run.build_log, 0, _LOG_BYTES).decode(errors="replace")
