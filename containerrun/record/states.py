@@ -42,6 +42,8 @@ class Failure(Struct, frozen=True):
     """The log that shows it, relative to the run directory."""
     where: str | None = None
     """After a hang: the `file:line` of the rank that the others waited for."""
+    gpu: str | None = None
+    """The UUID of the card that failed."""
 
 
 class Outcome(NamedTuple):
