@@ -1,10 +1,5 @@
-import json
 import os
-import shlex
-import sys
-from contextlib import suppress
-from importlib import import_module, metadata
-from urllib.parse import unquote, urlsplit
+from importlib import import_module
 
 import click
 
@@ -12,22 +7,9 @@ from containerrun.cli import options
 from containerrun.cli.messages import result
 from containerrun.cli.selection import select_runs
 from containerrun.errors import Error
+from containerrun.extras import how_to_install
 from containerrun.report.summary import Summary
 from containerrun.status.observer import Observer
-
-
-def _how_to_install() -> str:
-    """From where this copy came. Never by name alone: on PyPI that would be a stranger's package."""
-    pip = [sys.executable, "-m", "pip", "install"]
-    with suppress(metadata.PackageNotFoundError, ValueError, KeyError):
-        origin = json.loads(metadata.distribution("containerrun").read_text("direct_url.json") or "")
-        if vcs := origin.get("vcs_info"):
-            return shlex.join([*pip, f"containerrun[report] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"])
-        if (url := urlsplit(origin["url"])).scheme == "file" and os.path.exists(path := unquote(url.path)):
-            return shlex.join(
-                [*pip, *(["-e"] if origin.get("dir_info", {}).get("editable") else []), f"{path}[report]"]
-            )
-    return shlex.join([*pip, ".[report]"]) + "  # in a clone of containerrun"
 
 
 def _require_extra() -> None:
@@ -35,7 +17,8 @@ def _require_extra() -> None:
         try:
             import_module(module)
         except ImportError:
-            raise Error(f"report needs {module}, from the extra `report`. Install it:\n  {_how_to_install()}") from None
+            fix = how_to_install("report")
+            raise Error(f"report needs {module}, from the extra `report`. Install it:\n  {fix}") from None
 
 
 @click.command("report", epilog=options.example("report codegpt", "report codegpt:fast codegpt:slow -o compare.html"))

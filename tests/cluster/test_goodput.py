@@ -27,6 +27,12 @@ TRAINER = """
 """
 
 
+@pytest.fixture
+def project(new_project):
+    """On this machine. The test is here only for its length."""
+    return new_project()
+
+
 def test_each_part_is_near_the_truth(project):
     project.write("train.py", TRAINER)
     project.add_run(
