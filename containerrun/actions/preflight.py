@@ -10,6 +10,7 @@ from containerrun.backends.base import Scheduler
 from containerrun.backends.registry import scheduler_class, scheduler_for
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings, Unreachable
+from containerrun.finalize.notify import check_notify
 from containerrun.finalize.promotion import previous_checkpoint, seen_shards
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
@@ -91,6 +92,7 @@ def check(draft: Draft, plan: Plan, progress: Progress, *, lenient: bool = False
     plan = replace(plan, previous_checkpoint=previous_checkpoint(plan))
     plan = draft.select_shards(plan, seen_shards(plan))
     planned = make_plan(draft, plan, example.facts(10, plan.main_stage.name), progress)
+    check_notify(planned.plan, planned.secrets, findings)
     _check_latest_is_not_read(planned.plan, findings)
     if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint) and not findings.problems:
         with findings.collect("--from-checkpoint: "):

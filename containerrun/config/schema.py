@@ -154,6 +154,7 @@ class Run(Work, frozen=True, kw_only=True):
     keep: Annotated[int | None, Key(k.whole(0), "Finished runs to keep. Default: all.")] = None
     on_success: Annotated[str | list[str], Key(k.HOOK, "A host command, given the status JSON on stdin.")] = ""
     on_failure: Annotated[str | list[str], Key(k.HOOK, "The same, for a failed, lost or refused run.")] = ""
+    notify: Annotated[list[str], Key(k.VARIABLES, "Names of secrets that hold Apprise URLs to tell.")] = []
     hook_timeout: Annotated[float, Key(k.INTERVAL, "How long a hook may take.")] = 60.0
     metrics_interval: Annotated[float, Key(k.INTERVAL, "The time between GPU samples.")] = 30.0
     data: Annotated[Data | None, Key(Data, "Token shards, from which the steps are worked out.")] = None

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from containerrun.errors import Error, Findings
 from containerrun.finalize.hooks import run_hook
+from containerrun.finalize.notify import Notice, send
 from containerrun.log import passed_over
 from containerrun.plan.bind import Facts
 from containerrun.plan.draft import Draft
@@ -54,11 +55,15 @@ def _plan_with_hook(identity: Identity, draft: Draft | None) -> Plan | None:
 
 
 def report_refusal(identity: Identity, draft: Draft | None, message: str) -> str | None:
-    """Run `on_failure` with a status that has no run directory. Returns what went wrong with the hook."""
+    """Notify, and run `on_failure` with a status that has no run directory. Returns what went wrong with that."""
     remember(identity, "refused", message)
-    if not (plan := _plan_with_hook(identity, draft)) or not plan.config.on_failure:
+    if not (plan := _plan_with_hook(identity, draft)):
         return None
+    secrets = load_secrets(plan, Findings())
+    problem = send(plan, Notice(f"{identity} was refused", message, "failure"), secrets)
+    if not plan.config.on_failure:
+        return problem
     status = dict.fromkeys(JSON_KEYS) | {"format": FORMAT, "name": plan.name, "tag": plan.tag, "promoted": False}
     status |= {"state": "failed", "failure": asdict(Failure("start", message)), "ended_at": events.now()}
     plan, nothing = replace(plan, previous_checkpoint=""), Facts(*[""] * len(Facts._fields))
-    return run_hook(plan, "on_failure", nothing, status, load_secrets(plan, Findings()), sys.stderr.fileno())
+    return run_hook(plan, "on_failure", nothing, status, secrets, sys.stderr.fileno()) or problem

@@ -14,7 +14,7 @@ from containerrun.driver.attempt import Attempt
 from containerrun.driver.retry import retry_delay
 from containerrun.driver.signals import Signals
 from containerrun.errors import Findings
-from containerrun.finalize import finalize
+from containerrun.finalize import finalize, notify
 from containerrun.log import passed_over
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.plan.make import load_secrets
@@ -34,11 +34,13 @@ def _attempts(
     while True:
         outcome = Attempt(run, executor, signals, allocation, secrets, adopted=adopted).make(cause)
         if allocation.requeue_after(outcome):
+            notify.tell_of_requeue(run, outcome.failure, secrets)
             return None
         delay = None if signals.should_stop else retry_delay(run.plan, read_history(run), outcome.failure)
         event_log.append(run, events.AttemptEnded(*outcome, delay))
         if delay is None:
             return outcome
+        notify.tell_of_retry(run, outcome.failure, delay, secrets)
         cause, adopted, until = "retry", False, time.monotonic() + delay
         while time.monotonic() < until and not signals.should_stop:
             signals.sleep(min(0.25, until - time.monotonic()))
@@ -65,7 +67,7 @@ def drive(
     signals, executor = Signals(run), scheduler.executor(run)
     try:
         allocation = scheduler.allocation(run)
-        names = sorted(secrets) if run.plan.config.env_file or run.plan.config.pass_env else None
+        names = sorted(secrets) if secrets or run.plan.config.env_file or run.plan.config.pass_env else None
         event_log.append(run, events.DriverStarted(ProcessId.of(os.getpid()), adopted, names))
         started()
         outcome = _attempts(run, executor, signals, allocation, secrets, adopted)

@@ -7,7 +7,7 @@ from containerrun.analysis.checkpoint_rules import version
 from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.registry import scheduler_for
 from containerrun.errors import Error, Findings
-from containerrun.finalize import retention
+from containerrun.finalize import notify, retention
 from containerrun.finalize.hooks import run_hook
 from containerrun.finalize.promotion import promote_if_better
 from containerrun.log import passed_over
@@ -56,6 +56,8 @@ def _close(run: RunDir, outcome: Outcome, secrets: dict[str, str], at: str | Non
             promote_if_better(run, history)
         event_log.append(run, events.RunEnded(*outcome, history.progress, at))
     if not history.closed:
+        if not history.hook_started:
+            notify.tell_of_ending(Status(run, read_history(run)), secrets)
         _run_hook(run, secrets)
         for old in retention.surplus_runs(run.plan.identity, run.plan.config.run_root, run.plan.config.keep):
             try:

@@ -1,6 +1,5 @@
 """--cron, --if-changed, arriving data, promotion and hooks."""
 
-import json
 import re
 
 import pytest
@@ -165,16 +164,11 @@ def test_the_next_night_tells_once_of_a_lost_run(project, hook):
     assert [status["state"] for status in told(project)] == ["lost"] * bool(hook)
 
 
-def test_the_manuals_mail_and_webhook_hooks_work(project):
+def test_the_manuals_mail_hook_works(project):
     blocks = re.findall(r"```toml\n(.*?)```", (CHECKOUT / "docs/retraining.md").read_text(), re.DOTALL)
-    project.config(next(block for block in blocks if "WEBHOOK_URL" in block))
-    project.write("secrets.env", "WEBHOOK_URL=http://127.0.0.1/hook")
-    for program in ("mail", "curl"):
-        project.script(project.bin / program, f'echo "$@" > {program}.args; cat > {program}.body')
-    for name in ("mailed", "chatty"):
-        project.run("up", name, "--cron", "--set", "command=sh -c 'exit 7'").expect(1)
+    project.config(next(block for block in blocks if "runs.mailed" in block))
+    project.script(project.bin / "mail", 'echo "$@" > mail.args; cat > mail.body')
+    project.run("up", "mailed", "--cron", "--set", "command=sh -c 'exit 7'").expect(1)
 
     assert (project.dir / "mail.args").read_text() == "-s mailed: failed me@example.com\n"
     assert "code 7" in (project.dir / "mail.body").read_text()
-    assert (project.dir / "curl.args").read_text().endswith(" http://127.0.0.1/hook\n")
-    assert json.loads((project.dir / "curl.body").read_text())["text"].startswith("chatty failed: rank 0")
