@@ -17,3 +17,20 @@ _LOCATION = re.compile(r"\w+_(HOME|ROOT|ROOT_DIR|PATH|(INCLUDE|LIB|LIBRARY)(_DIR
 def is_runtime_variable(name: str) -> bool:
     """Whether an environment variable only tunes communication, memory or logging, and so means nothing to a build."""
     return bool(_RUNTIME_VARIABLE.fullmatch(name)) and not _LOCATION.fullmatch(name)
+
+
+_KEY = re.compile(
+    r"""(stages\.[^.]+\.)?(timeout | stall_timeout | grace | retries | retry_delay | progress_regex | skip_checks
+        | stacks | gpus | gpu_id_format | env\.(?P<variable>.+))
+    | node_timeout | hook_timeout | on_success | on_failure | notify | schedule | if_changed | keep | promote_if
+    | metrics_interval | min_free_disk | pass_env | env_file | sweep(\..+)? | slurm(\..+)?
+    | hosts | spare_hosts | master_addr | master_port | gpu_pool | gpu_health | allow_busy_gpus | docker\.context
+    | docker\.options\.(shm_size | (mem|memswap|pids|oom|cpu|cpuset|blkio)_\w+ | nano_cpus | ulimits | ipc_mode)""",
+    re.VERBOSE,
+)
+
+
+def is_operational(key: str) -> bool:
+    """Whether `--resume` takes a change of this dotted key without `--allow-changes`."""
+    found = _KEY.fullmatch(key)
+    return bool(found and (not found["variable"] or is_runtime_variable(found["variable"])))

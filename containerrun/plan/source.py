@@ -4,13 +4,13 @@ import fnmatch
 import os
 import re
 import stat
-import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from containerrun import limits
 from containerrun.config.private_files import looks_secret
 from containerrun.errors import Error
+from containerrun.plan.git_changes import GitFailed, git
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import is_within
 from containerrun.text import size
@@ -46,19 +46,16 @@ def is_code(name: str, tracked: bool = False) -> bool:
     return tracked or bool(_CODE.search(name))
 
 
-def _git_files(folder: str, *options: str) -> list[str]:
-    command = ["git", "--no-optional-locks", "-C", folder, "ls-files", "-z", *options]
+def git_files(folder: str, *options: str) -> list[str]:
     try:
-        done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Error(f"snapshot: cannot ask git for the files of {folder}: {error}. Mend git.") from None
-    if done.returncode:
-        raise Error(f"snapshot: git cannot list the files of {folder}: {os.fsdecode(done.stderr).strip()}")
-    return [name.rstrip("/") for name in os.fsdecode(done.stdout).split("\0") if name]
+        listing = git(folder, "ls-files", "-z", *options)
+    except GitFailed as error:
+        raise error.reworded(f"snapshot: git cannot list the files of {folder}: {error}") from None
+    return [name.rstrip("/") for name in os.fsdecode(listing).split("\0") if name]
 
 
-def _in_checkout(folder: str) -> bool:
-    return os.path.exists(f"{folder}/.git") or (folder != "/" and _in_checkout(os.path.dirname(folder)))
+def in_checkout(folder: str) -> bool:
+    return os.path.exists(f"{folder}/.git") or (folder != "/" and in_checkout(os.path.dirname(folder)))
 
 
 class _Lister:
@@ -77,7 +74,7 @@ class _Lister:
         """What git knows and does not ignore, and whether it is tracked. None outside git."""
         self._listed_folders: set[str] = set()
         self.source = Source({}, {}, {})
-        if _in_checkout(os.path.realpath(root)):
+        if in_checkout(os.path.realpath(root)):
             self._ask_git("")
         if not (self._listed or os.path.exists(f"{root}/.git")):
             self._listed = None  # an enclosing checkout ignores the whole workspace
@@ -85,7 +82,7 @@ class _Lister:
     def _ask_git(self, prefix: str) -> None:
         folder, self._listed = os.path.join(self._root, prefix), self._listed or {}
         for tracked, options in ((False, ["--others", "--exclude-standard"]), (True, [])):
-            for name in _git_files(folder, *options):
+            for name in git_files(folder, *options):
                 self._listed[name := prefix + name] = tracked
                 while (name := name.rpartition("/")[0]) and name not in self._listed_folders:
                     self._listed_folders.add(name)

@@ -5,12 +5,14 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from containerrun.errors import Error
+from containerrun.plan.code_hashes import differing, hash_file
 from containerrun.plan.source import Source, is_code, list_source
-from containerrun.record.layout import RunDir, write_whole
+from containerrun.record.layout import RunDir, text_of, write_whole
 
 # Left in the workspace by an earlier run, these will be written again, and a hard link would share that.
 _OUTPUT = re.compile(r"\.(log|out|err|txt|json|jsonl|csv|tsv|pt|pth|ckpt|bin|safetensors|np[yz]|pkl|png|db)$")
@@ -32,12 +34,10 @@ def read_manifest(run: RunDir) -> Manifest:
         raise Error(f"cannot read {run.code_manifest}, which lists the frozen code: {error}.") from None
 
 
-def _hash(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return hashlib.sha256(file.read()).hexdigest()
-    except OSError:
-        return ""
+def read_hashes(run: RunDir) -> dict[str, str]:
+    """What a run without a snapshot recorded of its files of code. One of an earlier release has none."""
+    hashes: dict[str, str] = json.loads(text_of(run.code_hashes) or "{}")
+    return hashes
 
 
 def _copy(source: str, target: str) -> str:
@@ -95,7 +95,12 @@ def copy_from(origin: RunDir, run: RunDir, *, share: bool) -> None:
 
 def altered(run: RunDir) -> list[str]:
     """The frozen files that have been written over or removed since, by the run itself or by hand."""
-    return [name for name, known in read_manifest(run).files.items() if _hash(f"{run.code}/{name}") != known]
+    return differing(str(run.code), read_manifest(run).files)
+
+
+def altered_code(run: RunDir) -> list[str]:
+    """Those that are sources. A build may well write over others."""
+    return differing(str(run.code), {name: known for name, known in read_manifest(run).files.items() if is_code(name)})
 
 
 def differences(run: RunDir) -> list[str]:
@@ -105,7 +110,7 @@ def differences(run: RunDir) -> list[str]:
     names = {name for name in manifest.files if is_code(name, name not in untracked)}
     names |= {name for name, file in now.items() if is_code(name, file.tracked)}
     names.discard(os.path.relpath(plan.file, root))
-    return sorted(name for name in names if _hash(f"{root}/{name}") != manifest.files.get(name, ""))
+    return sorted(name for name in names if hash_file(f"{root}/{name}") != manifest.files.get(name, ""))
 
 
 def frozen_paths(run: RunDir) -> list[str]:
@@ -129,3 +134,28 @@ def add_build_outputs(run: RunDir) -> None:
 def _replace(source: str, target: str) -> None:
     Path(target).unlink(missing_ok=True)  # it may be shared with other trials
     shutil.copy2(source, target)
+
+
+def replace_code(run: RunDir, old: Manifest, new: Manifest, fresh: Path, attic: Path) -> None:
+    """Move the snapshot in `fresh` into the run's tree, and the old one to `attic`. The run's outputs stay."""
+    untracked = set(old.untracked)
+    written = {name for name in altered(run) if not is_code(name, name not in untracked)}
+    for name in [*old.files, *old.links]:
+        if name not in written and os.path.lexists(path := run.code / name):
+            (attic / name).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(attic / name)
+    for name in sorted(old.folders.keys() - new.folders.keys(), reverse=True):
+        with suppress(OSError):  # it holds outputs
+            (run.code / name).rmdir()
+    for name, mode in new.folders.items():
+        (run.code / name).mkdir(mode | 0o700, exist_ok=True)
+    for name in [*new.files, *new.links]:
+        if os.path.lexists(path := run.code / name) and not (name in new.files and is_code(name)):
+            new.files.pop(name, None)
+            new.links.pop(name, None)
+            continue
+        (fresh / name).replace(path)
+        if name in new.files and new.files[name] != old.files.get(name):
+            os.utime(path)  # or make would keep what it compiled from the old file, after this one was edited
+    write_manifest(run, new)
+    shutil.rmtree(fresh)

@@ -1,0 +1,41 @@
+import click
+
+from containerrun.actions.rerun import Rerun
+from containerrun.actions.start import Options
+from containerrun.cli import options
+from containerrun.cli.messages import Messages
+from containerrun.cli.selection import select_run
+from containerrun.cli.views.plain_view import EventView
+from containerrun.cli.watch import full_view, watch
+from containerrun.status.model import Status
+from containerrun.status.observer import Observer
+
+
+def _is_under_way(status: Status) -> bool:
+    history = status.history
+    return history.ranks_started or history.slurm_job is not None or bool(history.waiting)
+
+
+@click.command("rerun", epilog=options.example("rerun gpt", "rerun gpt:sweep.3 --set seed=2 --tag seed2"))
+@click.argument("run", shell_complete=options.complete_run)
+@click.option("-d", "--detach", is_flag=True, help="Return once the ranks have started, or the run is queued.")
+@click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Override a key or a param.")
+@click.option("--tag", default="rerun", show_default=True, help="The new run's tag.")
+@click.option("--queue", is_flag=True, help="Record the run now, and have it wait in line for its GPUs.")
+@click.option("--allow-busy-gpus", is_flag=True, help="Share GPUs that are in use.")
+@options.common
+def command(run: str, detach: bool, overrides: tuple[str, ...], tag: str, queue: bool, allow_busy_gpus: bool) -> int:
+    """Start a new run with the plan, code and image of RUN, whatever the workspace holds now.
+
+    It warns of what it cannot restore, and exits as `up` does.
+    """
+    messages, observer = Messages(), Observer()
+    origin, settings = select_run(run, observer), Options(allow_busy_gpus=allow_busy_gpus, queue=queue)
+    try:
+        new = Rerun(origin, overrides, tag, settings, messages.progress, messages.warn).start()
+    finally:
+        messages.clear()
+    messages.say(f"{new.label}, a rerun of {origin.label}, is in {new.path}")
+    if detach:
+        return watch(observer, new, EventView(messages, 0), messages, owns_run=True, enough=_is_under_way)
+    return watch(observer, new, full_view(messages, 0, observer.status(new), attaching=False), messages, owns_run=True)
