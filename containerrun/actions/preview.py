@@ -95,12 +95,12 @@ def _describe(
     }
 
 
-def _resumption(latest: Status, now: Plan, findings: Findings, progress: Progress, *, share: bool) -> Json:
-    run, history = latest.run, latest.history
-    resumption = check_resume(latest, now, findings, progress, lenient=True)
+def _resumption(latest: Status, draft: Draft, progress: Progress, *, share: bool) -> Json:
+    run, findings = latest.run, draft.findings
+    resumption = check_resume(latest, draft, draft.plan(), progress, lenient=True)
     placement = resumption.scheduler.dry_run(GpuRequest(resumption.gpus, share), findings)
     found = _describe(resumption.plan, resumption.scans, resumption.checkpoints, placement)
-    found["stages"] = [stage for stage in found["stages"] if stage["name"] not in history.finished]
+    found["stages"] = [stage for stage in found["stages"] if stage["name"] not in resumption.finished]
     return found | {"resumes": run.label}
 
 
@@ -127,9 +127,9 @@ def preview(request: Request, findings: Findings, progress: Progress, *, resume:
     latest = Observer().status(run) if (run := latest_run(plan)) else None
     if latest and latest.is_live:
         findings.warn(f"{latest.run.label} is {latest.state}, so `up` would be refused.")
-    if resume and latest and latest.state != State.SUCCEEDED:
-        now = preflight.new_draft(changes.as_started(request, latest.run.plan), findings, progress, lenient=True).plan()
-        found = _resumption(latest, now, findings, progress, share=share)
+    if resume and latest and (latest.state != State.SUCCEEDED or request.from_stage):
+        now = preflight.new_draft(changes.as_started(request, latest.run.plan), findings, progress, lenient=True)
+        found = _resumption(latest, now, progress, share=share)
     else:
         if resume and latest:
             findings.warn(f"{latest.run.label} has already succeeded, so `up --resume` would do nothing.")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from containerrun.actions import changes, interrupts, launch, preflight, queueing
+from containerrun.actions import changes, interrupts, launch, preflight, queueing, revision
 from containerrun.actions.resume_checks import check_resume
 from containerrun.actions.stop import settle
 from containerrun.backends.base import Scheduler
@@ -152,6 +152,8 @@ class Start:
         latest = self._settle_earlier_runs(plan)
         if self._options.resume and latest:
             return self._resume(latest)
+        if self._request.from_stage:
+            raise Error(f"--from-stage: {plan.identity} has no run to go on with. Start one without it.")
         planned, scheduler = preflight.check(draft, plan, self._progress)
         gpus = GpuRequest(plan.config.gpus, self._options.allow_busy_gpus)
         self._refuse_if_unsound(draft.findings, scheduler, gpus)
@@ -167,16 +169,17 @@ class Start:
 
     def _resume(self, latest: Status) -> RunDir:
         run = latest.run
-        if latest.state == State.SUCCEEDED:
+        if latest.state == State.SUCCEEDED and not self._request.from_stage:
             raise Skipped(f"{run.label} has already succeeded")
         if latest.history.waiting and not self._options.wait_gpus:  # it ended in the queue, and goes back there
             self._options = self._options._replace(queue=True)
         draft, now = self._draft(changes.as_started(self._request, run.plan))
-        found = check_resume(latest, now, draft.findings, self._progress)
+        found = check_resume(latest, draft, now, self._progress)
         scheduler, gpus = found.scheduler, GpuRequest(found.gpus, self._options.allow_busy_gpus)
         self._refuse_if_unsound(draft.findings, scheduler, gpus)
         scheduler.get_images(latest.history.images, self._progress)
         with self._reserved(scheduler, gpus, latest) as queued, self._last_look(found.plan, latest):
+            revision.apply(run, found.revision, found.secrets)
             launch.resume(run, scheduler, found.secrets, [self._turn], queued)
         return run
 

@@ -115,6 +115,10 @@ class Executor(ABC):
         """Before a retry, leave that card, any other bad one, and lost hosts. Raises BadGpus with nowhere to go."""
         return None
 
+    def other_hosts(self) -> list[Machine]:
+        """The machines, node 0's first, whose workspace and programs may not be the driver's."""
+        return []
+
     def needs_sync(self) -> list[int]:
         """The nodes that have a run directory of their own."""
         return []

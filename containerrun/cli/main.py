@@ -20,6 +20,7 @@ COMMANDS = {
     "plan": "Show all that `up` would check and do.",
     "up": "Check, build, start and watch a run.",
     "run": "Record a run of one command, with no runs.toml.",
+    "rerun": "Run an earlier run's plan, code and image again.",
     "ps": "List the live runs.",
     "status": "Say how a run is going, or why it ended.",
     "logs": "Print a rank's log.",

@@ -134,6 +134,9 @@ def start_options(function: F) -> F:
         click.option("-d", "--detach", is_flag=True, help="Return once the ranks have started, or the run is queued."),
         setting_options,
         click.option("--resume", is_flag=True, help="Continue the latest run in its own directory."),
+        click.option("--allow-changes", is_flag=True, help="With --resume: take changes to what the run computes."),
+        click.option("--new-code", is_flag=True, help="With --resume: take the workspace's code, and build again."),
+        click.option("--from-stage", metavar="STAGE", help="With --resume: start at this stage."),
         click.option("--from-checkpoint", metavar="PATH", help="Start a new run that continues from this checkpoint."),
         click.option("--if-changed", is_flag=True, help="Skip if nothing has changed since the last success."),
         click.option("--queue", is_flag=True, help="Record the run now, and have it wait in line for its GPUs."),
@@ -154,6 +157,9 @@ def request_of(
     args: tuple[str, ...] = (),
     node_rank: int | None = None,
     from_checkpoint: str | None = None,
+    allow_changes: bool = False,
+    new_code: bool = False,
+    from_stage: str | None = None,
 ) -> Request:
     name, colon, own_tag = name.partition(":")
     tag = tag if tag is not None else own_tag if colon else None
@@ -162,4 +168,7 @@ def request_of(
     checkpoint = os.path.expanduser(from_checkpoint or "")
     # Through a link such as `latest`, the path would soon mean the new run.
     checkpoint = checkpoint and os.path.realpath(checkpoint)
-    return Request(Identity(str(config_file()), name, tag), overrides, args, node_rank, checkpoint)
+    if (allow_changes or new_code or from_stage) and not click.get_current_context().params.get("resume"):
+        raise Error("--allow-changes, --new-code and --from-stage change a run that is resumed. Add --resume.")
+    request = Request(Identity(str(config_file()), name, tag), overrides, args, node_rank, checkpoint)
+    return request._replace(allow_changes=allow_changes, new_code=new_code, from_stage=from_stage or "")

@@ -16,12 +16,15 @@ from containerrun.config.schema import Data, Stage
 from containerrun.driver import code_copies
 from containerrun.driver.adopted_stage import AdoptedStage
 from containerrun.driver.build import Builder
+from containerrun.driver.code_check import check_code
 from containerrun.driver.monitor import AttemptOver, Monitor
+from containerrun.driver.package_record import PackageRecorder
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable
 from containerrun.finalize.promotion import seen_shards
 from containerrun.gpu import cards
+from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.task_files import make_task
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
@@ -57,6 +60,7 @@ class Attempt:
         self._number, self._adopted = self._history.attempt + (not adopted), adopted
         self._monitor = Monitor(run, executor, signals, allocation)
         self._stage: str | None = None
+        self._packages = PackageRecorder(run, self._number)
         self._site: Site
         self._uncounted: dict[StageRun, float | None] = {}
         """The stages under a launcher, and when each one's first worker was seen."""
@@ -77,7 +81,9 @@ class Attempt:
             outcome = failed(with_hint(Failure(kind, str(error).rstrip("."), self._stage)))
         if outcome and outcome.failure and outcome.failure.kind == "node_lost" and not outcome.failure.stage:
             outcome = failed(replace(outcome.failure, stage=self._stage))  # lost between two stages
-        return self._monitor.tear_down(outcome)
+        outcome = self._monitor.tear_down(outcome)
+        self._packages.finish()
+        return outcome
 
     def _begin(self, cause: str) -> set[str]:
         """Get as far as the stages. Returns those that need no starting."""
@@ -94,6 +100,7 @@ class Attempt:
         self._record_site()
         self._with_copies(code_copies.send_code)
         if must_build:
+            self._check_code()
             Builder(run, plan, self._executor, self._site, self._monitor).make(self._start_build)
         self._push_inputs()
         return finished
@@ -128,9 +135,13 @@ class Attempt:
                 self._wait_for_background(stage.wait_for + stages_read(plan, stage))
                 if not self._get_data(stage):
                     break
+                self._check_code()
                 self._start(stage)
                 self._wait_for([] if stage.background else [stage.name])
         self._wait_for_background([stage.name for stage in plan.stages])
+
+    def _check_code(self) -> None:
+        self._monitor.when_reachable(self._plan.nodes, partial(check_code, self._run, self._executor, self._secrets))
 
     def _with_copies(self, action: Callable[[RunDir, Executor], None]) -> None:
         if self._plan.config.snapshot and (nodes := self._executor.needs_sync()):
@@ -228,6 +239,7 @@ class Attempt:
         if trainer_of(stage).needs_master_ipv4(binding.trainer_argv(binding.scope(), 0, 0)):
             address = self._executor.ipv4(binding.facts.master_addr)
             binding.facts = binding.facts._replace(master_addr=address)
+        self._packages.begin(binding, (self._executor.other_hosts() or [LocalMachine()])[0])
         is_first = all(start.is_build for start in history.stages.values())
         wants_meta = is_first or (stage == plan.main_stage and stage.name not in history.stages)
         running = self._stage_run(binding, create.meta_text(binding, {}) if wants_meta else "")

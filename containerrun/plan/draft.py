@@ -95,13 +95,13 @@ class Draft:
     def _all_gpus(self) -> int:
         return self._count_gpus(self._reader.lazy())
 
-    def _gpu_count(self, gpus: list[int | str] | int | str) -> int:
+    def gpu_count(self, gpus: list[int | str] | int | str) -> int:
         if isinstance(gpus, str):
-            return self._all_gpus if (own := self._reader.gpus) in (0, "all") else self._gpu_count(own)
+            return self._all_gpus if (own := self._reader.gpus) in (0, "all") else self.gpu_count(own)
         return gpus if isinstance(gpus, int) else len(gpus)
 
     def _ranks(self, stage: Stage) -> int:
-        return stage.ranks_per_node or self._gpu_count(stage.gpus) or 1
+        return stage.ranks_per_node or self.gpu_count(stage.gpus) or 1
 
     @cached_property
     def scans(self) -> dict[str, Scan]:
@@ -163,7 +163,7 @@ class Draft:
         with findings.collect():
             config = self._reader.whole(findings)
             stages = [self._stage(reader) for reader in self._stage_readers]
-            widest = max(stages, key=lambda stage: self._gpu_count(stage.gpus))
+            widest = max(stages, key=lambda stage: self.gpu_count(stage.gpus))
             config = replace(
                 config,
                 workspace=self.workspace,
@@ -192,9 +192,10 @@ class Draft:
             node_rank=request.node_rank,
             from_checkpoint=request.from_checkpoint,
             config=config,
+            table={key: value for key, value in self._table.items() if key != "extends"},
             pipeline=self._pipeline,
             environment=dict(os.environ),
         )
-        plan = with_assumptions(plan, self._gpu_count)
-        consistency.check(plan, findings, self._gpu_count)
+        plan = with_assumptions(plan, self.gpu_count)
+        consistency.check(plan, findings, self.gpu_count)
         return plan

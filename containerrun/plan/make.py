@@ -34,11 +34,11 @@ class Planned(NamedTuple):
     """What a snapshot would copy."""
     code_from: Path | None = None
     """A run whose snapshot this one takes, in place of a new one."""
-    shares_code: bool = True
-    """Whether it takes it through hard links."""
+    is_rerun: bool = False
+    """Whether it also takes that run's images, and copies of its files in place of hard links."""
 
 
-def _used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, str | None]:
+def used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, str | None]:
     """Every variable that a placeholder names, whether or not its value is needed yet."""
     config, scope = plan.config, Binding(plan, None, Facts()).scope()
     for key in ("on_success", "on_failure"):
@@ -93,7 +93,7 @@ def make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> P
         findings.warn("if_changed: no data is named, so nothing will ever count as a change. Set data.train.")
     secrets = load_secrets(plan, findings)
     plan = replace(plan, train_tokens=draft.train_tokens, pinned_suffixes=pinned_suffixes(draft.scans))
-    used = _used_environment(draft, plan, findings)
+    used = used_environment(draft, plan, findings)
     for name in sorted(used.keys() & {*secrets, *config.pass_env}):
         findings.add(
             f"${{env.{name}}} would record a secret. The ranks get {name} in their environment: read it there."

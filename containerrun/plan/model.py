@@ -43,6 +43,9 @@ class Request(NamedTuple):
     from_checkpoint: str = ""
     document: dict[str, Any] | None = None
     """runs.toml as it was when the command was typed. With None, the file is read."""
+    allow_changes: bool = False
+    new_code: bool = False
+    from_stage: str = ""
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -57,6 +60,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     args: list[str] = []
     node_rank: int | None = None
     config: Run
+    table: dict[str, Any] = {}
+    """The run's keys as they were typed, with its overrides, from which `rerun --set` starts."""
     pipeline: bool = False
     environment: dict[str, str] = {}
     """The variables that placeholders read."""
@@ -70,6 +75,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The config by dotted key, as `--if-changed` and `--resume` compare it."""
     fingerprint: dict[str, str] = {}
     git_commit: str = ""
+    rerun_of: str = ""
     left_out_of_diff: dict[str, str] = {}
     """Changed files that git.diff lacks, and why."""
     assumed: dict[str, Assumed] = {}

@@ -68,6 +68,30 @@ class Queued(Event, tag="queued"):
     process: ProcessId | None = None
 
 
+class Changed(Event, tag="changed"):
+    """A resume has changed a setting or, with the key `code`, the code."""
+
+    key: str
+    before: Any
+    after: Any
+
+
+class StagesReset(Event, tag="stages_reset"):
+    again: list[str]
+    """They had finished, and are to run again."""
+    skipped: list[str]
+    rereads_data: bool = False
+
+
+class CodeDiffers(Event, tag="code_differs"):
+    """This attempt's files are not the recorded ones. `host` is empty for the driver's own machine."""
+
+    host: str
+    files: list[str]
+    commit: str
+    diff: str = ""
+
+
 class DriverStarted(Event, tag="driver"):
     process: ProcessId
     adopted: bool = False

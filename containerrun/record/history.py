@@ -105,6 +105,9 @@ def _apply(history: History, event: Event) -> None:
             history.images[event.name] = event
         case kinds.GpusTaken():
             history.gpus[event.node] = event
+        case kinds.StagesReset():
+            history.finished = history.finished - set(event.again) | set(event.skipped)
+            history.data = None if event.rereads_data else history.data
         case kinds.DataRead():
             history.data = event
         case kinds.StageStarted():

@@ -55,6 +55,7 @@ class RunDir:
     build = _File("build")
     code = _File(CODE)
     code_manifest = _File(PRIVATE, "code.json")
+    code_hashes = _File(PRIVATE, "code_hashes.json")
     shards = _File("shards.tsv")
     seen_shards = _File("seen_shards.jsonl")
     git_diff = _File("git.diff")
@@ -123,6 +124,17 @@ class RunDir:
 
     def command_file(self, stage: str, rank: int) -> Path:
         return self.stage_folder(stage) / f"command_rank{rank}.txt"
+
+    def packages(self, stage: str, attempt: int | None = None) -> Path:
+        """With `attempt`, the list of one that differed from the first."""
+        return self.stage_folder(stage) / (f"packages_attempt{attempt}.txt" if attempt else "packages.txt")
+
+    def attempt_diff(self, attempt: int) -> Path:
+        return self.path / f"git_attempt{attempt}.diff"
+
+    def earlier(self, number: int) -> Path:
+        """What a resume with changes replaced."""
+        return self.private / f"before_change{number}"
 
     def launcher_log(self, stage: str, node: int) -> Path:
         return self.stage_folder(stage) / f"launcher_node{node}.log"

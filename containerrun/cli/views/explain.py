@@ -4,6 +4,7 @@ import os
 
 from containerrun.analysis import hints
 from containerrun.analysis.training import NOT_RESUMED
+from containerrun.cli.views.raised_limits import raised_limit
 from containerrun.gpu import samples
 from containerrun.plan.checkpoint_use import first_to_resume
 from containerrun.plan.suggested import start_command
@@ -48,7 +49,7 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
     path = own if checkpoint else run.plan.from_checkpoint
     new_run = resume_command(run, path) if path else None
     if failure and failure.cause == NOT_RESUMED:
-        # As things are, --resume would fail again, and it refuses a change of resume_args.
+        # As things are, --resume would fail again, and a change of resume_args needs --allow-changes.
         return [("to check", start_command(run.plan, "plan")), ("once mended", new_run)]
     if failure and failure.cause in (hints.SHARD_ON_RESUME, hints.NO_CHECKPOINT):
         return []  # the hint or the message has the ways on
@@ -58,8 +59,14 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
     hit_a_limit = failure and (
         failure.kind in ("stall", "timeout") or failure.cause in (hints.GPU_MEMORY, hints.HOST_MEMORY)
     )
-    changed = new_run or "start a new run, since --resume keeps the settings"
-    return [("to continue", resume_command(run)), ("with changes", changed if hit_a_limit else None)]
+    if not (failure and hit_a_limit):
+        return [("to continue", resume_command(run))]
+    limit = raised_limit(status)
+    changed = start_command(run.plan, "up", "--resume", *(["--set", limit] if limit else ["--allow-changes"]))
+    if limit and failure.cause == hints.TIME_LIMIT:
+        return [("to continue", changed), ("same limit", resume_command(run) if checkpoint else None)]
+    afresh = new_run or "start a new run, or go on in this one"
+    return [("to continue", resume_command(run)), ("with changes", afresh), ("in this run", changed)]
 
 
 def last_gpu_sample(run: RunDir, node: int) -> list[str]:
