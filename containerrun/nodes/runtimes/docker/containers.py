@@ -58,6 +58,24 @@ class ContainerEngine(Engine):
             return dict(self.api.inspect_container(name)["State"])
         return {}
 
+    def entrypoint(self, name: str) -> list[str]:
+        with self.errors("look at the container"):
+            return list(self.api.inspect_container(name)["Config"].get("Entrypoint") or [])
+
+    def advice(self, request: dict[str, Any]) -> str:
+        """What this kind of engine needs, for when it has refused the request."""
+        if self.remaps_users and request.get("userns_mode") != "host":
+            return (
+                "This engine has userns-remap, under which a container can neither share the host's IPC nor write "
+                'your files. Set docker.options.userns_mode = "host".'
+            )
+        if self.info.get("DockerRootDir", "").startswith("/var/snap/"):
+            return (
+                "This is the Docker snap. It sees only folders under /home, /media and /mnt, and for GPUs it needs "
+                'docker.options.runtime = "nvidia", without the NVIDIA Container Toolkit\'s own package.'
+            )
+        return ""
+
     def terminate(self, name: str) -> None:
         with self.errors("stop the container"), _unless_gone():
             self.api.kill(name, "SIGTERM")

@@ -130,9 +130,17 @@ class Engine:
         return any("podman" in part.get("Name", "").lower() for part in self.version.get("Components") or [])
 
     @cached_property
-    def is_rootless(self) -> bool:
+    def info(self) -> dict[str, Any]:
         with self.errors("ask the engine about itself"):
-            return any("rootless" in option for option in self.api.info().get("SecurityOptions") or [])
+            return dict(self.api.info())
+
+    @property
+    def is_rootless(self) -> bool:
+        return any("rootless" in option for option in self.info.get("SecurityOptions") or [])
+
+    @property
+    def remaps_users(self) -> bool:
+        return "name=userns" in (self.info.get("SecurityOptions") or [])
 
     def _why_unreachable(self, error: BaseException) -> str:
         start = "Start it (`sudo systemctl start docker`)"

@@ -60,6 +60,8 @@ def container_request(
         "labels": {UID_LABEL: plan.uid, RUN_DIR_LABEL: run_dir, GPUS_LABEL: ",".join(uuids), ORIGIN_LABEL: origin()},
         "environment": {RUN_VARIABLE: plan.uid, "USER": user_name},
     }
+    if plan.config.docker.use_entrypoint:
+        del request["entrypoint"]
     if uuids:
         request["device_requests"] = [{"device_ids": uuids, "capabilities": [["gpu"]]}]
     else:

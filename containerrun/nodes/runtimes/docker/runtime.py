@@ -5,6 +5,7 @@ Importing docker-py takes longer than all of `ps`, so the modules that use it ar
 
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
@@ -30,13 +31,14 @@ from containerrun.nodes.runtimes.docker.request import (
 from containerrun.nodes.task import Task
 from containerrun.plan.bind import Binding, late
 from containerrun.plan.model import Plan
+from containerrun.plan.paths import Mount, host_path
 from containerrun.plan.shards import Progress
 from containerrun.record.journal import read_journal
 from containerrun.record.processes import ProcessId
 
 if TYPE_CHECKING:
+    from containerrun.nodes.runtimes.docker.build import Context
     from containerrun.nodes.runtimes.docker.containers import ContainerEngine
-    from containerrun.nodes.runtimes.docker.images import Context
 
 
 class DockerRuntime(Runtime):
@@ -46,7 +48,14 @@ class DockerRuntime(Runtime):
 
     @classmethod
     def check_settings(cls, plan: Plan, findings: Findings) -> None:
-        if plan.config.docker.options:
+        settings = plan.config.docker
+        folder = host_path(plan.config.workspace, settings.build_context)
+        if settings.build_context and any(stage.dockerfile for stage in plan.stages) and not os.path.isdir(folder):
+            findings.add(f"docker.build_context: {folder} is not a folder. Paths are relative to the workspace.")
+        for name, value in settings.build_args.items():
+            if not re.fullmatch(r"[^\s=]+", name) or isinstance(value, dict | list):
+                findings.add('docker.build_args: expected names with text or numbers, as in { CUDA = "12.4" }.')
+        if settings.options:
             from containerrun.nodes.runtimes.docker import containers
 
             containers.check_options(plan.config.docker.options, findings)
@@ -69,7 +78,9 @@ class DockerRuntime(Runtime):
 
         for context in sorted({plan.config.docker.context for plan in plans}) or [""]:
             users = [plan for plan in plans if plan.config.docker.context == context]
-            yield from probes.examine(machine, context, users, has_gpus=has_gpus, always=no_file)
+            yield from probes.examine(
+                machine, context, [cls(plan, machine) for plan in users], has_gpus=has_gpus, always=no_file
+            )
 
     @classmethod
     def leftovers(cls, places: list[tuple[str, Plan]], findings: Findings) -> Iterator[Leftover]:
@@ -86,7 +97,7 @@ class DockerRuntime(Runtime):
     @cached_property
     def engine(self) -> "ContainerEngine":
         # All that a driver will need is loaded now, before an upgrade can replace it.
-        from containerrun.nodes.runtimes.docker import containers, images  # noqa: F401
+        from containerrun.nodes.runtimes.docker import build, containers  # noqa: F401
 
         engine = containers.ContainerEngine(self.machine.host, self.plan.config.docker.context, self.endpoint)
         self.endpoint = engine.endpoint
@@ -103,16 +114,18 @@ class DockerRuntime(Runtime):
 
     @cached_property
     def _contexts(self) -> dict[str, "Context"]:
-        from containerrun.nodes.runtimes.docker import images
+        from containerrun.nodes.runtimes.docker import build
 
         files = {stage.dockerfile for stage in self.plan.stages if stage.image_name and stage.dockerfile}
-        return {file: images.Context(self.plan, file) for file in files}
+        return {file: build.Context(self.plan, file) for file in files}
 
     def find_image(self, stage: Stage, pinned_id: str = "") -> Image | None:
         from containerrun.nodes.runtimes.docker import images
 
         reference = pinned_id or stage.image or self._contexts[stage.dockerfile].tag
-        return images.inspect(self.engine, stage.image_name, reference)
+        image, settings = images.inspect(self.engine, stage.image_name, reference), self.plan.config.docker
+        is_chosen = settings.use_entrypoint or "entrypoint" in settings.options
+        return image._replace(skipped_entrypoint="") if image and is_chosen else image
 
     def fetch_image(self, stage: Stage, progress: Progress) -> None:
         from containerrun.nodes.runtimes.docker import images
@@ -120,17 +133,19 @@ class DockerRuntime(Runtime):
         if stage.image:
             images.pull(self.engine, stage.image, progress)
         else:
-            self._contexts[stage.dockerfile].build(self.engine, progress)
+            self._contexts[stage.dockerfile].build(self.engine, self.machine, progress)
 
     def copy_image(self, stage: Stage, source: Runtime) -> None:
         """Two builds of one Dockerfile differ, so one node builds and the others are sent the result."""
+        from containerrun.nodes.runtimes.docker import images
+
         assert isinstance(source, DockerRuntime)
         with source.engine.errors("save the image"), self.engine.errors("load the image"):
             for update in (
                 self.engine.api.load_image(source.engine.api.get_image(self._contexts[stage.dockerfile].tag)) or ()
             ):
-                if "error" in update:
-                    raise Error(f"Docker could not load the image: {update['error']}.")
+                if said := images.error_in(update):
+                    raise Error(f"Docker could not load the image: {said}.")
 
     def gpu_users(self) -> dict[str, str]:
         with self.engine.errors("list containers"):
@@ -149,20 +164,25 @@ class DockerRuntime(Runtime):
             return "0:0", []
         return f"{uid}:{gid}", [str(group) for group in groups if group != gid]
 
-    def _request(self, task: Task, run_dir: str) -> dict[str, Any]:
-        (user, groups), uuids = self._user, [gpu.uuid for gpu in task.gpus]
-        request = container_request(self.plan, run_dir, task.image, task.mounts, uuids, user, user_name(os.getuid()))
+    def request_for(self, run_dir: str, image: str, mounts: list[Mount], uuids: list[str]) -> dict[str, Any]:
+        user, groups = self._user
+        request = container_request(self.plan, run_dir, image, mounts, uuids, user, user_name(os.getuid()))
         return combined({"group_add": groups}, request)
+
+    def _request(self, task: Task, run_dir: str) -> dict[str, Any]:
+        return self.request_for(run_dir, task.image, task.mounts, [gpu.uuid for gpu in task.gpus])
 
     def _launch(self, task: Task, request: dict[str, Any]) -> None:
         try:
             self.engine.create(request, stop_timeout=math.ceil(task.grace) + 5)
             with self.engine.errors("start the container"):
                 self.engine.api.start(request["name"])
-        except Error:
+        except Error as error:
             # A create that timed out may still have happened.
             with passed_over(Error):
                 self.engine.remove(request["name"], wait=True)
+            if isinstance(error, Refusal) and (advice := self.engine.advice(request)):
+                raise error.reworded(f"{error} {advice}") from None
             raise
 
     def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
@@ -233,7 +253,9 @@ class DockerRuntime(Runtime):
 
         # Docker tells only a container's first process of its GPUs.
         gpus = ["env", "NVIDIA_VISIBLE_DEVICES=" + ",".join(gpu.uuid for gpu in task.gpus)] if task.gpus else []
-        return run_inside(self.engine, self._name(task), gpus + argv)
+        # Nor does it start an exec through the entry point, which may be what sets up the environment.
+        entrypoint = self.engine.entrypoint(self._name(task)) if self.plan.config.docker.use_entrypoint else []
+        return run_inside(self.engine, self._name(task), gpus + entrypoint + argv)
 
     def shell(self, task: Task, argv: list[str], secrets: Secrets) -> int:
         from containerrun.nodes.runtimes.docker.interactive import idle_container

@@ -1,0 +1,144 @@
+"""Building a Dockerfile: with BuildKit through the docker command, or else with the engine's old builder."""
+
+import json
+import os
+import subprocess
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from shlex import join
+from typing import IO, Any
+
+import docker
+import docker.utils.build
+
+from containerrun.config.file import read_text
+from containerrun.config.placeholders import as_text
+from containerrun.errors import Error, Failed
+from containerrun.log import passed_over
+from containerrun.nodes.machines.base import Machine
+from containerrun.nodes.machines.channel import start_ssh
+from containerrun.nodes.runtimes.docker import images
+from containerrun.nodes.runtimes.docker.credentials import logins_for, use_in_builds
+from containerrun.nodes.runtimes.docker.dockerfile import base_images, needs_buildkit, used_sources
+from containerrun.nodes.runtimes.docker.engine import Engine
+from containerrun.plan.fingerprint import hash_files
+from containerrun.plan.model import Plan, digest
+from containerrun.plan.paths import host_path
+from containerrun.plan.shards import Progress
+from containerrun.text import printable
+
+# Before version 23 the docker command has BuildKit in it. Since then it needs the buildx plugin.
+_FIND_BUILDKIT = """(
+[ "${DOCKER_BUILDKIT-}" != 0 ] || exit 0
+IFS=:
+for folder in $PATH; do
+    [ -x "$folder/docker" ] || continue
+    if "$folder/docker" buildx version 2>/dev/null | grep -q buildx; then echo "$folder/docker"; echo --load; break; fi
+    if "$folder/docker" --version | grep -Eq '^Docker version (19|20)[.]'; then echo "$folder/docker"; break; fi
+done
+) </dev/null"""
+
+
+def _ignore_patterns(dockerfile: str, folder: str) -> list[str]:
+    files = [path for path in (Path(f"{dockerfile}.dockerignore"), Path(folder, ".dockerignore")) if path.exists()]
+    lines = map(str.strip, read_text(files[0]).splitlines()) if files else []
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+class Context:
+    """A build's folder, cut down to what the Dockerfile uses: the folder may also hold terabytes of data."""
+
+    def __init__(self, plan: Plan, dockerfile: str) -> None:
+        config, self._path, self._docker_context = plan.config, dockerfile, plan.config.docker.context
+        chosen = config.docker.build_context
+        self._folder = host_path(config.workspace, chosen) if chosen else os.path.dirname(dockerfile)
+        self._text = read_text(Path(dockerfile))
+        self._arguments = {name: as_text(value) for name, value in config.docker.build_args.items()}
+        self._needs = needs_buildkit(self._text, self._arguments)
+        sources, patterns = used_sources(self._text), _ignore_patterns(dockerfile, self._folder)
+        patterns += [os.path.relpath(path, self._folder) for path in (config.run_root, config.env_file) if path]
+        narrowed = patterns if sources is None else ["*", *(f"!{source}" for source in sources)]
+        ignored: Any = docker.utils.build.PatternMatcher(patterns).matches  # it takes text, whatever its stubs say
+        files = docker.utils.build.exclude_paths(Path(self._folder), narrowed)
+        self._files = sorted(path for path in files if path != "Dockerfile" and not ignored(path))
+        # An earlier release's image keeps its tag, unless the old builder may have got it wrong.
+        more = json.dumps(["buildkit", self._arguments], sort_keys=True) if self._needs or self._arguments else ""
+        self.tag = f"containerrun-build:{digest(self._text + hash_files(self._folder, self._files) + more)}"
+
+    def build(self, engine: Engine, machine: Machine, progress: Progress) -> None:
+        command = [] if engine.is_podman else machine.sh(_FIND_BUILDKIT).splitlines()
+        if self._needs and not (command or engine.is_podman):
+            raise Error(
+                f"dockerfile: {self._path} needs BuildKit for {', '.join(self._needs)}, and there is only Docker's old "
+                "builder, which would get that wrong. Install the docker command with its buildx plugin, and do not "
+                "set DOCKER_BUILDKIT=0. Or build the image elsewhere, and set `image`."
+            )
+        output: deque[str] = deque(maxlen=20)
+
+        def show(text: str) -> None:
+            if line := printable(text.strip()):
+                output.append(line)
+                progress(f"building the image: {line.splitlines()[-1]}")
+
+        bases = base_images(self._text)
+        for base in bases if command and machine.host else ():
+            with passed_over(Error):  # with our logins, which the host's docker command lacks
+                if not images.inspect(engine, base, base):
+                    images.pull(engine, base, progress)
+        archive: Any = docker.utils.create_archive(self._folder, self._files, extra_files=[("Dockerfile", self._text)])
+        with archive:
+            if command:
+                error = self._with_buildkit(self._argv(command, engine, machine), machine.host, archive, show)
+            else:
+                error = self._with_old_builder(engine, archive, show)
+        if error:
+            last = "".join(f"\n    {line}" for line in output)
+            raise Failed(f"dockerfile: {self._path} did not build: {error}{logins_for(bases).trouble}{last}")
+
+    def _argv(self, command: list[str], engine: Engine, machine: Machine) -> list[str]:
+        program, *options = command
+        with engine.errors("list networks"):
+            # On an engine without its bridge, BuildKit fails at the first RUN.
+            if not any(network["Name"] == "bridge" for network in engine.api.networks(names=["bridge"])):
+                options.append("--network=host")
+        options += [f"--build-arg={name}={value}" for name, value in self._arguments.items()]
+        context = [f"--context={self._docker_context}"] if self._docker_context and not machine.host else []
+        return [
+            "env",
+            "DOCKER_BUILDKIT=1",
+            program,
+            *context,
+            "build",
+            "--progress=plain",
+            "-t",
+            self.tag,
+            *options,
+            "-",
+        ]
+
+    @staticmethod
+    def _with_buildkit(argv: list[str], host: str, archive: IO[bytes], show: Callable[[str], None]) -> str:
+        os.lseek(archive.fileno(), 0, os.SEEK_SET)
+        if host:
+            builder = start_ssh(host, join(argv), archive.fileno(), subprocess.PIPE, subprocess.STDOUT)
+        else:
+            builder = subprocess.Popen(argv, stdin=archive, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        with builder:
+            try:
+                for line in builder.stdout or ():
+                    show(line.decode(errors="replace"))
+            except BaseException:
+                builder.kill()
+                raise
+        return f"`docker build` exited with code {builder.returncode}." if builder.returncode else ""
+
+    def _with_old_builder(self, engine: Engine, archive: IO[bytes], show: Callable[[str], None]) -> str:
+        use_in_builds(engine.api, logins_for(base_images(self._text), and_all_others=True))
+        with engine.errors(f"build {os.path.basename(self._path)}"):
+            options: dict[str, Any] = {"tag": self.tag, "buildargs": self._arguments, "forcerm": True}
+            for update in engine.api.build(fileobj=archive, custom_context=True, decode=True, **options):
+                if error := images.error_in(update):
+                    return error
+                show(str(update.get("stream") or update.get("status") or ""))
+        return ""
