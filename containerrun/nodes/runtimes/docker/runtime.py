@@ -68,6 +68,10 @@ class DockerRuntime(Runtime):
         return {key: value for key, value in request.items() if key not in ("labels", "environment", "healthcheck")}
 
     @classmethod
+    def shows_only_its_gpus(cls, plan: Plan) -> bool:
+        return not plan.config.docker.options.get("privileged")  # a privileged container gets every device
+
+    @classmethod
     def container_name(cls, plan: Plan, task: str) -> str:
         return f"containerrun-{plan.name}-{task}"
 
