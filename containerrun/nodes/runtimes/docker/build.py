@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import tarfile
+import tempfile
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -86,8 +88,8 @@ class Context:
             with passed_over(Error):  # with our logins, which the host's docker command lacks
                 if not images.inspect(engine, base, base):
                     images.pull(engine, base, progress)
-        archive: Any = docker.utils.create_archive(self._folder, self._files, extra_files=[("Dockerfile", self._text)])
-        with archive:
+        with tempfile.TemporaryFile() as archive:
+            self._pack(archive)
             if command:
                 error = self._with_buildkit(self._argv(command, engine, machine), machine.host, archive, show)
             else:
@@ -95,6 +97,13 @@ class Context:
         if error:
             last = "".join(f"\n    {line}" for line in output)
             raise Failed(f"dockerfile: {self._path} did not build: {error}{logins_for(bases).trouble}{last}")
+
+    def _pack(self, archive: Any) -> None:
+        # The docker command takes its input for a Dockerfile unless it starts with a plain tar header.
+        first, text = tarfile.TarInfo("Dockerfile"), self._text.encode()
+        first.size = len(text)
+        archive.write(first.tobuf(tarfile.USTAR_FORMAT) + text + b"\0" * (-len(text) % tarfile.BLOCKSIZE))
+        docker.utils.create_archive(self._folder, self._files, fileobj=archive)
 
     def _argv(self, command: list[str], engine: Engine, machine: Machine) -> list[str]:
         program, *options = command
