@@ -39,12 +39,12 @@ def _read_env_file(path: Path, findings: Findings) -> dict[str, str]:
 
 
 def read_secrets(config: Run, findings: Findings | None = None) -> dict[str, str]:
-    """The env_file's values, under those of the `pass_env` names that are set."""
+    """The env_file's values, under those of the `pass_env` and `notify` names that are set."""
     try:
         from_file = _read_env_file(Path(config.env_file), findings or Findings()) if config.env_file else {}
     except Error as error:
         raise Error(f"env_file: {error}") from None
-    secrets = from_file | {name: os.environ[name] for name in config.pass_env if name in os.environ}
+    secrets = from_file | {name: os.environ[name] for name in (*config.pass_env, *config.notify) if name in os.environ}
     for name, value in from_file.items():
         if len(value.encode()) > limits.VALUE_BYTES:
             raise Error(f"env_file: {name} is over {limits.VALUE_BYTES:,} bytes. Give the path of a file instead.")

@@ -17,7 +17,7 @@ from containerrun.plan.model import Plan
 
 _IGNORED = {"gpus", "gpu_pool", "pass_env", "env_file", "on_success", "on_failure", "hook_timeout", "schedule", "keep"}
 _IGNORED |= {"allow_busy_gpus", "gpu_health", "spare_hosts"}
-_IGNORED |= {"if_changed"}
+_IGNORED |= {"notify", "if_changed"}
 _TEMPLATES = {"command", "launcher_args", "resume_args", "env", "checkpoint_glob"}
 _LARGEST_HASHED = 64 << 20
 UNCOMMITTED, REQUIRED, REQUIRED_FOLDERS = "uncommitted changes", "required files", "required folders"
