@@ -140,6 +140,8 @@ class Allocation:
     """The time and place that a scheduler has lent the driver. This one is for a run that has no such limits."""
 
     restarts = 0
+    replaces_nodes = False
+    """Whether `requeue_after` is the cure for a bad card, so that a retry in this allocation is not."""
     explains_sigterm = False
     """Whether SIGTERM to the driver may mean something other than a request to stop."""
 
@@ -271,6 +273,14 @@ class Scheduler(ABC):
         """With None, it is for the caller to start the driver."""
         return None
 
+    def check_array(self, plans: list[Plan], findings: Findings) -> None:
+        """Where it `queues`: whether these runs can be submitted together."""
+        return None
+
+    def submit_array(self, runs: list[RunDir], parallel: int | None) -> list[events.Submitted]:
+        """Where it `queues`: submit all or none, of which at most `parallel` run at once. Each gets its own event."""
+        raise NotImplementedError
+
     def hand_over(self) -> None:
         """After a fork, in the process that does not drive: what was reserved goes on without it."""
         return None
@@ -290,6 +300,10 @@ class Scheduler(ABC):
     @abstractmethod
     def describe(self, run: RunDir, history: History) -> Alive | Gone:
         """Of a run that has no outcome. Raises Unreachable."""
+
+    def check_may_stop(self, run: RunDir, history: History) -> None:
+        """Raises Unreachable if the run belongs to another scheduler than the one that answers here."""
+        return None
 
     @abstractmethod
     def cancel(self, run: RunDir, history: History, state: State, *, overdue: bool) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 from shlex import join, quote
 
 from containerrun.gpu.cards import Gpu
+from containerrun.nodes.inherited import start_function
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.stack_requests import stack_files, stacks_folder
 from containerrun.nodes.task import Task, bare_task
@@ -31,14 +32,14 @@ def _script(
     common = dict(set.intersection(*(set(process.env.items()) for process in processes)))
     lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]
     lines += ["cr_environment() {", *defaults, _exports(env), _exports(dict(sorted(common.items()))), *after, "}"]
-    lines += ["cr_launch() {", "case $1 in"]
+    lines += [*start_function(processes), "cr_launch() {", "case $1 in"]
     for process in processes:
         own = {name: value for name, value in process.env.items() if name not in common}
         label = "launcher" if process.rank < 0 else process.rank
-        lines.append(f"{label}) {_exports(own)}; cr_exec {join(process.argv)} ;;")
+        lines.append(f"{label}) {_exports(own)}; cr_start {join(process.argv)} ;;")
     if len(ranks) < len(processes):
         # launcher_args may have changed the number of ranks, or which node has which.
-        lines.append(f'*) export CR_RANK="$RANK" CR_LOCAL_RANK="$LOCAL_RANK"; cr_exec {join(ranks[0].argv)} ;;')
+        lines.append(f'*) export CR_RANK="$RANK" CR_LOCAL_RANK="$LOCAL_RANK"; cr_start {join(ranks[0].argv)} ;;')
     return "\n".join([*lines, "esac", "}", ""])
 
 

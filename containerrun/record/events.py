@@ -113,17 +113,23 @@ class Warned(Event, tag="warning"):
 class Submitted(Event, tag="submitted"):
     job: str
     slurm_log_size: int
+    cluster: str = ""
+    name: str = ""
+    uid: int | None = None
 
 
 class Requeued(Event, tag="requeued"):
     job: str
     reason: str
+    excluded: str = ""
+    """A node that the job is to stay off."""
 
 
 class AllocationEntered(Event, tag="allocation"):
     job: str
     restarts: int
     slurm_log_size: int
+    cluster: str = ""
 
 
 # An attempt

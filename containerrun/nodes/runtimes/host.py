@@ -1,9 +1,12 @@
 """The `host` runtime: no container."""
 
+import os
+
+from containerrun.nodes.inherited import carry_functions
 from containerrun.nodes.runtimes.base import WrappingRuntime
 from containerrun.nodes.task import Task
 
 
 class HostRuntime(WrappingRuntime):
     def wrap(self, task: Task, argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-        return argv, env
+        return argv, env if self.machine.host else env | carry_functions(os.environ)
