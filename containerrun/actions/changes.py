@@ -4,14 +4,16 @@ import os
 
 from msgspec.structs import replace
 
-from containerrun.errors import Findings
+from containerrun.config.schema import Data
+from containerrun.errors import Error, Findings
+from containerrun.log import passed_over
 from containerrun.nodes.runtimes.base import Image
 from containerrun.plan import fingerprint
 from containerrun.plan.code import differing_files, read_code
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress, Scan, is_pinned, parse_shard_table, read_data, shard_changes
-from containerrun.record import index, links
+from containerrun.record import index, links, snapshot
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, text_of
 from containerrun.record.states import SUCCEEDED
@@ -72,37 +74,39 @@ def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> li
 
 def as_started(request: Request, stored: Plan) -> Request:
     """What the run was started with still holds on a resume, so it need not be typed again."""
+    if stored.rerun_of and stored.table:  # its settings are not those of runs.toml
+        request = request._replace(document={"runs": {stored.name: stored.table}})
     return request._replace(overrides=(*stored.overrides, *request.overrides), args=request.args or tuple(stored.args))
 
 
-def check_resumable(
-    run: RunDir, now: Plan, secrets: dict[str, str], findings: Findings, progress: Progress
-) -> dict[str, Scan]:
-    """Refuse other settings and changed shards, and warn of changed code. Returns the run's shards."""
-    plan, config = run.plan, run.plan.config
-    if changed := fingerprint.changed_settings(plan.settings, fingerprint.settings(now)):
+def check_shards_are_unchanged(run: RunDir, findings: Findings, progress: Progress, data: Data) -> dict[str, Scan]:
+    """Returns the run's shards. `data` is the table that it is to go on with."""
+    if not (stored := parse_shard_table(text_of(run.shards))):
+        return stored
+    found = read_data(run.data_folder, replace(data, settle=0.0), Findings(), progress)
+    if is_pinned(data):
+        mine = {shard.path for scan in stored.values() for shard in scan.shards}
+        found = {split: Scan([shard for shard in scan.shards if shard.path in mine]) for split, scan in found.items()}
+    elif not all(scan.sound for scan in found.values()):
+        read_data(run.data_folder, data, findings, progress)
+    if changed := shard_changes(stored, found):
         findings.add(
-            f"--resume: the settings are not those of {run.label}. Restore them, or start a new run, "
-            "which can take --from-checkpoint:" + "".join(f"\n  {change}" for change in changed)
+            f"--resume: the data has changed since {run.label} started ({'; '.join(changed)}). "
+            "Restore it, or start a new run. With data.pin = true, new shards do not disturb a resume."
         )
-    stored = parse_shard_table(text_of(run.shards))
-    if config.data and stored:
-        found = read_data(run.data_folder, replace(config.data, settle=0.0), Findings(), progress)
-        if is_pinned(config.data):
-            mine = {shard.path for scan in stored.values() for shard in scan.shards}
-            found = {
-                split: Scan([shard for shard in scan.shards if shard.path in mine]) for split, scan in found.items()
-            }
-        elif not all(scan.sound for scan in found.values()):
-            read_data(run.data_folder, config.data, findings, progress)
-        if changed := shard_changes(stored, found):
-            findings.add(
-                f"--resume: the data has changed since {run.label} started ({'; '.join(changed)}). "
-                "Restore it, or start a new run. With data.pin = true, new shards do not disturb a resume."
-            )
-    if os.path.isdir(config.workspace):
-        code = read_code(config.workspace, plan.file, config.env_file, secrets)
-        parts = fingerprint.code_parts(config, code)
-        if changed := fingerprint.changed_parts(plan, parts):
-            findings.warn(f"the code has changed since the run started ({', '.join(changed)}). Its build is reused.")
     return stored
+
+
+def warn_of_changed_code(run: RunDir, secrets: dict[str, str], findings: Findings) -> None:
+    plan, config = run.plan, run.plan.config
+    if config.snapshot:
+        with passed_over(Error):  # the run needs only its own copy
+            if files := snapshot.differences(run):
+                findings.warn(f"the run goes on with its frozen code. To take today's {some(files)}, add --new-code.")
+    elif os.path.isdir(config.workspace):
+        code = read_code(config.workspace, plan.file, config.env_file, secrets)
+        if changed := fingerprint.changed_parts(plan, fingerprint.code_parts(config, code)):
+            findings.warn(
+                f"the code has changed since the run started ({', '.join(changed)}). Its build is reused. "
+                "To record the code and build again, add --new-code."
+            )

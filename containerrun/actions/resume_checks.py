@@ -1,23 +1,27 @@
 """Whether `--resume` may continue a run, and from what. `plan` and `up` both ask here."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from containerrun.actions.changes import check_resumable
+from containerrun.actions import changes
 from containerrun.actions.preflight import check_site
+from containerrun.actions.revision import Revision, revise
 from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.base import Scheduler
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import Wanted
 from containerrun.plan.checkpoint_use import can_resume
+from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan, trainer_of
-from containerrun.plan.preflight import check_files
+from containerrun.plan.paths import parse_mount
+from containerrun.plan.preflight import check_files, check_stage, check_steps
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record import index
-from containerrun.record.history import effective_plan, read_history
+from containerrun.record.history import effective_plan, fold, read_history
 from containerrun.record.layout import RunDir
 from containerrun.status.model import Status
 from containerrun.trainers.base import Checkpoint
@@ -54,25 +58,59 @@ class Resumption(NamedTuple):
     scans: dict[str, Scan]
     checkpoints: dict[str, Checkpoint | None]
     """By unfinished stage."""
+    revision: Revision
+    finished: set[str]
+    """The stages that will not run."""
 
 
-def check_resume(
-    latest: Status, now: Plan, findings: Findings, progress: Progress, *, lenient: bool = False
-) -> Resumption:
-    """`now` is what runs.toml gives today, with the run's own overrides. Problems go to the findings."""
-    run, history, gpus = latest.run, latest.history, now.config.gpus
+def check_stages(
+    run: RunDir, plan: Plan, stages: list[Stage], scans: dict[str, Scan], findings: Findings, code: Path | None
+) -> None:
+    """Give changed settings the checks of a new run. `code` is the snapshot that they will be run with."""
+    if code:  # its links lead out of what a container would be said to see
+        config = replace(plan.config, workspace=str(code), mounts=[*_absolute_mounts(plan), plan.config.workspace])
+        plan = replace(plan, config=config)
+    for stage in stages:
+        with findings.collect():
+            check_stage(plan, stage, run.facts(10, stage.name), scans, findings, lambda _: None)
+    with findings.collect():
+        check_steps(plan, findings)
+
+
+def _absolute_mounts(plan: Plan) -> list[str]:
+    return [str(parse_mount(plan.config.workspace, text)) for text in plan.config.mounts]
+
+
+def check_resume(latest: Status, draft: Draft, now: Plan, progress: Progress, *, lenient: bool = False) -> Resumption:
+    """`now` is what runs.toml gives today, with the run's own overrides. Problems go to the draft's findings."""
+    findings, gpus = draft.findings, now.config.gpus
+    revision = revise(latest.run, latest.history, draft, now)
+    # As the run will be, once the revision is in its record.
+    run, history = RunDir(latest.run.path), fold([*latest.history.events, *filter(None, [revision.stages])])
+    run.plan = revision.plan
     plan = effective_plan(run, history)
-    plan = replace(plan, config=replace(plan.config, gpu_pool=now.config.gpu_pool))
     secrets = load_secrets(plan, findings)
+    for name in sorted(plan.environment.keys() & {*secrets, *plan.config.pass_env}):
+        findings.add(f"${{env.{name}}} would record a secret. The ranks get {name} in their environment.")
     # Once the run has a checkpoint of its own, it no longer needs the one that it started from.
     check_files(replace(plan, from_checkpoint="") if history.checkpoint else plan, findings)
-    scans = check_resumable(run, now, secrets, findings, progress)
+    data = plan.config.data if plan.train_tokens is not None else None
+    scans = changes.check_shards_are_unchanged(run, findings, progress, data) if data else {}
+    if not revision.new_code:
+        changes.warn_of_changed_code(run, secrets, findings)
+    left = [stage for stage in plan.stages if stage.name not in history.finished]
+    if revision.changes_the_work and not findings.problems:
+        is_frozen = plan.config.snapshot and not revision.new_code
+        check_stages(run, plan, left, scans, findings, run.code if is_frozen else None)
     scheduler, chosen = check_site(plan, gpus, scans, findings, lenient=lenient), {}
-    unfinished = [stage for stage in plan.stages if stage.name in history.stages.keys() - history.finished]
-    for stage in () if findings.problems else unfinished:
+    for stage in () if findings.problems else (stage for stage in left if stage.name in history.stages):
         with findings.collect():
             files = {} if findings.unchecked else scheduler.files_by_host(run, stage)
-            chosen[stage.name] = Checkpoints(run, history, stage, files).choose().checkpoint
+            chosen[stage.name] = checkpoint = Checkpoints(run, history, stage, files).choose().checkpoint
             if plan.node_rank is not None and plan.config.nodes > 1:
-                _check_nodes_agree(run, stage, chosen[stage.name])
-    return Resumption(plan, gpus, scheduler, secrets, scans, chosen)
+                _check_nodes_agree(run, stage, checkpoint)
+            if checkpoint and stage.name in latest.history.finished and can_resume(plan, stage):
+                findings.warn(
+                    f"stage {stage.name} goes on from {checkpoint.path}. To start it afresh, start a new run."
+                )
+    return Resumption(plan, gpus, scheduler, secrets, scans, chosen, revision, history.finished)

@@ -1,5 +1,6 @@
 """Making a run directory, with the files that describe the run before it starts."""
 
+import json
 import os
 import re
 import shutil
@@ -16,14 +17,17 @@ from containerrun.errors import Error
 from containerrun.plan import fingerprint
 from containerrun.plan.bind import Binding, known_values
 from containerrun.plan.code import Code, read_code
+from containerrun.plan.code_hashes import code_hashes
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import is_within
 from containerrun.plan.selection import Selection
 from containerrun.plan.shards import Scan, is_pinned
 from containerrun.plan.source import Source, SourceFile, is_code, list_source
-from containerrun.record import events, index, snapshot
+from containerrun.record import event_log, events, index, restore, snapshot
+from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, text_of, write_whole
+from containerrun.text import printable
 from containerrun.trainers.token_files import MEGATRON, index_of
 
 _META_NAMES = ("train_tokens", "epochs", "steps_per_epoch", "max_steps", "total_batch_size")
@@ -64,15 +68,14 @@ def meta_text(binding: Binding, first: dict[str, Any]) -> str:
     return "".join(f"{key}={as_text(value)}".translate(one_line) + "\n" for key, value in lines.items())
 
 
-def freeze(run: RunDir, planned: Planned, tree: Path) -> Planned:
+def freeze(planned: Planned, tree: Path) -> tuple[Planned, snapshot.Manifest]:
     """Copy the source to `tree`. Returns the plan of the code that was copied, which may be newer than was checked."""
     plan, source, workspace = planned.plan, planned.source, planned.plan.config.workspace
     for _ in range(_FREEZE_TRIES):
         with suppress(FileNotFoundError):  # a file has gone, which the second listing shows
             manifest = snapshot.copy_source(workspace, source, tree) if source else None
             if manifest and source and _code_files(source) == _code_files(list_source(plan)):
-                snapshot.write_manifest(run, manifest)
-                return planned
+                return planned, manifest
         shutil.rmtree(tree, ignore_errors=True)
         source, planned = list_source(plan), with_current_code(planned)
     raise Error(f"snapshot: the files in {workspace} keep changing while they are copied. Try again.")
@@ -85,27 +88,40 @@ def _code_files(source: Source) -> dict[str, SourceFile]:
 def with_current_code(planned: Planned) -> Planned:
     plan, config = planned.plan, planned.plan.config
     code = read_code(config.workspace, plan.file, config.env_file, planned.secrets)
+    left_out = {printable(name): why for name, why in code.left_out.items()}
     parts = plan.fingerprint | fingerprint.code_parts(config, code)
-    return planned._replace(plan=replace(plan, git_commit=code.commit, fingerprint=parts), code=code)
+    return planned._replace(
+        plan=replace(plan, git_commit=code.commit, fingerprint=parts, left_out_of_diff=left_out), code=code
+    )
 
 
 def _take_code(run: RunDir, planned: Planned) -> Planned:
     """Take another run's snapshot, and with it what that run recorded of its code."""
     assert planned.code_from
     origin = RunDir(planned.code_from)
-    snapshot.copy_from(origin, run, share=planned.shares_code)
+    if origin.plan.config.snapshot:
+        snapshot.copy_from(origin, run, share=not planned.is_rerun)
+    else:
+        snapshot.write_manifest(run, restore.from_git(origin, run))
+    for image in read_history(origin).images.values() if planned.is_rerun else ():
+        event_log.append(run, events.ImageUsed(name=image.name, id=image.id, digest=image.digest, ids={}))
     own = ("shards", fingerprint.REQUIRED, fingerprint.REQUIRED_FOLDERS)
     parts = planned.plan.fingerprint | {
         part: value for part, value in origin.plan.fingerprint.items() if part not in own
     }
     plan = replace(planned.plan, git_commit=origin.plan.git_commit, fingerprint=parts)
+    plan = replace(plan, left_out_of_diff=origin.plan.left_out_of_diff)
     return planned._replace(plan=plan, code=Code(plan.git_commit, os.fsencode(text_of(origin.git_diff))))
 
 
-def name_commit(run: RunDir) -> None:
-    """Put the plan's commit in host_launch_meta.txt, which was written before the code was frozen."""
-    if meta := text_of(run.host_meta):
-        write_whole(run.host_meta, re.sub(r"(?m)^git_commit=.*", f"git_commit={run.plan.git_commit}", meta, count=1))
+def write_code_record(run: RunDir, planned: Planned) -> None:
+    plan = planned.plan
+    if planned.code.commit or planned.code.diff:
+        run.git_diff.write_bytes(planned.code.diff)
+    if not plan.config.snapshot:
+        write_whole(run.code_hashes, json.dumps(code_hashes(plan)))
+    if plan.git_commit != run.plan.git_commit and (meta := text_of(run.host_meta)):
+        write_whole(run.host_meta, re.sub(r"(?m)^git_commit=.*", f"git_commit={plan.git_commit}", meta, count=1))
 
 
 def write_record(run: RunDir, planned: Planned) -> None:
@@ -113,16 +129,20 @@ def write_record(run: RunDir, planned: Planned) -> None:
     run.plan = planned.plan
     run.private.mkdir()
     run.git_ignore.write_text("*\n")
-    if planned.plan.config.snapshot:
-        planned = _take_code(run, planned) if planned.code_from else freeze(run, planned, run.code)
-        run.plan = planned.plan
-        name_commit(run)
-    if planned.code.commit or planned.code.diff:
-        run.git_diff.write_bytes(planned.code.diff)
+    if planned.code_from:
+        planned = _take_code(run, planned)
+    elif planned.plan.config.snapshot:
+        planned, manifest = freeze(planned, run.code)
+        snapshot.write_manifest(run, manifest)
+    write_code_record(run, planned)
     if planned.scans:
         write_shards(run, planned.scans, planned.shard_table)
         write_seen(run, planned.selection)
-    write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(planned.plan, enc_hook=str)) + b"\n")
+    write_plan(run, planned.plan)
+
+
+def write_plan(run: RunDir, plan: Plan) -> None:
+    write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(plan, enc_hook=str)) + b"\n")
     del run.plan  # from here on, the plan is the one that any reader gets
 
 
