@@ -1,18 +1,21 @@
 """Stopping a run from outside, and waiting for a run's end."""
 
+import signal
 import time
+from dataclasses import replace
 
 from containerrun.errors import Error, Unreachable
 from containerrun.finalize import finalize
 from containerrun.log import passed_over
 from containerrun.nodes.task import active_tasks
-from containerrun.record import requests
+from containerrun.record import heartbeat, requests
 from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
 _MARGIN_SECONDS = 20
+_THAW_SECONDS = 2
 
 
 def _stop_tasks(status: Status) -> None:
@@ -21,8 +24,34 @@ def _stop_tasks(status: Status) -> None:
             requests.ask_to_stop(task.folder.stop)
 
 
+def _thaw(status: Status) -> bool:
+    """Have a frozen driver go on, or else end it: it must not wake to a record that another has completed.
+
+    Returns whether it was frozen, and now runs.
+    """
+    run, history = status.run, status.history
+    if not (history.driver and heartbeat.driver_is_frozen(run, history)):
+        return False
+    if history.driver.send(signal.SIGCONT):
+        for _ in range(_THAW_SECONDS * 10):
+            if not heartbeat.driver_is_frozen(run, history):
+                return True
+            time.sleep(0.1)
+        history.driver.send(signal.SIGKILL)
+    return False
+
+
 def settle(observer: Observer, status: Status) -> Status:
     """The status of a run that has ended, once its record is complete and its hooks have run."""
+    driver = status.history.driver
+    if driver and not status.is_live and not status.history.closed and _thaw(status):
+        while (
+            driver.is_alive
+            and not status.history.outcome
+            and not heartbeat.driver_is_frozen(status.run, status.history)
+        ):
+            time.sleep(0.05)
+            status = observer.status(status.run)
     while observer.is_closing(status):
         time.sleep(0.01)
         status = observer.status(status.run)
@@ -44,7 +73,12 @@ def stop(observer: Observer, run: RunDir) -> Status:
     request_stop(run)
     while (status := observer.status(run)).is_live:
         _stop_tasks(status)
-        if observer.scheduler(run).cancel(run, status.history, status.state, overdue=time.monotonic() > deadline):
+        _thaw(status)
+        # Even SIGKILL may have to wait for a frozen cgroup, but the driver will do nothing more.
+        history = (
+            replace(status.history, driver=None) if heartbeat.driver_is_frozen(run, status.history) else status.history
+        )
+        if observer.scheduler(run).cancel(run, history, status.state, overdue=time.monotonic() > deadline):
             finalize.complete(Status(run, status.history, STOPPED))
             raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
         time.sleep(0.05)

@@ -28,8 +28,8 @@ _writing = threading.RLock()
 def encode(event: Event) -> bytes:
     fields = msgspec.to_builtins(event, enc_hook=str)
     for name in ("where", "gpu"):  # later than format 1, so stored only when they say something
-        if fields.get("failure") and fields["failure"][name] is None:
-            del fields["failure"][name]
+        if fields.get("failure") and fields["failure"].get(name) is None:
+            fields["failure"].pop(name, None)
     return json.dumps({"time": event.time, **fields}).encode() + b"\n"
 
 

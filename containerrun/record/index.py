@@ -13,10 +13,12 @@ from pathlib import Path
 
 from containerrun.log import passed_over
 from containerrun.plan.model import Identity, digest
+from containerrun.record.hung import hung_folders
 from containerrun.record.layout import RunDir
 from containerrun.record.links import identity_of
 
 RUN_ID = re.compile(r"\d{8}_\d{6}(_.+)?")
+_left_out: set[str] = set()
 
 
 def state_folder() -> Path:
@@ -57,11 +59,37 @@ def forget(run: RunDir) -> None:
         (identity_folder(run.plan.identity) / run.id).unlink()
 
 
+def _targets(folders: Iterable[Path]) -> Iterator[str]:
+    """Where their links lead, without going there."""
+    for folder in folders:
+        for name in listing(folder):
+            with passed_over(OSError):
+                yield os.readlink(f"{folder}/{name}")
+
+
+def hung_roots(*, everything: bool) -> list[str]:
+    """The run roots that do not answer: of every run, or of those whose record is not complete."""
+    folders = identity_folders(None) if everything else [state_folder() / "open"]
+    return hung_folders(map(os.path.dirname, _targets(folders)))
+
+
+def leave_out_hung_roots(*, everything: bool) -> list[str]:
+    """For a command that only lists. It will find no run under the roots that are returned, and must say so."""
+    _left_out.update(roots := hung_roots(everything=everything))
+    return roots
+
+
+def _runs_at(paths: Iterable[str]) -> Iterator[RunDir]:
+    for path in paths:
+        with passed_over(OSError):
+            if os.path.dirname(path) not in _left_out and (run := RunDir(path)).plan_file.exists():
+                yield run
+
+
 def follow(links: Iterable[Path]) -> Iterator[RunDir]:
     for link in links:
         with passed_over(OSError):
-            if (run := RunDir(os.readlink(link))).plan_file.exists():
-                yield run
+            yield from _runs_at([os.readlink(link)])
 
 
 def _writers_folder(folder: str) -> Path:
@@ -85,9 +113,13 @@ def writers_to(folder: str) -> Iterator[tuple[RunDir, str]]:
         yield from ((run, stage) for run in follow([links / name]) if identity_of(run) and run.plan.uid == uid)
 
 
-def open_runs() -> list[RunDir]:
-    folder = state_folder() / "open"
-    runs = follow(folder / name for name in listing(folder))
+def open_runs(folders: Iterable[Path] | None = None) -> list[RunDir]:
+    """With `folders`, only those identities' runs. No other's directory is touched: its file server may hang."""
+    paths = list(_targets([state_folder() / "open"]))
+    if folders is not None:
+        own = set(_targets(folders))
+        paths = [path for path in paths if path in own]
+    runs = _runs_at(paths)
     return sorted((run for run in runs if identity_of(run)), key=lambda run: age_order(run.id))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from containerrun.errors import Unreachable
-from containerrun.record import event_log, heartbeat
+from containerrun.record import event_log, events, heartbeat
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.states import Outcome, State
@@ -43,9 +43,14 @@ class Observer:
         while True:
             history = history or read_history(run)
             # A queue may suspend or requeue a job whose driver looks alive, so there it has the last word.
-            if history.outcome or (not history.slurm_job and heartbeat.driver_is_alive(run, history)):
+            if history.outcome:
                 return Status(run, history)
-            status = self._without_driver(run, history)
+            if history.slurm_job or not heartbeat.driver_is_alive(run, history):
+                status = self._without_driver(run, history)
+            elif heartbeat.driver_is_frozen(run, history):
+                status = self._with_frozen_driver(run, history)
+            else:
+                return Status(run, history)
             # The driver may have written its last events and left since we read them.
             if status.is_live or len(event_log.read(run)) == len(history.events):
                 return status
@@ -54,7 +59,32 @@ class Observer:
     def is_closing(self, status: Status) -> bool:
         """Whether the driver of a finished run is still at its hooks."""
         history = status.history
-        return bool(history.outcome) and not history.closed and heartbeat.driver_is_alive(status.run, history)
+        if not history.outcome or history.closed or not heartbeat.driver_is_alive(status.run, history):
+            return False
+        return not heartbeat.driver_is_frozen(status.run, history)
+
+    def _with_frozen_driver(self, run: RunDir, history: History) -> Status:
+        """The supervisors say how the run is. But the driver may yet go on, with a retry or the next stage."""
+        assert history.driver
+        status = self._without_driver(run, history)
+        frozen = f"its driver (pid {history.driver.pid}) is frozen"
+        if status.state == State.LOST or (status.state == State.FAILED and run.plan.config.retries):
+            why = f"{status.failure.message}, and " if status.failure else "no rank is running, and "
+            why += f"{frozen}. Let it go on with `kill -CONT {history.driver.pid}`, or end the run with `down`."
+            return Status(run, history, Outcome(State.UNREACHABLE), why)
+        if status.is_live and status.state != State.UNREACHABLE:
+            status.reason = f"{frozen}, so the current stage goes on unwatched"
+        return status
+
+    def _in_job_with_silent_driver(self, run: RunDir, history: History) -> Status:
+        from containerrun.record.journal import read_journals
+
+        journals = [found for name in history.active for found in read_journals(run, history.attempt, name).values()]
+        silent = f"its driver in job {history.slurm_job} has gone silent"
+        if all(journal.done for journal in journals):
+            why = f"no rank is running, and {silent}. End the run with `down`."
+            return Status(run, history, Outcome(State.UNREACHABLE), why)
+        return Status(run, history, reason=f"{silent}, so the current stage goes on unwatched")
 
     def _without_driver(self, run: RunDir, history: History) -> Status:
         from containerrun.backends.base import UNWATCHED, Alive
@@ -66,6 +96,9 @@ class Observer:
             return Status(run, history, Outcome(State.UNREACHABLE), str(error))
         if not isinstance(found, Alive):
             return status_when_gone(run, history, found)
+        has_driver = history.driver and history.last(events.DriverStarted)
+        if found == Alive() and history.slurm_job and has_driver and not heartbeat.is_beating(run, history):
+            return self._in_job_with_silent_driver(run, history)
         if found == UNWATCHED:
             history.unreachable.clear()  # that was the driver's view, and we have just reached every node
         return Status(run, history, Outcome(found.state) if found.state else None, found.reason)

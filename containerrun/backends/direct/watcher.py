@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 from containerrun.errors import Error, Unreachable
 from containerrun.log import passed_over
+from containerrun.nodes.machines import own_network
 from containerrun.nodes.machines.ssh import POLL_PATIENCE
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
 
 _HURRIED_SECONDS, _POLL_SECONDS, _IDLE_SECONDS = 0.03, 0.4, 5.0
 _START_TRIES = 3
+_open: "list[Watcher]" = []
+"""All of this driver's."""
 
 
 @dataclass
@@ -22,6 +25,8 @@ class _Followed:
     failed_starts: int = 0
     must_stop: bool = False
     told_to_stop: bool = False
+    has_ended: bool = False
+    """Its logs may still be on their way."""
 
 
 class Watcher:
@@ -29,13 +34,16 @@ class Watcher:
 
     def __init__(self, node: Node, changed: Callable[[], None]) -> None:
         self._node, self._changed = node, changed
+        self.host = node.machine.host
         self._tasks: dict[Task, _Followed] = {}
         self.start_errors: dict[Task, str] = {}
         self.ended_unseen: set[Task] = set()
         """The tasks that were gone when the node came back."""
         self.silent_since: float | None = None
-        self._pinged_at = self._answered_at = 0.0
+        self._pinged_at = self._answered_at = self._excused_at = 0.0
+        self._is_behind = False
         self._nudge, self._closed = threading.Event(), False
+        _open.append(self)
         threading.Thread(target=self._loop, daemon=True).start()
 
     def follow(self, task: Task, unsent_secrets: dict[str, str] | None = None) -> None:
@@ -61,13 +69,24 @@ class Watcher:
     def has_answered(self) -> bool:
         return self._answered_at >= self._pinged_at
 
+    def _we_seem_cut_off(self, since: float) -> bool:
+        """Several hosts that all fall silent are likelier to be well, and this machine offline."""
+        if not (others := [watcher for watcher in list(_open) if watcher.host != self.host]):
+            return own_network.is_offline()
+        return not any(other._answered_at > since + _POLL_SECONDS and not other.silent_since for other in others)
+
     @property
     def missed_since(self) -> float | None:
-        """Silence counts only while the run needs the node."""
-        since = self.silent_since
-        return max(since, self._pinged_at) if since and (self._tasks or not self.has_answered) else None
+        """Silence counts only while the run needs the node, and while it is not our own."""
+        if not (since := self.silent_since) or (self.has_answered and not self._tasks):
+            return None
+        if self._we_seem_cut_off(since):
+            self._excused_at = time.monotonic()
+        return max(since, self._pinged_at, self._excused_at)
 
     def close(self) -> None:
+        if self in _open:
+            _open.remove(self)
         self._closed = True
         self._nudge.set()
 
@@ -97,7 +116,14 @@ class Watcher:
             if followed.must_stop and not followed.told_to_stop:
                 self._node.stop(task)
                 followed.told_to_stop = True
-            return self._node.is_running(task)
+            if not (followed.has_ended or self._node.runtime(task.runtime).is_running(task)):
+                followed.has_ended = True
+                if self.silent_since:
+                    self.ended_unseen.add(task)
+            # A part at a time, so that a backlog holds up no stop.
+            is_behind = self._node.fetch(task, whole=False)
+            self._is_behind |= is_behind
+            return is_behind or not followed.has_ended
         except Unreachable:
             raise
         except (Error, OSError, ValueError):
@@ -107,10 +133,9 @@ class Watcher:
     def _look(self) -> None:
         if not (tasks := self._tasks.copy()):
             self._touch()  # an idle connection still holds the GPU claims
+        self._is_behind = False
         for task, followed in tasks.items():
             if not self._goes_on(task, followed):
-                if self.silent_since and task not in self.start_errors:
-                    self.ended_unseen.add(task)
                 self._tasks.pop(task, None)
                 self._changed()
 
@@ -129,6 +154,7 @@ class Watcher:
                     if was_pinged:
                         self._changed()
             pause = _POLL_SECONDS if self._tasks or not self.has_answered else _IDLE_SECONDS
-            if self._nudge.wait(_HURRIED_SECONDS if self._tasks and began < hurry_until else pause):
+            hurried = self._tasks and (self._is_behind or began < hurry_until)
+            if self._nudge.wait(_HURRIED_SECONDS if hurried else pause):
                 self._nudge.clear()
                 hurry_until = time.monotonic() + 1

@@ -1,14 +1,18 @@
 """One shell on another machine, kept open over the user's own ssh set-up."""
 
 import os
+import random
 import re
 import select
 import signal
+import socket
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO, NamedTuple, TypeVar
 
 from containerrun.errors import Error, Unreachable
 from containerrun.log import passed_over
@@ -28,6 +32,39 @@ _OPTIONS = (
     "ControlMaster=no",
 )
 _started: list[tuple[str, ProcessId]] = []
+# sshd turns clients away once ten are shaking hands, and a jump host sees those of every host behind it.
+_handshakes = threading.BoundedSemaphore(6)
+_HANDSHAKE_TRIES = 6
+_TURN_SECONDS = 5
+T = TypeVar("T")
+
+
+class _TurnedAway(Unreachable):
+    """An sshd hung up before its greeting, as a busy one does."""
+
+
+def unreachable(host: str, complaints: bytes) -> Unreachable:
+    why = " ".join(os.fsdecode(complaints).split()).rstrip(".") or "no answer"
+    # ssh says the same of a host that its jump host cannot reach, after "open failed".
+    is_busy = re.search("(kex|ssh)_exchange_identification", why) and "open failed" not in why
+    kind = _TurnedAway if is_busy else Unreachable
+    return kind(f"cannot reach {host}: {why}. `ssh {host} true` must work with no prompt.").about(host)
+
+
+def _in_turn(connect: Callable[[], T]) -> T:
+    """Connect with few others at a time. Hosts that are down keep their turns long, so the wait for one is bounded."""
+    tries = 0
+    while True:
+        has_turn = _handshakes.acquire(timeout=_TURN_SECONDS * random.uniform(1, 2))
+        try:
+            return connect()
+        except _TurnedAway:
+            if (tries := tries + 1) == _HANDSHAKE_TRIES:
+                raise
+        finally:
+            if has_turn:
+                _handshakes.release()
+        time.sleep(random.uniform(0.1, 0.5) * tries)
 
 
 def ssh_argv(host: str, command: str) -> list[str]:
@@ -43,6 +80,41 @@ def start_ssh(host: str, command: str, stdin: int, stdout: int, stderr: int) -> 
         raise Unreachable("hosts: there is no ssh command here. Install the OpenSSH client.") from None
     _started.append((host, ProcessId.of(ssh.pid)))
     return ssh
+
+
+class Dialled(NamedTuple):
+    socket: socket.socket
+    """The command's stdin and stdout."""
+    ssh: "subprocess.Popen[bytes]"
+
+
+def dial(host: str, command: str, complaints: IO[bytes] | None = None) -> Dialled:
+    """Start a command on the host, and drop whatever its login scripts print. Its stderr goes to `complaints`."""
+    mark = os.urandom(8).hex()
+
+    def connect() -> Dialled:
+        ours, theirs = socket.socketpair()
+        with theirs, tempfile.TemporaryFile() as own_file:
+            said = complaints or own_file
+            said.truncate(said.seek(0))
+            ssh = start_ssh(host, f"echo {mark} && exec {command}", theirs.fileno(), theirs.fileno(), said.fileno())
+            theirs.close()
+            ours.settimeout(_CONNECT_SECONDS + 7)
+            heard = b""
+            with passed_over(OSError):
+                while byte := ours.recv(1):  # what follows the mark is the caller's
+                    if (heard := heard[-len(mark) :] + byte) == f"{mark}\n".encode():
+                        ours.settimeout(None)
+                        return Dialled(ours, ssh)
+            ours.close()
+            with passed_over(subprocess.TimeoutExpired):
+                ssh.wait(1)  # for its last words
+            ssh.kill()
+            ssh.wait()
+            said.seek(0)
+            raise unreachable(host, said.read()[-600:])
+
+    return _in_turn(connect)
 
 
 def hang_up_on(host: str) -> None:
@@ -69,7 +141,6 @@ class Channel:
         self._complaints = b""
         # Whatever the login scripts print comes before the first answer, and is dropped with it.
         self._exchange(_FUNCTIONS, _CONNECT_SECONDS + 7)
-        self._on_reconnect()
 
     def _exchange(self, request: bytes, patience: float) -> tuple[int, bytes]:
         assert self._ssh and self._ssh.stdin and self._ssh.stdout and self._ssh.stderr
@@ -94,21 +165,15 @@ class Channel:
                 deadline = time.monotonic() + patience
             if end := re.search(rb"\n%s (\d+)\n\Z" % mark, answer[-40:]):
                 return int(end[1]), bytes(answer[: -len(end[0])])
-        why = " ".join(os.fsdecode(self._complaints).split()) or "no answer"
         self.close()
-        raise self.unreachable(why)
-
-    def unreachable(self, why: str) -> Unreachable:
-        host = self._host
-        return Unreachable(
-            f"cannot reach {host}: {why.rstrip('.')}. `ssh {host} true` must work with no prompt."
-        ).about(host)
+        raise unreachable(self._host, self._complaints)
 
     def run(self, script: str, patience: float = 30) -> bytes:
         """The script's output. `patience` is how long it may go without any."""
         with self._lock:
             if not self._ssh:
-                self._connect()
+                _in_turn(self._connect)
+                self._on_reconnect()
             code, output = self._exchange(b"(\n%s\n) </dev/null 2>&1" % os.fsencode(script), patience)
         if code:
             raise Error(f"on {self._host}: {os.fsdecode(output).strip()[-2000:] or 'a command failed'}").about(

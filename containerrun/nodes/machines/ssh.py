@@ -2,7 +2,10 @@
 
 import os
 import re
+import socket
 import subprocess
+import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
@@ -14,13 +17,14 @@ from containerrun.gpu.cards import Gpu
 from containerrun.log import passed_over
 from containerrun.nodes.machines import remote_files
 from containerrun.nodes.machines.base import Machine, supervised_gpus
-from containerrun.nodes.machines.channel import Channel, start_ssh
+from containerrun.nodes.machines.channel import Channel, dial, unreachable
 from containerrun.record.layout import size_of
 from containerrun.record.processes import ProcessId
 from containerrun.trainers.files import File
 
 POLL_PATIENCE = 4
-_FETCH_BYTES = 2 << 20
+_LEAST_FETCH_BYTES, _MOST_FETCH_BYTES = 1 << 16, 8 << 20
+_FETCH_SECONDS = 0.4
 _SSH_FAILED = 255
 
 
@@ -32,6 +36,7 @@ class SshMachine(Machine):
         self.channel = Channel(host, self._claim_again)
         # nvidia-smi can take seconds, and a failure elsewhere must not wait behind it to stop this node.
         self._sampling = Channel(host)
+        self._fetch_bytes = _LEAST_FETCH_BYTES
         self._claimed: tuple[list[str], str] | None = None
 
     def sh(self, script: str, timeout: float = 30) -> str:
@@ -158,14 +163,18 @@ class SshMachine(Machine):
         pack, pipe = ["tar", "-C", str(folder), "-cf", "-", *names], subprocess.PIPE
         # The path goes first on stdin, because the login shell may not be one whose quoting we know.
         unpack = "sh -c 'IFS= read -r folder && cd \"$folder\" && exec tar -xof -'"
-        with start_ssh(self.host, unpack, pipe, subprocess.DEVNULL, pipe) as ssh:
-            assert ssh.stdin
-            with suppress(BrokenPipeError):
-                os.write(ssh.stdin.fileno(), os.fsencode(folder) + b"\n")
-            packed = subprocess.run(pack, stdin=subprocess.DEVNULL, stdout=ssh.stdin, stderr=pipe)
-            said = os.fsdecode(ssh.communicate()[1] + packed.stderr).strip()
+        with tempfile.TemporaryFile() as complaints:
+            line, ssh = dial(self.host, unpack, complaints)
+            with line, ssh:
+                with suppress(OSError):
+                    line.sendall(os.fsencode(folder) + b"\n")
+                packed = subprocess.run(pack, stdin=subprocess.DEVNULL, stdout=line.fileno(), stderr=pipe)
+                with suppress(OSError):
+                    line.shutdown(socket.SHUT_WR)
+            complaints.seek(0)
+            said = os.fsdecode(complaints.read() + packed.stderr).strip()
         if ssh.returncode == _SSH_FAILED:
-            raise self.channel.unreachable(said or "no answer")
+            raise unreachable(self.host, os.fsencode(said))
         if ssh.returncode or packed.returncode:
             raise Error(f"cannot copy {', '.join(names)} to {self.host}: {said}").about(self.host)
 
@@ -179,22 +188,30 @@ class SshMachine(Machine):
             )
 
     def fetch(self, files: list[Path]) -> bool:
-        """Append to our copies what the node's have gained. Returns whether there is more."""
+        """Append to our copies what the node's have gained. Returns whether there is more.
+
+        It takes only what the link carries in a moment, since a stop goes the same way.
+        """
         sizes = map(int, self.sh(join(["cr_sizes", *map(str, files)]), POLL_PATIENCE).split())
         behind = [
             (file, have, size - have) for file, size in zip(files, sizes, strict=True) if size > (have := size_of(file))
         ]
         if not behind:
             return False
-        mark = os.urandom(8).hex()
-        parts = [
-            f"tail -c +{have + 1} {quote(str(file))} 2>/dev/null | head -c {min(lack, _FETCH_BYTES)}; printf {mark}"
-            for file, have, lack in behind
-        ]
+        # The shortest come first and whole, so a journal never waits behind a log.
+        behind.sort(key=lambda entry: entry[2])
+        mark, parts, room = os.urandom(8).hex(), [], self._fetch_bytes
+        for done, (file, have, lack) in enumerate(behind):
+            room -= (count := min(lack, room // (len(behind) - done)))
+            parts.append(f"tail -c +{have + 1} {quote(str(file))} 2>/dev/null | head -c {count}; printf {mark}")
+        is_more, began = sum(lack for _, _, lack in behind) > self._fetch_bytes - room, time.monotonic()
         chunks = self.channel.run("\n".join(parts), POLL_PATIENCE).split(mark.encode())
+        if is_more:
+            change = 2 if time.monotonic() - began < _FETCH_SECONDS else 0.5
+            self._fetch_bytes = min(_MOST_FETCH_BYTES, max(_LEAST_FETCH_BYTES, int(self._fetch_bytes * change)))
         for (file, have, _), chunk in zip(behind, chunks, strict=False):
             # By offset, so that two readers fetching at once write the same bytes to the same place.
             with open(os.open(file, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as copy:
                 copy.seek(have)
                 copy.write(chunk)
-        return any(lack > _FETCH_BYTES for _, _, lack in behind)
+        return is_more
