@@ -13,6 +13,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from containerrun.analysis import hints
+from containerrun.analysis.entrypoint import with_entrypoint_hint
 from containerrun.analysis.error_lines import Found, read_error
 from containerrun.analysis.error_lines import relevant_lines as relevant_lines
 from containerrun.analysis.progress import parser_for
@@ -67,6 +68,7 @@ class _Logs(NamedTuple):
             line = line or next((text for text in found.context.split("\n") if re.search(known.pattern, text)), "")
         elif failure.exit_code == _CANNOT_EXECUTE:
             failure = because(failure, hints.NOT_EXECUTABLE)
+        failure = with_entrypoint_hint(failure, found.error, self.run.plan.stage(self.stage), read_history(self.run))
         # Only the driver knows the values that the ranks were given. SIGKILL comes from outside, whatever was printed.
         if (self.secrets is None and (config.pass_env or config.env_file)) or failure.signal == "SIGKILL":
             return failure
@@ -138,7 +140,8 @@ def _raised_first(logs: _Logs, journals: dict[int, Journal]) -> list[Failure]:
 
 def _vanished(logs: _Logs, node: int, attempt: int, journal: Journal) -> Failure:
     run, stage = logs.run, logs.stage
-    said = " ".join(text_of(run.task(attempt, stage, node).supervisor_log).split()[-40:])
+    printed = without_secrets(text_of(run.task(attempt, stage, node).supervisor_log), logs.secrets or {})
+    said = " ".join(printed.split()[-40:])
     where = f"the supervisor on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 else "the supervisor"
     shown_stage = run.plan.stage(stage).public_name
     if journal.stopping == "launcher":
@@ -152,6 +155,8 @@ def _vanished(logs: _Logs, node: int, attempt: int, journal: Journal) -> Failure
         return with_hint(Failure("signal", f"{where} was killed, and its ranks with it", shown_stage, node), said)
     failure = with_hint(Failure("start", f"{where} did not start{': ' if said else ''}{said}", shown_stage, node))
     hint = "Check that the image has sh, and that the engine is on this machine, where it can see the workspace."
+    if run.plan.config.docker.use_entrypoint:
+        hint = f"With docker.use_entrypoint, the image's entry point must run its arguments. {hint}"
     return failure if failure.hint or said else replace(failure, hint=hint)
 
 
