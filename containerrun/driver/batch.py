@@ -13,11 +13,12 @@ from containerrun.status.model import Status
 
 def main(run_dir: str) -> int:
     run, job = RunDir(run_dir), os.environ["SLURM_JOB_ID"]
+    ids = (job, "_".join(os.environ.get(name, "") for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")))
     # The job may start before `up` has recorded its id, or before a shared file system shows that here.
     deadline = time.monotonic() + 90
-    while (history := read_history(run)).slurm_job != job and time.monotonic() < deadline:
+    while (history := read_history(run)).slurm_job not in ids and time.monotonic() < deadline:
         time.sleep(0.1)
-    if history.slurm_job != job or history.outcome:
+    if history.slurm_job not in ids or history.outcome:
         resume = start_command(run.plan, "up", "--resume")
         print(f"containerrun: job {job} is no longer this run's. To continue the run, use `{resume}`.")
         return 1

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from containerrun.analysis import hints
 from containerrun.analysis.blame import because
 from containerrun.backends.base import Allocation
+from containerrun.backends.slurm import bad_node
 from containerrun.backends.slurm import commands as slurm
+from containerrun.backends.slurm.step import wait_for_controller
 from containerrun.errors import Error, Unreachable
 from containerrun.log import passed_over
 from containerrun.nodes.task import Task
@@ -24,6 +26,7 @@ from containerrun.record.states import STOPPED, Failure, Outcome, State, failed
 REQUEUED = Outcome(State.REQUEUED)
 _SIGNAL_LEAD_SECONDS = 120
 _FRUITLESS_REQUEUES = 3
+_GPU_FAULT = "gpu-fault"
 
 
 def slurm_words(run: RunDir, history: History) -> str:
@@ -43,7 +46,8 @@ def slurm_words(run: RunDir, history: History) -> str:
 
 def slurm_ending(log: str, job: str, state: str, stage: str | None) -> Outcome | None:
     """How Slurm ended the job: by its state or, where that no longer or does not yet say, by its last words."""
-    words = "".join(re.findall(rf"\*\*\* JOB {job} ON .*", log)[-1:]) if state not in slurm.ENDED else ""
+    job_id = r"\d+" if "_" in job else job  # in its log, an array's task goes by an id of its own
+    words = "".join(re.findall(rf"\*\*\* JOB {job_id} ON .*", log)[-1:]) if state not in slurm.ENDED else ""
     if state in ("TIMEOUT", "DEADLINE") or "TIME LIMIT" in words:
         failure = because(Failure("timeout", f"Slurm job {job} reached its time limit", stage), hints.TIME_LIMIT)
     elif state == "PREEMPTED" or "PREEMPTION" in words:
@@ -63,16 +67,17 @@ class SlurmAllocation(Allocation):
     def __init__(self, run: RunDir) -> None:
         settings = run.plan.config.slurm
         assert settings
-        self._run, self._job = run, os.environ["SLURM_JOB_ID"]
-        ours = read_history(run).slurm_job == self._job  # we may requeue only a job that we submitted
+        job, submitted = os.environ["SLURM_JOB_ID"], read_history(run).slurm_job
+        ours = slurm.is_this_job(submitted)  # we may requeue only a job that we submitted
+        self._run, self._job = run, submitted if submitted and ours else job
         self._ours, self.restarts = ours, int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        event_log.append(
-            run, events.AllocationEntered(job=self._job, restarts=self.restarts, slurm_log_size=size_of(run.slurm_log))
-        )
+        self.replaces_nodes = ours and settings.requeue is not False
+        cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
+        event_log.append(run, events.AllocationEntered(job, self.restarts, size_of(run.slurm_log), cluster))
         self._may_requeue = ours and settings.requeue is not False
         self._requeue_at_limit = ours and bool(settings.requeue)
         self._signal, _, self._lead = settings.signal.partition("@")
-        self._signal_at = self._stop_at = math.inf
+        self._signal_at = self._stop_at = self._ask_again_at = math.inf
         self._signal_is_past = self._signalled = False
         self._read_limit()
 
@@ -83,8 +88,12 @@ class SlurmAllocation(Allocation):
 
     def _read_limit(self) -> None:
         """We keep the time ourselves: Slurm's own --signal may come a minute early."""
-        if not (self._signal or self._requeue_at_limit) or not (fields := self._describe()):
+        if not (self._signal or self._requeue_at_limit):
             return
+        if not (fields := self._describe()):
+            self._ask_again_at = time.monotonic() + 30
+            return
+        self._ask_again_at = math.inf
         limit, used = (slurm.seconds_of(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
         end = math.inf if limit is None or used is None else time.monotonic() + limit - used
         to_stop = min(max(stage.grace for stage in self._run.plan.stages) + 20, (limit or 0) / 4)
@@ -94,6 +103,8 @@ class SlurmAllocation(Allocation):
         self._stop_at = end - to_stop
 
     def signal_due(self) -> str:
+        if time.monotonic() >= self._ask_again_at and self._stop_at == math.inf:
+            self._read_limit()  # the controller was down when the job began
         if self._signal_is_past or time.monotonic() < min(self._signal_at, self._stop_at):
             return ""
         self._read_limit()  # it may have been extended
@@ -159,19 +170,54 @@ class SlurmAllocation(Allocation):
         if outcome == REQUEUED:
             event_log.append(self._run, events.Requeued(job=self._job, reason="Slurm requeued the job"))
             return True
-        if not (failure := outcome.failure) or not self._is_cured_by_requeue(failure):
+        if not (failure := outcome.failure):
+            return False
+        is_bad_card = failure.cause == _GPU_FAULT and self.replaces_nodes
+        if not (is_bad_card or self._is_cured_by_requeue(failure)):
             return False
         fields = self._describe()
         # Only during its notice is a pre-empted job still running. Later, the site has chosen to cancel it.
         states = ("RUNNING",) if failure.kind == "preempted" else ("RUNNING", "COMPLETING")
-        if fields.get("Requeue") == "0" or fields.get("JobState", "RUNNING") not in states:
+        if fields.get("JobState", "RUNNING") not in states:
             return False
-        # Recorded first: the requeue ends this process.
-        event_log.append(self._run, events.Requeued(job=self._job, reason=failure.message))
+        if is_bad_card:
+            return self._leave_node(failure)
+        return fields.get("Requeue") != "0" and self._requeue(events.Requeued(job=self._job, reason=failure.message))
+
+    def _requeue(self, event: events.Requeued) -> bool:
+        event_log.append(self._run, event)  # first, as the requeue ends this process
+        while True:
+            try:
+                slurm.command(["scontrol", "requeue", self._job])
+                return True
+            except Unreachable as error:
+                event_log.append(self._run, events.Warned(str(error)))
+                while not slurm.answers():
+                    if requests.is_asked_to_stop(self._run.stop_request):
+                        return True
+                    time.sleep(1)
+                # If it was we who were cut off, Slurm has requeued the job by itself.
+                fields = self._describe()
+                if int(fields.get("Restarts", 0)) > self.restarts or fields.get("JobState") != "RUNNING":
+                    return True
+            except Error as error:
+                event_log.append(self._run, events.Warned(str(error)))
+                return int(self._describe().get("Restarts", 0)) > self.restarts
+
+    def _leave_node(self, failure: Failure) -> bool:
+        """Requeue the job without the node that has a bad card. That is a retry, and is counted as one."""
+        run = self._run
+        stage = run.plan.stage(failure.stage) if failure.stage else run.plan.main_stage
+        if failure.node is None or bad_node.nodes_left(read_history(run)) >= stage.retries:
+            return False
+        if not wait_for_controller(run):
+            return False
         try:
-            slurm.command(["scontrol", "requeue", self._job])
+            node, excluded = bad_node.exclusion(run, slurm.describe(self._job), failure.node)
         except Error as error:
-            event_log.append(self._run, events.Warned(str(error)))
-            # If it is we who are cut off, Slurm requeues the job by itself.
-            return isinstance(error, Unreachable) or int(self._describe().get("Restarts", 0)) > self.restarts
+            event_log.append(run, events.Warned(f"the job is not requeued without the bad card's node: {error}"))
+            return False
+        if not self._requeue(events.Requeued(self._job, f"{failure.message}; leaving out {node}", node)):
+            return False
+        bad_node.exclude(run, self._job, excluded)
         return True

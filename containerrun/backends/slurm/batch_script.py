@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 from shlex import join, quote
 
+from containerrun.backends.slurm import site
 from containerrun.errors import Error, Findings
+from containerrun.log import passed_over
 from containerrun.plan.model import Plan
 
 # Only a long flag can be tied to its value, so that sbatch cannot read the value as another flag.
@@ -32,6 +34,8 @@ _RIVALS = {
 _NOT_ONE_JOB = ("--wrap", "--array", "--wait", "--test-only", "--clusters", "--quiet", "--help", "--usage", "--version")
 _VARIABLE_NAMES = {"--time": "TIMELIMIT", "--mem": "MEM_PER_NODE", "--array": "ARRAY_INX"}
 
+Flags = dict[str, str | None]
+
 
 def _start_folder() -> str:
     """`python -m` imports from the working directory, so ours is /, unless containerrun was itself found that way."""
@@ -44,6 +48,7 @@ def _start_folder() -> str:
 
 
 START_FOLDER = _start_folder()
+DRIVER = "containerrun.driver.batch"
 
 
 def overriding_variables(script: str) -> set[str]:
@@ -104,7 +109,23 @@ def check_request(plan: Plan, findings: Findings) -> None:
                 findings.warn(f"{message}, so the rest will be idle.")
 
 
-def batch_script(plan: Plan, run_dir: str, log: str) -> str:
+def _left_to_the_site(plan: Plan, theirs: Flags) -> set[str]:
+    """Our flags that this cluster would refuse, or that would turn off a better default of its own."""
+    config, slurm = plan.config, plan.config.slurm
+    assert slurm
+    if not config.gpus:
+        return set()
+    with passed_over(Error):  # `plan` also works with no Slurm; `up` has asked by now, and the answers are kept
+        if not site.schedules_gpus():
+            return {"--gres"}
+        partition = theirs.get("--partition") or slurm.partition or os.environ.get("SBATCH_PARTITION", "")
+        if not slurm.cpus_per_node and site.gives_cpus_per_gpu(partition):
+            return {"--cpus-per-task"}
+    return set()
+
+
+def request_of(plan: Plan, log: str, name: str = "") -> Flags:
+    """sbatch's flags, with their values."""
     config, slurm = plan.config, plan.config.slurm
     assert slurm
     # The values of [slurm] were read as single lines.
@@ -114,7 +135,7 @@ def batch_script(plan: Plan, run_dir: str, log: str) -> str:
     if "\\" in config.run_root:
         raise Error("run_root: Slurm cannot write to a path with a backslash in it. Choose another.")
     settings = {
-        "--job-name": str(plan.identity),
+        "--job-name": name or str(plan.identity),
         "--nodes": config.nodes,
         "--ntasks-per-node": 1,
         "--cpus-per-task": slurm.cpus_per_node or max(stage.ranks_per_node for stage in plan.stages),
@@ -130,11 +151,25 @@ def batch_script(plan: Plan, run_dir: str, log: str) -> str:
         "--open-mode": "append",
         "--export": "ALL",
     }
-    ours: dict[str, str | None] = {flag: str(value) for flag, value in settings.items() if value}
+    ours: Flags = {flag: str(value) for flag, value in settings.items() if value}
     if slurm.requeue is not None:
         ours["--requeue" if slurm.requeue else "--no-requeue"] = None
     theirs = _user_options(slurm.options)
-    kept = {flag: value for flag, value in ours.items() if not theirs.keys() & {flag, *_RIVALS.get(flag, ())}}
-    lines = [_directive(flag, value) for flag, value in (kept | theirs).items()]
-    driver = join([sys.executable, "-m", "containerrun.driver.batch", run_dir])
-    return "\n".join(["#!/bin/sh", *lines, "", f"cd {quote(START_FOLDER)}", f"exec {driver}", ""])
+    dropped = _left_to_the_site(plan, theirs) | {
+        flag for flag in ours if theirs.keys() & {flag, *_RIVALS.get(flag, ())}
+    }
+    return {flag: value for flag, value in ours.items() if flag not in dropped} | theirs
+
+
+def directives(request: Flags) -> list[str]:
+    return [_directive(flag, value) for flag, value in request.items()]
+
+
+def script_text(head: list[str], body: list[str]) -> str:
+    return "\n".join(["#!/bin/sh", *head, "", f"cd {quote(START_FOLDER)}", *body, ""])
+
+
+def batch_script(plan: Plan, run_dir: str, log: str, driver: list[str] | None = None) -> str:
+    """`driver` starts the run's own copy of containerrun, once it has one."""
+    argv = [*(driver or [sys.executable, "-m", DRIVER]), run_dir]
+    return script_text(directives(request_of(plan, log)), [f"exec {join(argv)}"])

@@ -2,12 +2,13 @@
 
 import os
 import re
+import shutil
 import subprocess
 import time
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from containerrun.backends.slurm.batch_script import overriding_variables
+from containerrun.backends.slurm.environment import for_new_job
 from containerrun.errors import Error, Refusal, Unreachable
 
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -22,16 +23,18 @@ ENDED = (
     "DEADLINE",
     "OUT_OF_MEMORY",
 )
-_DOWN = re.compile(
+DOWN = re.compile(
     "Unable to contact slurm controller|Socket timed out|Connection timed out|Zero Bytes were transmitted"
     "|configuration source|Unable to process configuration|ClusterName needs to be specified"
+    "|Communication connection failure|in standby mode|Connection refused"
 )
 
 
 def command(argv: list[str], stdin: str = "", without: Container[str] = ()) -> str:
     """Run one of Slurm's commands. A refusal is an Error in Slurm's own words."""
     # These would change what squeue prints, or hide jobs from it.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    environ = for_new_job(os.environ) if argv[0] == "sbatch" else os.environ
+    env = {name: value for name, value in environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
     env = {name: value for name, value in env.items() if name not in without}
     try:
         done = subprocess.run(argv, input=os.fsencode(stdin), capture_output=True, timeout=120, env=env)
@@ -40,7 +43,7 @@ def command(argv: list[str], stdin: str = "", without: Container[str] = ()) -> s
     except subprocess.TimeoutExpired:
         raise Unreachable(f"slurm: {argv[0]} got no answer. Try again when `sinfo` works.") from None
     said = os.fsdecode(done.stderr).strip()
-    if done.returncode and _DOWN.search(said):
+    if done.returncode and DOWN.search(said):
         raise Unreachable(f"slurm: Slurm does not answer ({said.splitlines()[-1]}). Try again when `sinfo` works.")
     if done.returncode:
         indented = "\n".join(f"    {line}" for line in said.splitlines())
@@ -48,10 +51,21 @@ def command(argv: list[str], stdin: str = "", without: Container[str] = ()) -> s
     return os.fsdecode(done.stdout)
 
 
-def submit(script: str, *, test_only: bool = False) -> str:
-    """The job's id."""
+def answers() -> bool:
+    """Whether a controller is up. `scontrol ping` would also fail for a backup that is down."""
     try:
-        output = command(["sbatch", "--test-only" if test_only else "--parsable"], script, overriding_variables(script))
+        command(["squeue", "-h", "-j", os.environ["SLURM_JOB_ID"], "-o", "%i"])
+    except Unreachable:
+        return not shutil.which("squeue")  # with no way to ask, it is for srun to say
+    except Refusal:
+        return True
+    return True
+
+
+def submit(script: str, without: Container[str], *, test_only: bool = False) -> str:
+    """The job's id. `without` are variables that sbatch must not see."""
+    try:
+        output = command(["sbatch", "--test-only" if test_only else "--parsable"], script, without)
     except Refusal as error:
         raise error.reworded(
             f"{error}\nCorrect the run's [slurm] table; `plan`, with the same words, prints the batch script."
@@ -67,6 +81,12 @@ def in_allocation() -> bool:
     return bool(os.environ.get("SLURM_JOB_ID"))
 
 
+def is_this_job(job: str | None) -> bool:
+    """Whether we are inside that job. An array's task has an id of its own, and is also known as JOB_INDEX."""
+    in_array = "_".join(os.environ.get(name, "") for name in ("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"))
+    return job in (os.environ["SLURM_JOB_ID"], in_array)
+
+
 def binds_cpus() -> bool:
     found = re.search(r"(?m)^TaskPlugin *= *(.*)", command(["scontrol", "show", "config"]))
     return bool(found and re.search("affinity|cgroup", found[1]))
@@ -74,8 +94,10 @@ def binds_cpus() -> bool:
 
 def describe(job: str) -> dict[str, str]:
     """scontrol's fields, which come before any text of the user's that might imitate them."""
-    fields = re.findall(r"(?:^|\s)(\w+)=(\S*)", command(["scontrol", "-o", "show", "job", job]))
-    return dict(reversed(fields))
+    # An array's last task has the array's own id, under which all its tasks are listed.
+    rows = command(["scontrol", "-o", "show", "job", job])
+    own = max(0, ("\n" + rows).find(f"\nJobId={job} "))
+    return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", rows[own:].partition("\nJobId=")[0])))
 
 
 def seconds_of(text: str) -> float | None:
@@ -88,6 +110,8 @@ def seconds_of(text: str) -> float | None:
 class Listed(NamedTuple):
     state: str
     reason: str
+    uid: int
+    name: str
 
 
 class Queue:
@@ -107,11 +131,13 @@ class Queue:
         self._next_at, self._pause = 0.0, 1.0
 
     def _ask(self) -> dict[str, Listed] | Unreachable:
+        jobs = ",".join(sorted({job.partition("_")[0] for job in self._wanted}))
         try:
-            rows = command(["squeue", "-h", "-t", "all", "-j", ",".join(sorted(self._wanted)), "-o", "%i|%T|%r"])
+            rows = command(["squeue", "-h", "--array", "-t", "all", "-j", jobs, "-o", "%A|%i|%T|%U|%r|%j"])
         except Error as error:
             return {} if isinstance(error, Refusal) and "Invalid job id" in error.said else Unreachable(str(error))
-        return {job: Listed(state, reason) for job, state, reason in re.findall(r"(?m)^(\d+)\|(\w+)\|(.*)$", rows)}
+        found = re.findall(r"(?m)^(\d+)\|([\d_+]+)\|(\w+)\|(\d+)\|([^|\n]*)\|(.*)$", rows)
+        return {job: Listed(state, why, int(uid), name) for *ids, state, uid, why, name in found for job in ids}
 
     def find(self, job: str) -> Listed | None:
         """None for a job that Slurm has forgotten."""

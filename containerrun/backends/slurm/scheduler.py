@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from containerrun import log
 from containerrun.backends.base import (
     UNWATCHED,
     Alive,
@@ -16,9 +17,16 @@ from containerrun.backends.base import (
     Scheduler,
     gone_with_its_host,
 )
+from containerrun.backends.slurm import array, ownership, program, site
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.allocation import SlurmAllocation, slurm_ending, slurm_words
-from containerrun.backends.slurm.batch_script import batch_script, check_request
+from containerrun.backends.slurm.batch_script import (
+    DRIVER,
+    batch_script,
+    check_request,
+    overriding_variables,
+    request_of,
+)
 from containerrun.backends.slurm.executor import SlurmExecutor
 from containerrun.config.schema import Run
 from containerrun.errors import Error, Findings, Refusal, Unreachable
@@ -57,12 +65,32 @@ def _check_allocation(plan: Plan) -> None:
 
 def _check_submission(script: str, findings: Findings) -> None:
     try:
-        slurm.submit(script, test_only=True)
+        slurm.submit(script, overriding_variables(script), test_only=True)
     except Refusal as error:
         # The trial also fails while nodes are down or busy, when the job itself would be queued.
         if not (found := re.search(r"allocation failure: (Requ\w+ node.*)", error.said)):
             raise
         findings.warn(f"slurm: the job cannot start as the cluster is now: {found[1]}.")
+
+
+def _check_site(plan: Plan, findings: Findings) -> None:
+    site.cluster_name()  # with the controller down, this is the only question that has to time out
+    if plan.config.gpus and not site.schedules_gpus():
+        findings.warn(
+            "slurm: this cluster does not schedule GPUs, so the run takes free cards of whichever nodes it gets. "
+            'Choose nodes that have them with slurm.partition, and keep other jobs off with options = ["--exclusive"].'
+        )
+
+
+def _submit(runs: list[RunDir], script: str, name: str, *, as_array: bool) -> list[events.Submitted]:
+    cluster, sizes = site.cluster_name(), [size_of(run.slurm_log) for run in runs]
+    for run in runs:
+        write_whole(run.batch_script, script)
+    job = slurm.submit(script, overriding_variables(script))
+    return [
+        events.Submitted(f"{job}_{index}" if as_array else job, size, cluster, name, os.getuid())
+        for index, size in enumerate(sizes)
+    ]
 
 
 def _cluster() -> str:
@@ -75,14 +103,14 @@ def _cluster() -> str:
 
 def _ended(run: RunDir, history: History, job: str, state: str) -> Gone:
     """`state` is empty once Slurm has forgotten the job, which takes it five minutes."""
-    log = slurm_words(run, history)
-    ending = slurm_ending(log, job, state, history.stage)
+    words = slurm_words(run, history)
+    ending = slurm_ending(words, job, state, history.stage)
     if not ending and not history.driver:
         requeued = any(isinstance(event, events.Requeued) for event in history.since(events.Submitted))
-        if not state and (requeued or not log):  # it left the queue without starting
+        if not state and (requeued or not words):  # it left the queue without starting
             ending = STOPPED
         elif not requeued:
-            said = " ".join(log.split()[-40:]) or "it wrote no output"
+            said = " ".join(words.split()[-40:]) or "it wrote no output"
             hint = "Check that the nodes see run_root and containerrun's Python at the same paths as this machine."
             ending = failed(Failure("start", f"Slurm job {job} could not start: {said}", hint=hint))
     why = f"Slurm job {job} ended with no outcome ({state or 'forgotten'}): see {run.slurm_log}"
@@ -135,6 +163,7 @@ class SlurmScheduler(Scheduler):
             try:
                 if self.queues:
                     check_request(plan, findings)
+                    _check_site(plan, findings)
                     _check_submission(script, findings)
                 else:
                     _check_allocation(plan)
@@ -154,11 +183,19 @@ class SlurmScheduler(Scheduler):
         return not slurm.in_allocation()
 
     def submit(self, run: RunDir) -> events.Submitted | None:
+        program.freeze([run])
         if not self.queues:
             return None
-        write_whole(run.batch_script, script := batch_script(run.plan, str(run.path), str(run.slurm_log)))
-        size = size_of(run.slurm_log)
-        return events.Submitted(slurm.submit(script), size)
+        script = batch_script(run.plan, str(run.path), str(run.slurm_log), program.module_argv(run, DRIVER))
+        return _submit([run], script, request_of(run.plan, "")["--job-name"] or "", as_array=False)[0]
+
+    def check_array(self, plans: list[Plan], findings: Findings) -> None:
+        with findings.collect():
+            array.check_array(plans, findings)
+
+    def submit_array(self, runs: list[RunDir], parallel: int | None) -> list[events.Submitted]:
+        program.freeze(runs)
+        return _submit(runs, *array.array_script(runs, parallel, array.link_logs(runs)), as_array=True)
 
     def executor(self, run: RunDir) -> Executor:
         return SlurmExecutor(run)
@@ -174,16 +211,38 @@ class SlurmScheduler(Scheduler):
             return self._in_users_job(run, history)
         try:
             return self._in_our_job(run, history, history.slurm_job)
+        except ownership.OutOfSight:
+            raise
         except Unreachable:
             if heartbeat.age(run) < heartbeat.SILENT_SECONDS:
                 return Alive()
             raise
 
+    def _find(self, run: RunDir, history: History) -> slurm.Listed | None:
+        """The run's own job, or None if that has left the queue. Raises OutOfSight where this Slurm cannot tell."""
+        submitted = history.last(events.Submitted)
+        assert submitted
+        listed = self._queue.find(submitted.job)
+        ownership.check_cluster(submitted.job, submitted.cluster)
+        try:
+            ownership.check_job(run, submitted, listed)
+            # Two clusters may have one name. Slurm takes minutes to forget a job, so this one it never had.
+            if not listed and heartbeat.driver_is_alive(run, history):
+                raise ownership.OutOfSight(
+                    f"its driver was alive just now, but this cluster has no job {submitted.job}. "
+                    "Ask on the cluster that it was submitted to."
+                )
+        except ownership.OutOfSight:
+            if slurm_ending(slurm_words(run, history), submitted.job, "", None):
+                return None  # its own Slurm has written that it ended
+            raise
+        return listed
+
     def _in_our_job(self, run: RunDir, history: History, job: str) -> Alive | Gone:
         signs = (history.driver, history.driver and heartbeat.age(run) < 12)
         if self._signs not in (None, signs):
             self._queue.hurry()
-        self._signs, listed = signs, self._queue.find(job)
+        self._signs, listed = signs, self._find(run, history)
         if listed and listed.state in slurm.WAITING:
             return Alive(State.QUEUED, listed.reason if listed.reason != "None" else None)
         if listed and listed.state in ("SUSPENDED", "STOPPED"):
@@ -195,6 +254,7 @@ class SlurmScheduler(Scheduler):
     def _in_users_job(self, run: RunDir, history: History) -> Alive | Gone:
         """Of a run with no driver, in an allocation that we did not submit."""
         if start := history.last(events.AllocationEntered):
+            ownership.check_cluster(start.job, start.cluster)
             restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
             if os.environ.get("SLURM_JOB_ID") == start.job and restarts > start.restarts:
                 return _ended(run, history, start.job, "PREEMPTED")  # we are in the job's next start
@@ -205,12 +265,30 @@ class SlurmScheduler(Scheduler):
         executor.attach(tasks)
         return gone_with_its_host(history, run) or (UNWATCHED if executor.poll(tasks).running else Gone())
 
+    def check_may_stop(self, run: RunDir, history: History) -> None:
+        if history.outcome:
+            return
+        try:
+            if history.slurm_job:
+                self._find(run, history)
+            elif start := history.last(events.AllocationEntered):
+                ownership.check_cluster(start.job, start.cluster)
+        except ownership.OutOfSight as error:
+            raise Unreachable(f"{run.label} was not stopped: {error}") from None
+        except Unreachable as error:  # the request is a file, and needs no controller
+            log.info("stopping without Slurm: %s", error)
+
     def cancel(self, run: RunDir, history: History, state: State, *, overdue: bool) -> bool:
         if not history.slurm_job:
             return state == State.UNREACHABLE and overdue and not (history.driver and history.driver.is_alive)
         if not self._has_cancelled and (state == State.QUEUED or overdue):
-            self._has_cancelled = True
-            slurm.command(["scancel", history.slurm_job])
+            try:
+                if self._find(run, history):
+                    slurm.command(["scancel", history.slurm_job])
+                self._has_cancelled = True
+            except Unreachable as error:
+                if overdue:
+                    raise error.reworded(f"{run.label} has been asked to stop, but is not cancelled: {error}") from None
             self._queue.hurry()
         return False
 
@@ -236,6 +314,7 @@ class SlurmScheduler(Scheduler):
             return enter(Node(self.plan, task.node, LocalMachine()))
         if has_hopped or not (allocation := history.last(events.AllocationEntered)):
             raise Error(f"{run.label} runs on {host}. Run this command there.")
+        ownership.check_cluster(allocation.job, allocation.cluster)
         argv = ["srun", f"--jobid={allocation.job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
         argv += ["--job-name=exec", "--export=ALL", "--quiet", "--cpu-bind=none", "--mpi=none", "--chdir=/"]
         argv += ["--pty"] * has_terminal()

@@ -1,0 +1,36 @@
+"""Which of a node's cards a run takes inside a Slurm job."""
+
+import os
+
+from containerrun.backends.slurm import site
+from containerrun.errors import Error
+from containerrun.gpu import cards
+from containerrun.gpu.cards import GpuRequest
+from containerrun.nodes.node import Node
+
+_LEFTOVER_SECONDS = 45
+
+
+def request_for(node: Node, *, own_job: bool) -> GpuRequest:
+    count, variable = node.plan.config.gpus, os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    assert isinstance(count, int)
+    # Slurm hands a killed job's cards on while its container is still stopping.
+    patience = _LEFTOVER_SECONDS * own_job
+    if count and not variable and not site.schedules_gpus():
+        return GpuRequest(count, patience=patience)  # they are claimed, as on a machine with no scheduler
+    # With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node.
+    if count and (given := len(cards.visible(node.machine.gpus(), variable))) < count:
+        raise Error(f"gpus: the run needs {count} on each node, but Slurm gave {given}. Ask for more, or lower it.")
+    return GpuRequest(count, share=own_job, granted=True, patience=patience)
+
+
+def claim_in_allocation(node: Node, request: GpuRequest) -> None:
+    """Runs that share an allocation are all granted the same cards, so claims divide them. Raises GpusBusy."""
+    free, count = node.free_gpus(request)
+    taken = node.machine.claim([gpu.uuid for gpu in free], count, f"containerrun {node.plan.identity}")
+    if len(taken) < count:
+        node.machine.release()
+        users = node.machine.gpu_users(free)
+        others = {gpu.uuid: users.get(gpu.uuid, "another run") for gpu in free if gpu.uuid not in taken}
+        raise cards.too_busy(free, count, others)
+    node.gpus = [gpu for gpu in free if gpu.uuid in taken]

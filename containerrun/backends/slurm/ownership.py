@@ -1,0 +1,44 @@
+"""Whether the job that Slurm lists under a run's id is that run's. Ids are unique only within one cluster."""
+
+import os
+from functools import cache
+from shlex import quote
+
+from containerrun.backends.slurm import commands as slurm
+from containerrun.backends.slurm import site
+from containerrun.errors import Refusal, Unreachable
+from containerrun.log import passed_over
+from containerrun.record import events
+from containerrun.record.layout import RunDir
+
+
+class OutOfSight(Unreachable):
+    """Slurm answers, but not about this run's job."""
+
+
+def check_cluster(job: str, cluster: str) -> None:
+    """`cluster` is empty in the records of earlier releases."""
+    if cluster and cluster != (here := site.cluster_name()):
+        raise OutOfSight(f"its Slurm job {job} is on the cluster {cluster}, and this is {here}. Ask on {cluster}.")
+
+
+@cache
+def _script_names(job: str, path: str) -> bool:
+    with passed_over(Refusal):
+        return quote(path) in slurm.command(["scontrol", "write", "batch_script", job, "-"])
+    return False
+
+
+def check_job(run: RunDir, submitted: events.Submitted, listed: slurm.Listed | None) -> None:
+    job, uid = submitted.job, submitted.uid
+    if not listed:
+        if uid is not None and os.getuid() not in (0, uid) and site.hides_others_jobs():
+            raise OutOfSight(f"its Slurm job {job} is another user's, and this cluster hides those. Ask as its owner.")
+        return
+    # A site's plugin or the user may have renamed our job, but its script still names the run.
+    is_named = listed.name == (submitted.name or str(run.plan.identity))
+    if uid not in (None, listed.uid) or not (is_named or _script_names(job, str(run.path))):
+        raise OutOfSight(
+            f"job {job} on this cluster is not this run's, but {listed.name!r} of uid {listed.uid}. Ask on the "
+            "cluster that it was submitted to. If Slurm has since lost its jobs, move the run directory away."
+        )
