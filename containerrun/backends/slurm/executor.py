@@ -3,18 +3,19 @@
 import os
 import re
 import subprocess
-import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import IO
 
 import msgspec
 
 from containerrun.backends.base import Executor, Poll, Site
 from containerrun.backends.slurm import commands as slurm
-from containerrun.backends.slurm import lease
+from containerrun.backends.slurm import lease, program
 from containerrun.backends.slurm.batch_script import START_FOLDER
+from containerrun.backends.slurm.step import Step
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
 from containerrun.log import passed_over
@@ -25,7 +26,7 @@ from containerrun.nodes.task import Task
 from containerrun.record import event_log, events, pulse, requests
 from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
-from containerrun.record.layout import RunDir, TaskFolder
+from containerrun.record.layout import RunDir, TaskFolder, size_of
 
 REPORT_MARK = b"containerrun-report "
 _SILENCE_SECONDS = 8
@@ -85,7 +86,8 @@ class SlurmExecutor(Executor):
         self._run, self.plan = run, run.plan
         self.hosts: list[str] = []
         self._ports: list[int] = []
-        self._steps: dict[Task, subprocess.Popen[bytes]] = {}
+        self._steps: dict[Task, Step] = {}
+        self._holder: Step | None = None
         self._attached: set[Task] = set()
         self._leases: dict[Task, pulse.Silence] = {}
 
@@ -96,25 +98,46 @@ class SlurmExecutor(Executor):
             return ["--cpu-bind=none"] * slurm.binds_cpus()
         return ["--cpu-bind=none"]
 
-    def _srun(self, nodes: int, name: str, task: list[str], output: int | None = None) -> subprocess.Popen[bytes]:
+    def _srun(
+        self, nodes: int, name: str, task: list[str], output: IO[bytes] | None = None, *, tasks: Sequence[Task] = ()
+    ) -> Step:
         # No --kill-on-bad-exit: the supervisors stop the ranks, and srun would hide the true exit code behind 143.
         argv = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--job-name={name}"]
         argv += [f"--nodelist={','.join(self.hosts[:nodes])}", "--overlap", "--kill-on-bad-exit=0", "--wait=0"]
-        argv += ["--export=ALL", "--input=none", "--mpi=none", "--quiet", f"--chdir={START_FOLDER}", *self._unbound]
+        argv += [
+            "--export=ALL",
+            f"--input={'all' if task[0] == 'hold' else 'none'}",
+            "--mpi=none",
+            "--quiet",
+            f"--chdir={START_FOLDER}",
+            *self._unbound,
+        ]
         if "SLURM_GPUS" in os.environ:  # a total for the job, which srun would split unevenly among the tasks
             argv.append(f"--gpus-per-node={self.plan.config.gpus}" if self.plan.config.gpus else "--gres=none")
-        argv += [sys.executable, "-m", "containerrun.backends.slurm_task", *task]
+        argv += [*program.module_argv(self._run, "containerrun.backends.slurm_task"), *task]
         env = {key: value for key, value in os.environ.items() if not _TASK_SHAPES.fullmatch(key)}
-        return subprocess.Popen(
-            argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output and subprocess.STDOUT
-        )
+        return Step(self._run, argv, env, output, lambda: any(size_of(task.folder.journal) for task in tasks))
+
+    def _release_cards(self) -> None:
+        if self._holder:
+            self._holder.release()
+        self._holder = None
 
     def _ask_nodes(self, run: RunDir, attempt: int, count: int) -> list[Report]:
-        step = self._srun(count, "prepare", ["prepare", str(run.path), str(attempt), self.hosts[0]], subprocess.PIPE)
+        # Unless Slurm has given the cards to this run alone, the agents stay, to keep their claims.
+        are_ours = slurm.is_this_job(read_history(run).slurm_job) and "SLURM_JOB_GPUS" in os.environ
+        mode = "hold" if self.plan.config.gpus and not are_ours else "prepare"
+        self._release_cards()
+        output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the step
+        step = self._holder = self._srun(count, mode, [mode, str(run.path), str(attempt), self.hosts[0]], output)
         while True:
-            with suppress(subprocess.TimeoutExpired):
-                lines = step.communicate(timeout=0.25)[0].splitlines()
+            has_ended, said = step.poll() is not None, step.said()
+            lines = (said if has_ended else said.rpartition(b"\n")[0]).splitlines()
+            answers = sum(line.startswith(REPORT_MARK) for line in lines)
+            has_lost_a_task = re.search(rb"srun: error: .*: tasks? \d", said)  # the others would hold on for ever
+            if has_ended or (mode == "hold" and (answers >= count or has_lost_a_task)):
                 break
+            time.sleep(0.05)
             if requests.is_asked_to_stop(run.stop_request):  # a pull can take an hour
                 step.terminate()
                 raise Error("stopped while the nodes were getting ready")
@@ -124,9 +147,9 @@ class SlurmExecutor(Executor):
             if report.error:
                 raise Error(f"on {report.host}: {report.error}")
         if len(reports) < count:
-            said = os.fsdecode(b" ".join([line for line in lines if line and not line.startswith(REPORT_MARK)][-4:]))
-            fix = f" Each node must see {sys.executable}." * ("execve" in said or "No module" in said)
-            raise Error(f"srun could not start containerrun on every node: {said.rstrip('.')}.{fix}")
+            words = os.fsdecode(b" ".join([line for line in lines if line and not line.startswith(REPORT_MARK)][-4:]))
+            fix = f" Each node must see {program.python()}." * ("execve" in words or "No module" in words)
+            raise Error(f"srun could not start containerrun on every node: {words.rstrip('.')}.{fix}")
         return reports
 
     def prepare(self, attempt: int) -> Site:
@@ -170,7 +193,9 @@ class SlurmExecutor(Executor):
             task.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(task, files={}), enc_hook=str))
             lease.offer(task.folder)
         first = tasks[0]
-        step = self._srun(len(tasks), first.stage.lstrip("."), ["run", first.run_dir, str(first.attempt), first.stage])
+        step = self._srun(
+            len(tasks), first.stage.lstrip("."), ["run", first.run_dir, str(first.attempt), first.stage], tasks=tasks
+        )
         for task in tasks:
             self._steps[task] = step
             started(task)
@@ -211,6 +236,7 @@ class SlurmExecutor(Executor):
             self._steps[task].terminate()
 
     def close(self) -> None:
+        self._release_cards()
         for step in set(self._steps.values()):
             try:
                 step.wait(2)
