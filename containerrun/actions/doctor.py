@@ -31,6 +31,8 @@ def _with_known_hint(finding: Finding) -> Finding:
 
 def _to_run_on(machine: Machine, plans: list[Plan], *, no_file: bool = False) -> Iterator[Finding]:
     yield (gpus := ask("GPUs", partial(probes.driver, machine), [plan for plan in plans if plan.config.gpus]))
+    if gpus.verdict == OK:
+        yield from probes.card_health(machine, [plan for plan in plans if plan.config.gpus])
     for runtime, users in users_by_runtime(plans):
         yield from map(_with_known_hint, runtime.doctor(machine, users, has_gpus=gpus.verdict == OK, no_file=no_file))
 

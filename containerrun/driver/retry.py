@@ -1,11 +1,16 @@
 """Whether a failed attempt is tried again, and when."""
 
+from msgspec.structs import replace
+
 from containerrun.analysis import hints
+from containerrun.analysis.blame import because
 from containerrun.analysis.training import NOT_RESUMED
+from containerrun.backends.base import Allocation, Executor
+from containerrun.gpu.cards import BadGpus, describe_bad
 from containerrun.plan.model import Plan
 from containerrun.record import events
 from containerrun.record.history import History
-from containerrun.record.states import Failure
+from containerrun.record.states import Failure, Outcome, failed
 
 _NEVER_RETRIED = ("nan", "build", "timeout", "preempted")
 
@@ -34,3 +39,22 @@ def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float 
         return None  # a node that starts again alone can only hang
     stage = plan.stage(failure.stage) if failure.stage else plan.main_stage
     return stage.retry_delay if retries_used(history) < stage.retries else None
+
+
+def ready_for_retry(
+    executor: Executor, allocation: Allocation, outcome: Outcome, delay: float | None
+) -> tuple[Outcome, float | None]:
+    """Move the run off bad cards and lost hosts. With nowhere to go there is no retry, and the failure says why."""
+    if delay is None or not (failure := outcome.failure):
+        return outcome, delay
+    if failure.cause == hints.GPU_FAULT and (failure.kind == "start" or (failure.gpu and allocation.replaces_nodes)):
+        return outcome, None  # another card, or another node, has been looked for already
+    try:
+        executor.relocate(failure.gpu)
+    except BadGpus as error:
+        found = "" if failure.gpu else f"{describe_bad(error.bad)}, and "
+        failure = replace(failure, message=f"{failure.message}. It is not retried, as {found}{error}")
+        if not failure.gpu:
+            failure = replace(because(failure, hints.GPU_FAULT), gpu=next(iter(error.bad)).uuid)
+        return failed(failure), None
+    return outcome, delay

@@ -48,30 +48,68 @@ def visible(gpus: list[Gpu], variable: str | None) -> list[Gpu]:
     """What CUDA_VISIBLE_DEVICES leaves. As in CUDA, the list ends at its first bad entry."""
     found: list[Gpu] = []
     for name in (variable or "").split(","):
-        if not (gpu := find(gpus, name.strip())):
+        if not (gpu := find(gpus, _silent_for(gpus, [name.strip()])[0])):
             break
         found.append(gpu)
     return gpus if variable is None else found
 
 
-def candidates(gpus: list[Gpu], wanted: Wanted, pool: list[int | str], variable: str | None) -> tuple[list[Gpu], int]:
-    """The cards that may be used, in order of preference, and how many of them are needed."""
+class BadGpus(Error):
+    """The run would have its cards if they were all usable."""
+
+    bad: dict[Gpu, str]
+    """Why each is not."""
+    node = 0
+
+
+def describe_bad(bad: dict[Gpu, str]) -> str:
+    return "; ".join(f"GPU {gpu.number} cannot be used, as {why}" for gpu, why in bad.items())
+
+
+def _refusal(start: str, bad: dict[Gpu, str], fix: str) -> BadGpus:
+    error = BadGpus(f"gpus: {start}{describe_bad(bad)}. {fix} `containerrun gpus` lists the cards.")
+    error.bad = bad
+    return error
+
+
+def _silent_for(gpus: list[Gpu], names: list[int | str]) -> list[int | str]:
+    """A lost card does not tell its UUID, so one that we cannot find is taken for it."""
+    silent = [gpu.number for gpu in gpus if not gpu.uuid]
+    return [silent[0] if silent and str(name).startswith("GPU-") and not find(gpus, name) else name for name in names]
+
+
+def pool_of(gpus: list[Gpu], pool: list[int | str], variable: str | None) -> list[Gpu]:
+    """What a count or "all" picks from, in order of preference."""
     allowed = visible(gpus, variable)
-    limit = f"CUDA_VISIBLE_DEVICES={variable}"
+    named = _named(gpus, _silent_for(gpus, pool), "gpu_pool") if pool else gpus
+    return [gpu for gpu in dict.fromkeys(named) if gpu in allowed]
+
+
+def candidates(
+    gpus: list[Gpu], wanted: Wanted, pool: list[int | str], variable: str | None, unusable: dict[Gpu, str] | None = None
+) -> tuple[list[Gpu], int]:
+    """The cards that may be used, in order of preference, and how many of them are needed."""
+    limit, unusable = f"CUDA_VISIBLE_DEVICES={variable}", unusable or {}
     if isinstance(wanted, list):
-        named = _named(gpus, wanted, "gpus")
+        named = _named(gpus, _silent_for(gpus, wanted), "gpus")
+        if bad := {gpu: unusable[gpu] for gpu in named if gpu in unusable}:
+            raise _refusal("", bad, "Name another, or give a count.")
         if len(set(named)) < len(named):
             raise Error("gpus: one card is named twice, by index and by UUID. Name it once.")
-        if hidden := [str(gpu.number) for gpu in named if gpu not in allowed]:
+        if hidden := [str(gpu.number) for gpu in named if gpu not in visible(gpus, variable)]:
             raise Error(f"gpus: {limit} leaves out GPU {', '.join(hidden)}. Unset it, or give a count.")
         return named, len(named)
-    found = [gpu for gpu in (_named(gpus, pool, "gpu_pool") if pool else gpus) if gpu in allowed]
-    count = wanted if isinstance(wanted, int) else max(1, len(found))
+    found = pool_of(gpus, pool, variable)
+    good = [gpu for gpu in found if gpu not in unusable]
+    count = wanted if isinstance(wanted, int) else max(1, len(good))
     if count > len(found):
         within = " and ".join(["gpu_pool"] * bool(pool) + [limit] * (variable is not None))
         have = f"{within} leaves" if within else "this machine has"
         raise Error(f"gpus: the run needs {counted(count, 'GPU')}, but {have} {len(found)}. Lower `gpus`.")
-    return found, count
+    if count > len(good):
+        bad = {gpu: unusable[gpu] for gpu in found if gpu in unusable}
+        raise _refusal(f"the run needs {counted(count, 'GPU')}, and {len(good)} can be used: ", bad, "Lower `gpus`.")
+    return good, count
 
 
 class GpusBusy(Busy):

@@ -1,16 +1,19 @@
 """This machine's GPUs, through NVML."""
 
+import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
+from containerrun.gpu.health import DESKTOP_MIB, LOST, NEEDS_RESET, Card, silent_card
 from containerrun.log import passed_over
 
 _MIB = 1 << 20
+_RECOVERY_ACTION = 230
 
 
 class NoDriver(Error):
@@ -62,6 +65,87 @@ def list_gpus() -> list[Gpu]:
     return [gpu for gpu in found if gpu]
 
 
+def _memory(nvml: Any, handle: Callable[[], Any]) -> Any:
+    # Version 1 counts reserved memory as used, which nvidia-smi does not.
+    return _first(
+        nvml,
+        lambda: nvml.nvmlDeviceGetMemoryInfo(handle(), version=nvml.nvmlMemory_v2),
+        lambda: nvml.nvmlDeviceGetMemoryInfo(handle()),
+    )
+
+
+def _card(nvml: Any, index: int) -> Card | None:
+    """None for one that is not ours to see, as under Slurm's device cgroups."""
+    faults = {nvml.NVML_ERROR_GPU_IS_LOST: LOST, nvml.NVML_ERROR_RESET_REQUIRED: NEEDS_RESET}
+    try:
+        gpu, handle = _describe(nvml, index), nvml.nvmlDeviceGetHandleByIndex(index)
+    except nvml.NVMLError as error:
+        if error.value in faults:
+            return silent_card(index, error=faults[error.value])
+        return None if error.value == nvml.NVML_ERROR_NO_PERMISSION else silent_card(index, unreadable=str(error))
+    codes = []
+
+    def read(function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(handle, *arguments)
+        except nvml.NVMLError as error:
+            codes.append(error.value)
+            return None
+
+    errors = read(nvml.nvmlDeviceGetTotalEccErrors, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
+    _, _, pending, failed = read(nvml.nvmlDeviceGetRemappedRows) or (0, 0, 0, 0)
+    mig, _ = read(nvml.nvmlDeviceGetMigMode) or (0, 0)
+    clock_events = read(nvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+    fields = read(nvml.nvmlDeviceGetFieldValues, [_RECOVERY_ACTION]) or ()
+    needs_reset = any(field.nvmlReturn == nvml.NVML_SUCCESS and field.value.uiVal for field in fields)
+    memory = _memory(nvml, lambda: handle)
+    return Card(
+        gpu,
+        error=next((faults[code] for code in codes if code in faults), NEEDS_RESET * needs_reset),
+        uncorrected_errors=errors or 0,
+        remap_failed=bool(failed),
+        remap_pending=bool(pending),
+        clock_events=clock_events or 0,
+        is_mig=bool(mig),
+        used_mib=memory.used // _MIB if memory else 0,
+    )
+
+
+def read_cards() -> list[Card]:
+    with _library() as nvml:
+        return [card for index in range(nvml.nvmlDeviceGetCount()) if (card := _card(nvml, index))]
+
+
+@contextmanager
+def xids(gpus: list[Gpu]) -> Iterator[Callable[[], list[tuple[str, int]]] | None]:
+    """Listen to these cards. It gives a function that returns the new Xids with their UUIDs, or None if it cannot."""
+    with _library() as nvml:
+        events = _first(nvml, nvml.nvmlEventSetCreate)
+        uuids: dict[int | None, str] = {}
+
+        def address(handle: Any) -> int | None:
+            return ctypes.cast(handle, ctypes.c_void_p).value  # a lost card cannot be asked for its UUID
+
+        def new_xids() -> list[tuple[str, int]]:
+            found: list[tuple[str, int]] = []
+            with suppress(nvml.NVMLError):  # a timeout, once there are no more
+                while len(found) < 1000:
+                    event = nvml.nvmlEventSetWait_v2(events, 0)
+                    found.append((uuids.get(address(event.device), ""), event.eventData))
+            return [(uuid, xid) for uuid, xid in found if uuid]
+
+        for gpu in gpus if events else ():
+            with passed_over(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+                nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, events)
+                uuids[address(handle)] = gpu.uuid
+        try:
+            yield new_xids if uuids else None
+        finally:
+            if events:
+                _first(nvml, lambda: nvml.nvmlEventSetFree(events))
+
+
 def driver_versions() -> tuple[str, str]:
     """The driver's version, and the newest CUDA that it runs."""
     with _library() as nvml:
@@ -70,13 +154,17 @@ def driver_versions() -> tuple[str, str]:
 
 
 def compute_processes(gpus: list[Gpu]) -> dict[str, int]:
-    """By UUID, one process that computes on each card that has any."""
+    """By UUID, one process that computes on each card that has any. A desktop's daemons do not count."""
     found = {}
     with _library() as nvml:
         for gpu in gpus:
             with passed_over(nvml.NVMLError):
-                for process in nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)):
-                    found[gpu.uuid] = process.pid
+                handle = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+                drawing = _first(nvml, partial(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle)) or ()
+                for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                    is_small = (process.usedGpuMemory or 0) < DESKTOP_MIB * _MIB
+                    if not (is_small and process.pid in [other.pid for other in drawing]):
+                        found[gpu.uuid] = process.pid
     return found
 
 
@@ -84,12 +172,7 @@ def _row(nvml: Any, gpu: Gpu) -> str:
     def handle() -> Any:
         return nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
 
-    # Version 1 counts reserved memory as used, which nvidia-smi does not.
-    memory = _first(
-        nvml,
-        lambda: nvml.nvmlDeviceGetMemoryInfo(handle(), version=nvml.nvmlMemory_v2),
-        lambda: nvml.nvmlDeviceGetMemoryInfo(handle()),
-    )
+    memory = _memory(nvml, handle)
     fields = [
         _first(nvml, lambda: f"{nvml.nvmlDeviceGetUtilizationRates(handle()).gpu} %"),
         memory and f"{round(memory.used / _MIB)} MiB",

@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from shlex import quote
 from typing import NamedTuple
 
 from containerrun.errors import Error, Refusal
 from containerrun.gpu import nvml
+from containerrun.gpu.cards import BadGpus, Gpu
+from containerrun.log import passed_over
+from containerrun.nodes import gpu_health
 from containerrun.nodes.disk import check_run_root, free_bytes
 from containerrun.nodes.machines.base import Machine
 from containerrun.plan.model import Plan
@@ -39,11 +42,29 @@ def ask(topic: str, question: Callable[[], str], plans: list[Plan], *, always: b
 
 
 def driver(machine: Machine) -> str:
-    if not (gpus := machine.gpus()):
+    if not (found := gpu_health.read_cards(machine)):
         raise Error("the NVIDIA driver is loaded, but finds no GPU. See `nvidia-smi` and `dmesg`.")
-    names = [gpu.name for gpu in gpus]
+    names = [card.gpu.name if card.gpu.uuid else "no answer" for card in found]
     cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     return cards if machine.host else "{}; driver {}, for CUDA up to {}".format(cards, *nvml.driver_versions())
+
+
+def card_health(machine: Machine, plans: list[Plan]) -> Iterator[Finding]:
+    """A card that cannot be used is a problem for the runs that would not start without it."""
+    stuck: dict[Gpu, list[str]] = {}
+    for plan in plans:
+        with passed_over(Error):
+            try:
+                gpu_health.candidates(machine, plan.config, plan.config.gpus, lambda _: None)
+            except BadGpus as error:
+                stuck |= {gpu: [*stuck.get(gpu, []), plan.name] for gpu in error.bad}
+    with passed_over(Error):
+        for card in gpu_health.read_cards(machine):
+            fix = f" Once it is mended, run `containerrun gpus --clear {card.gpu.number}` there." * bool(card.xid)
+            fix = fix or " Have it reset or replaced." * bool(card.fault)
+            if reason := card.why_unusable() or card.warning:
+                names = stuck.get(card.gpu, [])
+                yield Finding(PROBLEM if names else NOTE, card.name, f"{reason}.{fix}", names)
 
 
 def folder(machine: Machine, path: str) -> str:

@@ -10,11 +10,15 @@ from shlex import quote
 from containerrun.backends.base import Executor, Poll, Site
 from containerrun.backends.direct.host_checks import check_shards
 from containerrun.backends.direct.node_set import NodeSet
+from containerrun.backends.direct.relocation import Relocation
 from containerrun.backends.direct.watcher import Watcher
 from containerrun.errors import Error, Findings, Unreachable
-from containerrun.gpu.cards import GpuRequest
+from containerrun.gpu.cards import BadGpus, GpuRequest, describe_bad
+from containerrun.gpu.nvml import NoDriver
 from containerrun.gpu.sampler import Sampler
 from containerrun.log import passed_over
+from containerrun.nodes import gpu_health
+from containerrun.nodes.gpu_watch import CardWatch, write_faults
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.channel import hang_up_on
 from containerrun.nodes.machines.ssh import SshMachine
@@ -34,6 +38,10 @@ class DirectExecutor(Executor):
         self._run, self.plan, self.nodes, self.is_remote = run, nodes.plan, nodes, nodes.is_remote
         self._watchers: dict[int, Watcher] = {}
         self._samplers: list[Sampler] = []
+        self._card_watches: dict[int, CardWatch] = {}
+        self._relocation = Relocation(run, nodes, gpus)
+        self._memory_before: dict[str, int] = {}
+        self._is_retry = False
         self._ends: dict[Task, int] = {}
         self._attached: list[Task] = []
         """Those that are not yet followed."""
@@ -55,16 +63,53 @@ class DirectExecutor(Executor):
             node.clear(run.plan.uid, wait=False)
             node.fetch_old_logs(run)
         node.prepare(history, self._gpus, exact_images=True)
+        if node.gpus and self.plan.config.gpu_health:
+            self._watch_gpus(attempt, node, has_ranks=bool(history.active))
         if machine := node.sync_machine:
             machine.put({run.private / name: text for name, text in SCRIPTS.items()} | {run.git_ignore: "*\n"}, [])
             first = quote(str(run.private / f"first{attempt}"))
             node.takes_copies = int(machine.sh(f"ln -s {node.rank} {first} 2>/dev/null; readlink {first}")) == node.rank
 
+    def _watch_gpus(self, attempt: int, node: Node, *, has_ranks: bool) -> None:
+        run, before = self._run, self._memory_before
+        if node.rank not in self._card_watches:
+            self._card_watches[node.rank] = CardWatch(run, attempt, node.rank, node.machine.host, node.gpus)
+        if not has_ranks and any(stage.retries for stage in self.plan.stages):
+            used = [gpu for gpu in node.gpus if gpu.uuid in before]
+            is_shared = self._gpus.share or self.plan.config.allow_busy_gpus
+            awaited = [] if is_shared else used
+            if warning := gpu_health.wait_for_memory(node.machine, awaited, before, run.stop_request.exists):
+                event_log.append(run, events.Warned(f"on {node.host_name}: {warning}"))
+            with passed_over(NoDriver):
+                for card in gpu_health.readings_of(node.machine, node.gpus) if used != node.gpus else ():
+                    before.setdefault(card.gpu.uuid, card.used_mib)
+        self._card_watches[node.rank].wait_until_listening()
+
+    def stop_watching_gpus(self, *, look: bool) -> None:
+        watches, self._card_watches, silent = self._card_watches, {}, self._silent_nodes()
+        in_parallel(lambda node: watches[node].stop(look=look and node not in silent), watches)
+
+    def relocate(self, failed_gpu: str | None) -> None:
+        self._is_retry, before = True, {node.rank: (node, node.gpus) for node in self.nodes}
+        since = {rank: watcher.silent_since for rank, watcher in self._watchers.items()}
+        silent = {rank: time.monotonic() - moment for rank, moment in since.items() if moment}
+        try:
+            self._relocation.move(failed_gpu, silent)
+        finally:
+            self.plan = self.nodes.plan
+            if moved := [node for node in self.nodes if before[node.rank] != (node, node.gpus)]:
+                in_parallel(Sampler.stop, self._samplers)
+                self._samplers = []
+            for node in moved:
+                if node is not before[node.rank][0] and node.rank in self._watchers:
+                    self._watchers.pop(node.rank).close()
+
     def _start_watchers(self) -> None:
         if self._wakeup < 0:
             self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-            remote = [node for node in self.nodes if node.machine.host]
-            self._watchers = {node.rank: Watcher(node, lambda: os.eventfd_write(self._wakeup, 1)) for node in remote}
+        for node in self.nodes:
+            if node.machine.host and node.rank not in self._watchers:
+                self._watchers[node.rank] = Watcher(node, lambda: os.eventfd_write(self._wakeup, 1))
 
     def begin_attempt(self) -> None:
         self._start_watchers()
@@ -99,6 +144,13 @@ class DirectExecutor(Executor):
 
     def prepare(self, attempt: int) -> Site:
         run, config = self._run, self.plan.config
+        if self._is_retry:  # a card may have failed during the pause
+            try:
+                self.relocate(None)
+            except BadGpus as error:
+                write_faults(run, attempt, error.node, error.bad)
+                raise Error(f"{describe_bad(error.bad)}, and {error}") from None
+            self._start_watchers()
         self.nodes.on_each(partial(self._prepare_node, read_history(run), attempt))
         self._samplers = self._samplers or [
             Sampler(run.gpu_metrics(node.rank), partial(node.machine.sample, node.gpus), config.metrics_interval)
@@ -225,11 +277,13 @@ class DirectExecutor(Executor):
         }
         for watcher in self._watchers.values():
             watcher.close()
+        self.stop_watching_gpus(look=False)
         in_parallel(Sampler.stop, self._samplers)
+        left_behind = self._relocation.left_behind
 
         def leave(node: Node) -> None:
             host, cleared = node.machine.host, False
-            if node.rank not in silent:
+            if node.rank not in silent or node in left_behind:
                 with passed_over(Error):
                     node.clear(self.plan.uid)
                     cleared = True
@@ -237,8 +291,9 @@ class DirectExecutor(Executor):
                 node.machine.release()
                 return
             hang_up_on(host)
-            message = f"{host} cannot be reached, so ranks may still run there. The next `up` of this run removes them."
+            fix = "Look when it is back." if node in left_behind else "The next `up` of this run removes them."
+            message = f"{host} cannot be reached, so ranks may still run there. {fix}"
             with passed_over(OSError):
                 event_log.append(self._run, events.Warned(message))
 
-        self.nodes.on_each(leave)
+        in_parallel(leave, [*self.nodes, *left_behind])

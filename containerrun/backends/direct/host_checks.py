@@ -8,8 +8,9 @@ from containerrun.backends.direct.node_set import NodeSet
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
+from containerrun.nodes import gpu_health
 from containerrun.nodes.disk import check_run_root
-from containerrun.nodes.node import Node, gpu_candidates
+from containerrun.nodes.node import Node
 from containerrun.parallel import in_parallel
 from containerrun.plan.paths import parse_mount
 from containerrun.plan.shards import Scan, is_pinned
@@ -66,7 +67,7 @@ def _check_files(node: Node, scans: dict[str, Scan], findings: Findings) -> None
     check_run_root(machine, plan)
 
 
-def _check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
+def check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
     findings = Findings()
     if node.machine.host:
         with findings.collect(), node.named():
@@ -78,7 +79,10 @@ def _check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
             node.runtime(stage.runtime).check(stage, findings)
     if gpus:
         with findings.collect(), node.named():
-            count = gpu_candidates(node.machine, node.plan.config, gpus)[1]
+            where = f"on {node.machine.host}: " * bool(node.machine.host)
+            _, count = gpu_health.candidates(
+                node.machine, node.plan.config, gpus, lambda text: findings.warn(where + text)
+            )
             ranks = node.plan.main_stage.ranks_per_node
             if gpus == "all" and node.rank and count < ranks:
                 raise Error(f'gpus: "all" is {count} here, but node 0 has {ranks} ranks. Give a count.')
@@ -87,7 +91,7 @@ def _check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
 
 def check_nodes(nodes: NodeSet, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
     """If `lenient`, what cannot be reached is marked as not checked, and is not a problem."""
-    for found in in_parallel(lambda node: _check_node(node, gpus, scans), nodes):
+    for found in in_parallel(lambda node: check_node(node, gpus, scans), nodes):
         findings.warnings += found.warnings
         for problem in found.problems:
             if lenient and isinstance(problem, Unreachable | NoDriver):

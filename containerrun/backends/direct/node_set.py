@@ -35,6 +35,11 @@ class NodeSet:
     def __iter__(self) -> Iterator[Node]:
         return iter(self._nodes.values())
 
+    def replace(self, node: Node) -> None:
+        """Put a spare host in the place of the node with that rank."""
+        self.plan, self._nodes[node.rank] = node.plan, node
+        self.first, self.last = self._nodes[self.plan.nodes[0]], self._nodes[self.plan.nodes[-1]]
+
     def on_each(self, function: Callable[[Node], T]) -> list[T]:
         def call(node: Node) -> T:
             with node.named():

@@ -46,12 +46,24 @@ cr_sizes() {
 # cr_pad FILE SIZE: our copy of a log is appended to by offset, so the node's must not be shorter.
 cr_pad() { [ "$(cr_sizes "$1")" -ge "$2" ] || dd if=/dev/null of="$1" bs=1 seek="$2" 2>/dev/null; }
 
+# cr_draws UUID PID: whether the process also uses the card for graphics.
+cr_draws() {
+    nvidia-smi -q -d PIDS --id="$1" |
+        awk -v pid="$2" '/Process ID/ {at = $NF} $1 == "Type" && at == pid && $NF ~ /G/ {yes = 1} END {exit !yes}'
+}
+
 # cr_gpu_users FOLDER UUID...: print what computes on the cards, what supervises them and who has claimed them.
 cr_gpu_users() {
     folder=$1
     shift
-    nvidia-smi --query-compute-apps=gpu_uuid,pid --format=csv,noheader | while IFS=', ' read -r uuid pid; do
+    query=--query-compute-apps=gpu_uuid,pid,used_memory
+    # With a lost card among those asked for, some drivers answer for none.
+    apps=$(nvidia-smi $query --format=csv,noheader,nounits) ||
+        apps=$(for uuid; do nvidia-smi $query --format=csv,noheader,nounits --id="$uuid"; done)
+    echo "$apps" | while IFS=', ' read -r uuid pid memory _; do
         case $pid in '' | *[!0-9]*) continue ;; esac
+        case $memory in '' | *[!0-9]*) memory=0 ;; esac
+        [ "$memory" -lt 1024 ] && cr_draws "$uuid" "$pid" && continue # a desktop's daemon, as in gpu/health.py
         echo "process $uuid $(cat "/proc/$pid/comm") (pid $pid, user $(stat -c %U "/proc/$pid"))"
     done
     grep -lsF /.containerrun/supervise.sh /proc/[0-9]*/cmdline | while IFS=/ read -r _ _ pid _; do
@@ -90,4 +102,15 @@ cr_claim() {
         echo "$uuid"
         count=$((count - 1))
     done
+}
+
+# cr_listen PROGRAM UUID...: start xids.py for as long as this shell lives. Print its file once it listens.
+cr_listen() {
+    program=$1
+    shift
+    command -v python3 >/dev/null && file=$(mktemp) || return 0
+    { python3 -I -S -c "$program" "$file" $$ "$@"; rm -f "$file"; } </dev/null >/dev/null 2>&1 4>&- &
+    tries=400
+    while [ -e "$file" ] && [ ! -s "$file" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.05; done
+    [ ! -s "$file" ] || echo "$file"
 }

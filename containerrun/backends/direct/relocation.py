@@ -1,0 +1,161 @@
+"""Before a retry: other cards for those that are bad, and a spare for a host that is lost or has too few."""
+
+from shlex import quote
+
+import msgspec
+from msgspec.structs import replace
+
+from containerrun.backends.direct.host_checks import check_node
+from containerrun.backends.direct.node_set import NodeSet
+from containerrun.errors import Error, Unreachable
+from containerrun.gpu.cards import BadGpus, Gpu, GpuRequest, describe_bad
+from containerrun.gpu.nvml import NoDriver
+from containerrun.log import passed_over
+from containerrun.nodes import gpu_health
+from containerrun.nodes.machines.channel import hang_up_on
+from containerrun.nodes.machines.ssh import SshMachine
+from containerrun.nodes.node import Node, gpu_candidates
+from containerrun.nodes.runtimes.base import check_same_images
+from containerrun.parallel import in_parallel
+from containerrun.plan.shards import parse_shard_table
+from containerrun.record import event_log, events
+from containerrun.record.history import read_history
+from containerrun.record.layout import RunDir, text_of, write_whole
+
+
+def _numbers(gpus: list[Gpu]) -> str:
+    return "GPU " + ", ".join(str(gpu.number) for gpu in gpus)
+
+
+class Relocation:
+    def __init__(self, run: RunDir, nodes: NodeSet, request: GpuRequest) -> None:
+        self._run, self._nodes, self._request = run, nodes, request
+        self.left_behind: list[Node] = []
+        """Those that were replaced while they could not be reached, and may still hold ranks."""
+
+    def _bad_cards(self, node: Node, failed_uuid: str | None, silent: dict[int, float]) -> dict[Gpu, str] | None:
+        """None if the node is lost."""
+        if silent.get(node.rank, 0) > node.plan.config.node_timeout:
+            return None
+        try:
+            if node.machine.host:
+                node.machine.sh("true")
+            found = gpu_health.readings_of(node.machine, node.gpus) if node.gpus and node.plan.config.gpu_health else []
+        except Unreachable:
+            return None
+        except Error:
+            found = []  # "could not read" is not "bad"
+        bad = {gpu: "it has just failed" for gpu in node.gpus if gpu.uuid == failed_uuid}
+        return bad | {card.gpu: why for card in found if (why := card.why_unusable())}
+
+    def _take_other_cards(self, node: Node, bad: dict[Gpu, str]) -> None:
+        machine, request, config = node.machine, self._request, node.plan.config
+        if not isinstance(request.wanted, int):
+            asks = "all the cards" if request.wanted == "all" else "these very cards"
+            raise Error(f"`gpus` asks for {asks}, where a count would let the run take others")
+        good = [gpu for gpu in node.gpus if gpu not in bad]
+        try:
+            pool = [gpu for gpu in gpu_candidates(machine, config, 0)[0] if gpu not in node.gpus]
+        except NoDriver:
+            raise Error("the NVIDIA driver does not answer") from None
+        users = node.gpu_users(pool)
+        free = [gpu for gpu in pool if gpu.uuid not in users]
+        machine.release()
+        taken = machine.claim([gpu.uuid for gpu in good + free], len(node.gpus), node.holder)
+        others = [gpu for gpu in free if gpu.uuid in taken]
+        if request.share or config.allow_busy_gpus:
+            others += [gpu for gpu in free + pool if gpu not in others]
+        elif len(taken) < len(node.gpus):
+            raise Error(
+                "the other healthy cards are busy" if len(pool) >= len(bad) else "too few healthy cards are left"
+            )
+        if len(others := list(dict.fromkeys(others))) < len(bad):
+            raise Error("too few healthy cards are left")
+        note = f"the next attempt takes {_numbers(others[: len(bad)])} in place of {_numbers(list(bad))}"
+        node.gpus = [others.pop(0) if gpu in bad else gpu for gpu in node.gpus]
+        event_log.append(self._run, events.Note(note + f" on {machine.host}" * bool(machine.host)))
+
+    def _ready_spare(self, old: Node, host: str) -> Node:
+        """Raises Error if it will not do."""
+        plan, history = self._nodes.plan, read_history(self._run)
+        hosts = [host if rank == old.rank else name for rank, name in enumerate(plan.config.hosts)]
+        # The host that is left goes last among the spares, as it may be well again when one is next needed.
+        spares = [*(name for name in plan.config.spare_hosts if name != host), old.machine.host]
+        plan = replace(plan, config=replace(plan.config, hosts=hosts, spare_hosts=spares))
+        spare = Node(plan, old.rank, SshMachine(host, plan.identity.key))
+        wanted = len(old.gpus) if self._request.wanted == "all" else self._request.wanted
+        scans = parse_shard_table(text_of(self._run.shards))
+        for scan in scans.values():
+            scan.sound = False  # shards that have come since the run started are not this host's fault
+        try:
+            check_node(spare, wanted, scans).refuse()
+            if (saved := history.checkpoint) and spare.machine.sh(f"[ -e {quote(saved.path)} ] || echo no"):
+                raise Error(f"it cannot see the checkpoint {saved.path}, so the run would start again from nothing")
+            spare.clear(plan.uid)
+            builder = next((node for node in self._nodes if node is not old), old)
+            spare.get_images(history.images, lambda _: None, builder, exact=False)
+            check_same_images(old.host_name, old.images, host, spare.images)
+            spare.take_gpus(self._request._replace(wanted=wanted))
+        except Error:
+            spare.machine.release()
+            hang_up_on(host)
+            raise
+        return spare
+
+    def _take_spare(self, old: Node, why: str, *, is_reachable: bool) -> None:
+        config, run = self._nodes.plan.config, self._run
+        if not (config.spare_hosts and old.machine.host):
+            raise Error("there are no spare_hosts" if old.machine.host else "")
+        if config.master_addr and old.rank == 0:
+            raise Error("master_addr names this host, so no spare can take its place")
+        refusals = []
+        for host in config.spare_hosts:
+            try:
+                spare = self._ready_spare(old, host)
+                break
+            except Error as error:
+                refusals.append(f"{host}: {' '.join(str(error).removeprefix(f'on {host}: ').split()).rstrip('.')}")
+        else:
+            raise Error(f"no spare host will do ({'; '.join(refusals)})")
+        # Whoever looks for the run's ranks, with or without a driver, finds the hosts in the stored plan.
+        placed = replace(run.plan.config, hosts=spare.plan.config.hosts, spare_hosts=spare.plan.config.spare_hosts)
+        run.plan = replace(run.plan, config=placed)
+        write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(run.plan, enc_hook=str)) + b"\n")
+        self._nodes.replace(spare)
+        event_log.append(run, events.HostReplaced(node=old.rank, host=host, was=old.machine.host, reason=why))
+        event_log.append(run, events.Warned(f"{host} takes the place of {old.machine.host}: {why}"))
+        self.left_behind = [node for node in self.left_behind if node.machine.host != host]
+        if is_reachable:
+            with passed_over(Error):
+                old.clear(run.plan.uid)
+            old.machine.release()
+        else:
+            hang_up_on(old.machine.host)
+            self.left_behind.append(old)
+
+    def move(self, failed_uuid: str | None, silent: dict[int, float]) -> None:
+        """Raises BadGpus if there is nowhere to go. A lost host with no spare is waited for, as it may come back."""
+        has_spares = bool(self._nodes.plan.config.spare_hosts)
+        nodes = [node for node in self._nodes if has_spares or (node.gpus and node.rank not in silent)]
+        found = in_parallel(lambda node: self._bad_cards(node, failed_uuid, silent), nodes)
+        for node, bad in zip(nodes, found, strict=True):
+            if bad is None and has_spares:
+                try:
+                    self._take_spare(node, "it cannot be reached", is_reachable=False)
+                except Error as error:
+                    event_log.append(self._run, events.Warned(f"waiting for {node.host_name}, as {error}"))
+            elif bad:
+                self._leave_cards(node, bad)
+
+    def _leave_cards(self, node: Node, bad: dict[Gpu, str]) -> None:
+        why = describe_bad(bad)
+        try:
+            self._take_other_cards(node, bad)
+        except Error as no_cards:
+            try:
+                self._take_spare(node, why, is_reachable=True)
+            except Error as no_spare:
+                reasons = ", and ".join(filter(None, map(str, (no_cards, no_spare))))
+                error = BadGpus(f"there is nowhere else to go: {reasons}")
+                error.bad, error.node = bad, node.rank
+                raise error from None

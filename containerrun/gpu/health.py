@@ -1,0 +1,91 @@
+"""What a card's readings mean. NVML and nvidia-smi both fill in a Card."""
+
+from typing import NamedTuple
+
+from containerrun.gpu.cards import Gpu
+
+CARD_XIDS = {
+    48: "a double-bit memory error",
+    62: "its microcontroller has halted",
+    64: "a memory row could not be remapped",
+    74: "an NVLink error",
+    79: "it has fallen off the bus",
+    95: "an uncontained memory error",
+    119: "its system processor does not answer",
+    120: "an error in its system processor",
+    140: "an unrecovered memory error",
+    143: "it failed to initialize",
+}
+PROGRAM_XIDS = (13, 31, 43, 45, 68)
+"""The program's fault, or harmless. Tools disagree on those in neither table, so they only earn a warning."""
+LOST, NEEDS_RESET = "it is lost", "it needs a reset"
+DESKTOP_MIB = 1024
+"""A process that both computes and draws, in less memory than this, is a desktop's daemon."""
+_SLOWDOWNS = {0x8: "a hardware slowdown", 0x40: "heat", 0x80: "the power brake"}
+
+
+class Card(NamedTuple):
+    """A card and its readings. What it does not support reads as no fault. One that does not answer has no UUID."""
+
+    gpu: Gpu
+    error: str = ""
+    """LOST or NEEDS_RESET."""
+    unreadable: str = ""
+    """Any other error in reaching it, which proves nothing."""
+    uncorrected_errors: int = 0
+    remap_failed: bool = False
+    remap_pending: bool = False
+    clock_events: int = 0
+    is_mig: bool = False
+    used_mib: int = 0
+    xid: int = 0
+    """The one for which it has been set aside."""
+
+    @property
+    def name(self) -> str:
+        return f"GPU {self.gpu.number}"
+
+    @property
+    def fault(self) -> str:
+        """The proof that it is bad, if there is any."""
+        reasons = [
+            self.xid and xid_fault(self.xid),
+            self.error,
+            self.uncorrected_errors and f"it has uncorrected memory errors (ECC count {self.uncorrected_errors})",
+            self.remap_failed and "a memory row could not be remapped",
+        ]
+        return "; ".join(reason for reason in reasons if reason)
+
+    @property
+    def slowdown(self) -> str:
+        return " and ".join(reason for bit, reason in _SLOWDOWNS.items() if self.clock_events & bit)
+
+    @property
+    def warning(self) -> str:
+        reasons = [
+            self.remap_pending and "a memory row will be remapped at its next reset",
+            self.slowdown and f"it is slowed by {self.slowdown}",
+        ]
+        return "; ".join(reason for reason in reasons if reason)
+
+    def why_unusable(self, check_health: bool = True) -> str:
+        if self.fault and (check_health or not self.gpu.uuid):
+            return self.fault
+        if self.unreadable:
+            return f"it cannot be read ({self.unreadable})"
+        return "it is in MIG mode, so it is not a whole card" if self.is_mig else ""
+
+
+def xid_fault(xid: int) -> str:
+    return f"it reported Xid {xid}" + (f" ({CARD_XIDS[xid]})" if xid in CARD_XIDS else "")
+
+
+def silent_card(number: int, *, error: str = "", unreadable: str = "") -> Card:
+    return Card(Gpu(number, "", "[N/A]", ""), error, unreadable)
+
+
+def card_of(gpu: Gpu, found: list[Card]) -> Card | None:
+    """Today's reading of a card that we took earlier. One that does not answer is known only by its index."""
+    named = [card for card in found if card.gpu.uuid == gpu.uuid]
+    silent = [card for card in found if not card.gpu.uuid and card.gpu.number == gpu.number]
+    return next((card._replace(gpu=gpu) for card in named + silent), None)

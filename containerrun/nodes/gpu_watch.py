@@ -1,0 +1,197 @@
+"""Watching a node's cards while an attempt runs. What is noticed goes to a file, as the driver may be elsewhere."""
+
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from enum import Enum
+from pathlib import Path
+from shlex import join, quote
+
+import msgspec
+
+from containerrun.errors import Error
+from containerrun.gpu import nvml
+from containerrun.gpu.cards import BadGpus, Gpu, describe_bad
+from containerrun.gpu.health import CARD_XIDS, PROGRAM_XIDS, xid_fault
+from containerrun.log import passed_over
+from containerrun.nodes import gpu_health
+from containerrun.nodes.machines.base import Machine
+from containerrun.nodes.machines.local import LocalMachine
+from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
+from containerrun.nodes.node import Node
+from containerrun.nodes.task import Task
+from containerrun.record import events
+from containerrun.record.history import History
+from containerrun.record.layout import RunDir
+
+_LISTENER = (Path(__file__).with_name("scripts") / "xids.py").read_text()
+_XID_SECONDS, _LONGEST_INTERVAL, _PATIENCE_SECONDS = 1.0, 10.0, 10.0
+_LASTING_READINGS = 3
+Xids = Callable[[], list[tuple[str, int]]]
+
+
+class Noticed(Enum):
+    FAULT = "fault"
+    PROGRAM_XID = "program_xid"
+    SLOWED = "slowed"
+    RECOVERED = "recovered"
+    WARNING = "warning"
+
+
+class Notice(msgspec.Struct, frozen=True):
+    kind: Noticed
+    text: str
+    gpu: Gpu | None = None
+
+    def is_about(self, gpus: list[Gpu]) -> bool:
+        return any(self.gpu and gpu.uuid == self.gpu.uuid for gpu in gpus)
+
+
+def write_notice(run: RunDir, attempt: int, node: int, notice: Notice) -> None:
+    file = run.gpu_notices(attempt, node)
+    file.parent.mkdir(exist_ok=True)
+    with file.open("ab") as output:
+        output.write(msgspec.json.encode(notice) + b"\n")
+
+
+def write_faults(run: RunDir, attempt: int, node: int, bad: dict[Gpu, str]) -> None:
+    for gpu, why in bad.items():
+        write_notice(run, attempt, node, Notice(Noticed.FAULT, why, gpu))
+
+
+def read_notices(run: RunDir, attempt: int, node: int) -> list[Notice]:
+    notices = []
+    # Opened so as to make it: an NFS client that has looked for a file in vain may not see it for a minute.
+    with passed_over(OSError), run.gpu_notices(attempt, node).open("a+b") as file:
+        file.seek(0)
+        for line in file.read().split(b"\n")[:-1]:
+            with passed_over(msgspec.DecodeError):
+                notices.append(msgspec.json.decode(line, type=Notice))
+    return notices
+
+
+@contextmanager
+def _xids_over_ssh(machine: Machine, gpus: list[Gpu]) -> Iterator[Xids | None]:
+    file, seen = machine.sh(join(["cr_listen", _LISTENER, *(gpu.uuid for gpu in gpus)])).strip(), 0
+
+    def new_xids() -> list[tuple[str, int]]:
+        nonlocal seen
+        found = re.findall(r"(?m)^(\S+) (\d+)\n", machine.sh(f"cat {quote(file)}", POLL_PATIENCE))[seen:]
+        seen += len(found)
+        return [(uuid, int(xid)) for uuid, xid in found]
+
+    yield new_xids if file else None
+
+
+class CardWatch:
+    """A thread with a connection of its own, so that a driver call that hangs holds up nothing."""
+
+    def __init__(self, run: RunDir, attempt: int, node: int, host: str, gpus: list[Gpu]) -> None:
+        self._run, self._attempt, self._node, self._gpus = run, attempt, node, gpus
+        self._machine = SshMachine(host, "") if host else LocalMachine()
+        self._interval = min(run.plan.config.metrics_interval, _LONGEST_INTERVAL)
+        self._told: set[Notice] = set()
+        self._slow_readings: Counter[str] = Counter()
+        self._listening, self._stop, self._look_last = threading.Event(), threading.Event(), False
+        self._thread = threading.Thread(target=self._loop, daemon=True)
+        self._thread.start()
+
+    def wait_until_listening(self) -> None:
+        """An Xid reaches only those who are listening when it comes."""
+        self._listening.wait(_PATIENCE_SECONDS)
+
+    def stop(self, *, look: bool) -> None:
+        """With `look`, wait for one more reading: ranks die of a bad card sooner than we would notice it."""
+        self._look_last = look
+        self._stop.set()
+        self._thread.join(_PATIENCE_SECONDS if look else 0.1)
+
+    def _tell(self, kind: Noticed, text: str, gpu: Gpu | None = None) -> None:
+        if (notice := Notice(kind, text, gpu)) not in self._told:
+            write_notice(self._run, self._attempt, self._node, notice)
+            self._told |= set() if kind in (Noticed.SLOWED, Noticed.RECOVERED) else {notice}
+
+    def _take_xid(self, gpu: Gpu, xid: int) -> None:
+        if xid in CARD_XIDS:
+            with passed_over(Error):
+                gpu_health.set_aside(self._machine, gpu, xid)
+            self._tell(Noticed.FAULT, xid_fault(xid), gpu)
+        elif xid in PROGRAM_XIDS:
+            self._tell(Noticed.PROGRAM_XID, f"Xid {xid}", gpu)
+        else:
+            self._tell(Noticed.WARNING, f"{xid_fault(xid)}, which may or may not be the card's fault", gpu)
+
+    def _read(self) -> None:
+        for card in gpu_health.readings_of(self._machine, self._gpus):
+            gpu, before = card.gpu, self._slow_readings[card.gpu.uuid]
+            if card.fault:
+                self._tell(Noticed.FAULT, card.fault, gpu)
+            elif card.unreadable:
+                self._tell(Noticed.WARNING, card.why_unusable(), gpu)
+            self._slow_readings[gpu.uuid] = before + 1 if card.slowdown else 0
+            if bool(card.slowdown) != bool(before):
+                self._tell(Noticed.SLOWED if card.slowdown else Noticed.RECOVERED, card.slowdown, gpu)
+            if self._slow_readings[gpu.uuid] == _LASTING_READINGS:
+                fix = "and every rank waits for the slowest. Check its cooling and power"
+                self._tell(Noticed.WARNING, f"it is lastingly slowed by {card.slowdown}, {fix}", gpu)
+
+    def _listen(self) -> AbstractContextManager[Xids | None]:
+        return _xids_over_ssh(self._machine, self._gpus) if self._machine.host else nvml.xids(self._gpus)
+
+    def _watch(self, stack: ExitStack) -> None:
+        try:
+            new_xids = stack.enter_context(self._listen())
+        finally:
+            self._listening.set()
+        if not new_xids:
+            need = "python3 on the host, and " * bool(self._machine.host)
+            self._tell(Noticed.WARNING, f"Xids cannot be heard, which takes {need}a driver that reports them")
+        next_reading, by_uuid = time.monotonic() + self._interval, {gpu.uuid: gpu for gpu in self._gpus}
+        while True:
+            is_last = self._stop.wait(min(_XID_SECONDS, self._interval))
+            if is_last and not self._look_last:
+                return
+            if is_last or time.monotonic() >= next_reading:
+                next_reading = time.monotonic() + self._interval
+                with passed_over(nvml.NoDriver):
+                    self._read()
+            for uuid, xid in new_xids() if new_xids else ():
+                self._take_xid(by_uuid[uuid], xid)
+            if is_last:
+                return
+
+    def _loop(self) -> None:
+        while True:
+            # The listener on a host ends with the connection, so both start again after an error.
+            with passed_over(Error, OSError), ExitStack() as stack:
+                if isinstance(self._machine, SshMachine):
+                    stack.callback(self._machine.channel.close)
+                self._watch(stack)
+            if self._stop.wait(self._interval):
+                return
+
+
+@contextmanager
+def taking_granted_cards(run: RunDir, history: History, node: Node) -> Iterator[None]:
+    """Around `Node.prepare`, away from the driver: tell it of bad cards, and before a retry wait for their memory."""
+    try:
+        yield
+    except BadGpus as error:
+        write_faults(run, history.attempt, node.rank, error.bad)
+        raise Error(describe_bad(error.bad)) from None
+    started = history.last(events.AttemptStarted)
+    used = node.gpus if run.plan.config.gpu_health and started and started.cause == "retry" else []
+    if warning := gpu_health.wait_for_memory(node.machine, used, {}, run.stop_request.exists):
+        write_notice(run, history.attempt, node.rank, Notice(Noticed.WARNING, warning))
+
+
+def watch_here(run: RunDir, task: Task) -> CardWatch | None:
+    """For a task that is about to start on this machine."""
+    if not (task.gpus and run.plan.config.gpu_health):
+        return None
+    watch = CardWatch(run, task.attempt, task.node, "", task.gpus)
+    watch.wait_until_listening()
+    return watch
