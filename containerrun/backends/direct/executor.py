@@ -166,6 +166,9 @@ class DirectExecutor(Executor):
             hosts={node.rank: node.host_name for node in self.nodes},
         )
 
+    def other_hosts(self) -> list[Machine]:
+        return list({node.machine.host: node.machine for node in self.nodes if node.machine.host}.values())
+
     def needs_sync(self) -> list[int]:
         return [node.rank for node in self.nodes if node.sync_machine]
 
