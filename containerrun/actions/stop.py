@@ -9,6 +9,7 @@ from containerrun.finalize import finalize
 from containerrun.log import passed_over
 from containerrun.nodes.task import active_tasks
 from containerrun.record import heartbeat, requests
+from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED
 from containerrun.status.model import Status
@@ -70,6 +71,7 @@ def request_stop(run: RunDir) -> None:
 def stop(observer: Observer, run: RunDir) -> Status:
     """Files carry the request, so it works from any host that shares them, and with or without a driver."""
     deadline = time.monotonic() + max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS
+    observer.scheduler(run).check_may_stop(run, read_history(run))
     request_stop(run)
     while (status := observer.status(run)).is_live:
         _stop_tasks(status)

@@ -1,6 +1,7 @@
 """What srun starts on each node of a Slurm job. There it does what the driver does on its own machine.
 
 prepare RUN_DIR ATTEMPT MASTER   print this node's GPUs and images
+hold RUN_DIR ATTEMPT MASTER      the same, and then keep the GPUs claimed until stdin ends
 run RUN_DIR ATTEMPT STAGE        run this node's task
 """
 
@@ -14,12 +15,12 @@ from functools import partial
 import msgspec
 
 from containerrun import log
-from containerrun.backends.slurm import lease
+from containerrun.backends.slurm import job_cards, lease
+from containerrun.backends.slurm.commands import is_this_job
 from containerrun.backends.slurm.executor import REPORT_MARK, Report
 from containerrun.config.secrets import read_secrets
 from containerrun.errors import Error, Findings
-from containerrun.gpu import cards
-from containerrun.gpu.cards import GpuRequest, GpusBusy
+from containerrun.gpu.cards import GpusBusy
 from containerrun.gpu.sampler import Sampler
 from containerrun.log import passed_over
 from containerrun.nodes.machines.local import LocalMachine
@@ -30,21 +31,16 @@ from containerrun.record.history import History, read_history
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir
 
-_LEFTOVER_SECONDS = 45
 
-
-def _prepare_node(node: Node, history: History, *, own_job: bool) -> None:
+def _prepare_node(node: Node, history: History, *, own_job: bool, holds: bool) -> None:
     count, findings = node.plan.config.gpus, Findings()
-    assert isinstance(count, int)
     for stage in node.container_stages:
         node.runtime(stage.runtime).check(stage, findings)
     findings.refuse()
-    # With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node.
-    if count and (given := len(cards.visible(node.machine.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", "")))) < count:
-        raise Error(f"gpus: the run needs {count} on each node, but Slurm gave {given}. Ask for more, or lower it.")
-    # Slurm hands a killed job's cards on while its container is still stopping. Runs may also share an allocation.
-    request = GpuRequest(count, share=own_job, granted=True, patience=_LEFTOVER_SECONDS * own_job)
+    request = job_cards.request_for(node, own_job=own_job)
     try:
+        if holds and request.granted and not own_job:
+            job_cards.claim_in_allocation(node, request)
         node.prepare(history, request, exact_images=False)
     except GpusBusy as busy:
         raise Error(
@@ -53,15 +49,15 @@ def _prepare_node(node: Node, history: History, *, own_job: bool) -> None:
         ) from None
 
 
-def prepare(run: RunDir, node: Node, master: str) -> Report:
+def prepare(run: RunDir, node: Node, master: str, *, holds: bool) -> Report:
     node.clear(run.plan.uid)
     history = read_history(run)
     address = ""
     with passed_over(OSError):
         address = socket.gethostbyname(master)
     job = os.environ["SLURM_JOB_ID"]
-    own_job = history.slurm_job == job
-    _prepare_node(node, history, own_job=own_job)
+    own_job = is_this_job(history.slurm_job)
+    _prepare_node(node, history, own_job=own_job, holds=holds)
     # A port is not taken until the trainer listens, so each job starts looking at its own place, far from the next's.
     ports = node.machine.free_ports(len(run.plan.stages) + 1, int(job) * 37 if own_job else None)
     return Report(node.rank, os.uname().nodename, node.gpus, node.images, address, ports)
@@ -104,12 +100,14 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
         sys.exit(f"{os.uname().nodename} cannot see {run_dir}. Keep run_root on a file system that the nodes share.")
     log.start(run.activity_log)
     node = Node(run.plan, int(os.environ["SLURM_PROCID"]), LocalMachine())
-    if mode == "prepare":
+    if mode in ("prepare", "hold"):
         try:
-            report = prepare(run, node, word)
+            report = prepare(run, node, word, holds=mode == "hold")
         except (Error, OSError) as error:
             report = Report(node.rank, os.uname().nodename, error=str(error))
         os.write(1, b"\n" + REPORT_MARK + msgspec.json.encode(report) + b"\n")
+        if mode == "hold" and not report.error:
+            sys.stdin.buffer.read()
     else:
         folder = run.task(int(attempt), word, node.rank)
         try:
