@@ -12,6 +12,7 @@ from containerrun.backends.base import Scheduler
 from containerrun.driver.main import drive
 from containerrun.driver.waiter import wait_and_drive
 from containerrun.errors import Error
+from containerrun.finalize import finalize
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task import task_name
 from containerrun.nodes.task_files import SCRIPTS
@@ -21,7 +22,7 @@ from containerrun.record import create, event_log, events, index, links, request
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, write_whole
 from containerrun.record.processes import ProcessId
-from containerrun.record.states import State
+from containerrun.record.states import STOPPED, State
 
 
 def _equip(run: RunDir) -> None:
@@ -40,14 +41,22 @@ def _open(run: RunDir, kind: type[events.Opened], scheduler: Scheduler, queued: 
     event_log.append(run, kind(ProcessId.of(os.getpid()), phase))
 
 
+def take_back(run: RunDir, *, is_new: bool) -> None:
+    """Of a run that was opened, and then could not be handed to anyone."""
+    if is_new:
+        index.forget(run)
+        shutil.rmtree(run.path)
+    else:
+        finalize.close(run, STOPPED, {})
+
+
 @contextmanager
 def _removed_on_error(run: RunDir, plan: Plan) -> Iterator[None]:
     try:
         yield
     except BaseException:
         run.plan = plan
-        index.forget(run)
-        shutil.rmtree(run.path)
+        take_back(run, is_new=True)
         raise
 
 

@@ -102,7 +102,8 @@ class DirectScheduler(Scheduler):
             pool, count = gpu_candidates(node.machine, self.plan.config, gpus.wanted)
             return Need(frozenset(gpu.uuid for gpu in pool), count)
 
-        return self._nodes.on_each(need) if gpus.wanted and not gpus.share else []
+        shares = gpus.share or self.plan.config.allow_busy_gpus
+        return self._nodes.on_each(need) if gpus.wanted and not shares else []
 
     def may_be_free(self, needs: list[Need]) -> bool:
         if self._nodes.is_remote:
