@@ -36,6 +36,7 @@ COMMANDS = {
     "report": "Write one HTML file with plots.",
     "schedule": "Have cron start a run.",
     "prune": "Remove old runs and checkpoints.",
+    "gpus": "List the GPUs: their health, holders and queue.",
     "doctor": "Check this machine and the run's hosts.",
 }
 

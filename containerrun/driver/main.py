@@ -11,7 +11,7 @@ from containerrun.analysis.blame import with_hint
 from containerrun.backends.base import Allocation, Executor, Scheduler
 from containerrun.backends.registry import scheduler_for
 from containerrun.driver.attempt import Attempt
-from containerrun.driver.retry import retry_delay
+from containerrun.driver.retry import ready_for_retry, retry_delay
 from containerrun.driver.signals import Signals
 from containerrun.errors import Findings
 from containerrun.finalize import finalize, notify
@@ -37,6 +37,7 @@ def _attempts(
             notify.tell_of_requeue(run, outcome.failure, secrets)
             return None
         delay = None if signals.should_stop else retry_delay(run.plan, read_history(run), outcome.failure)
+        outcome, delay = ready_for_retry(executor, allocation, outcome, delay)
         event_log.append(run, events.AttemptEnded(*outcome, delay))
         if delay is None:
             return outcome

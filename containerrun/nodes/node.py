@@ -12,6 +12,7 @@ from containerrun.errors import Error
 from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu, GpuRequest, GpusBusy
 from containerrun.log import passed_over
+from containerrun.nodes import gpu_health
 from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import supervised_here, user_name
 from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
@@ -28,8 +29,7 @@ from containerrun.record.processes import this_host
 
 
 def gpu_candidates(machine: Machine, config: Run, wanted: cards.Wanted) -> tuple[list[Gpu], int]:
-    limit = None if machine.host else os.environ.get("CUDA_VISIBLE_DEVICES")
-    return cards.candidates(machine.gpus(), wanted, config.gpu_pool, limit)
+    return gpu_health.candidates(machine, config, wanted, lambda _: None)
 
 
 class Node:
@@ -126,10 +126,11 @@ class Node:
         return pool if isinstance(request.wanted, list) else free + [gpu for gpu in pool if gpu not in free], count
 
     @property
-    def _holder(self) -> str:
+    def holder(self) -> str:
         return f"containerrun {self.plan.identity} of user {user_name(os.getuid())}, from {self.plan.file}"
 
     def take_gpus(self, request: GpuRequest) -> None:
+        request = request._replace(share=request.share or self.plan.config.allow_busy_gpus)
         deadline = time.monotonic() + request.patience
         while request.wanted and not self.gpus:
             may_wait = time.monotonic() < deadline
@@ -140,7 +141,7 @@ class Node:
                     raise
                 time.sleep(0.5)
                 continue
-            taken = [] if request.granted else self.machine.claim([gpu.uuid for gpu in free], count, self._holder)
+            taken = [] if request.granted else self.machine.claim([gpu.uuid for gpu in free], count, self.holder)
             if len(taken) == count:
                 self.gpus = [gpu for gpu in free if gpu.uuid in taken]
             elif request.share or request.granted:
@@ -165,7 +166,7 @@ class Node:
             seen = {gpu.uuid: gpu for gpu in self.machine.gpus()}
             self.gpus = [seen.get(gpu.uuid, gpu) for gpu in self.gpus]
             self.machine.release()  # a host holds a claim for a while after its connection has died
-            self.machine.claim(taken.uuids, len(taken.uuids), self._holder)
+            self.machine.claim(taken.uuids, len(taken.uuids), self.holder)
 
     def _run_of(self, task: Task) -> RunDir:
         run = RunDir(task.run_dir)
