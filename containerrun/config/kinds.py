@@ -186,6 +186,12 @@ def _table(value: Any) -> dict[str, Any]:
     return value
 
 
+def _tables(value: Any) -> list[dict[str, Any]]:
+    if not isinstance(value, list):
+        raise _expected("a list of tables", value)
+    return list(map(_table, value))
+
+
 def _environment(value: Any) -> dict[str, str]:
     return {_variable(key): _word(item) for key, item in _table(value).items()}
 
@@ -271,6 +277,7 @@ CHANGES = Kind(
     "list of data, code, settings, image", _separated(choice("data", "code", "settings", "image").read), _EITHER
 )
 TABLE = Kind("table", _table, ("object",))
+TABLES = Kind("list of tables", _tables, ("array",))
 CRON = Kind("cron expression", _cron, _STRING)
 SLURM_TIME = Kind("Slurm time or duration", _slurm_time, _SCALAR)
 SLURM_SIGNAL = Kind("signal", _slurm_signal, _STRING)

@@ -97,7 +97,7 @@ def load_run(
     return table
 
 
-def _typed(text: str) -> Any:
+def typed(text: str) -> Any:
     # Inside brackets a comment is an error, so "1 # one" stays text.
     try:
         values = parse_toml(f"value = [{text}]")["value"]
@@ -111,7 +111,7 @@ def _apply(table: Table, override: str) -> Table:
     key, equals, text = override.partition("=")
     if not equals:
         raise Error("write it as KEY=VALUE.")
-    key, value = key.strip(), _typed(text)
+    key, value = key.strip(), typed(text)
     params = table["params"] if isinstance(table.get("params"), dict) else {}
     path = ["params", key] if key in params else key.split(".")
     if path[-2:-1] == ["env"] and not isinstance(value, str):

@@ -62,6 +62,13 @@ class Slurm(Struct, frozen=True, kw_only=True):
     options: Annotated[list[str], Key(k.LINES, "Any other sbatch flags. They win over ours.")] = []
 
 
+class Sweep(Struct, frozen=True, kw_only=True):
+    grid: Annotated[
+        dict[str, Any], Key(k.TABLE, "By key or param, a list of values. Each combination is a trial.")
+    ] = {}
+    trials: Annotated[list[dict[str, Any]], Key(k.TABLES, "The overrides of each trial.")] = []
+
+
 _RUNTIME = k.choice(*RUNTIMES)
 _LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "per-node", "once")
 _TRAINER = k.choice("llmc", "hf", "lightning", "nanogpt", "nanochat", "generic")
@@ -162,6 +169,7 @@ class Run(Work, frozen=True, kw_only=True):
     docker: Annotated[Docker, Key(Docker, "Settings of the docker runtime.")] = Docker()
     apptainer: Annotated[Apptainer, Key(Apptainer, "Settings of the apptainer runtime.")] = Apptainer()
     slurm: Annotated[Slurm | None, Key(Slurm, "Run under Slurm, with these settings.")] = None
+    sweep: Annotated[Sweep | None, Key(Sweep, "The trials of `sweep`. `up` ignores them.")] = None
     stages: Annotated[list[Stage], Key(Stage, "A pipeline: stages that run in order.")] = []
 
 

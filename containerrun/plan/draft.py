@@ -38,6 +38,7 @@ class Draft:
         self._count_gpus, self._progress = count_gpus, progress
         identity = request.identity
         self._table = load_run(Path(identity.file), identity.name, request.overrides, findings, request.document)
+        self._table.pop("sweep", None)  # it lists other runs, and is no setting of this one
         for what, name in (("the run's name", identity.name), ("--tag", identity.tag)):
             with findings.collect(f"{what}: "):
                 name is None or kinds.name(name)

@@ -92,6 +92,22 @@ class CodeDiffers(Event, tag="code_differs"):
     diff: str = ""
 
 
+class Trial(Event, tag="trial"):
+    """A sweep has opened the run. Those that one command queued together have the same `batch`."""
+
+    sweep: str
+    overrides: list[str]
+    batch: str
+    stop_losers: bool = False
+
+
+class CalledOff(Event, tag="called_off"):
+    """The trial stops for its sweep's sake."""
+
+    reason: str
+    is_loser: bool = False
+
+
 class DriverStarted(Event, tag="driver"):
     process: ProcessId
     adopted: bool = False

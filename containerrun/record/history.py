@@ -33,6 +33,9 @@ class History:
     """The batch job that we submitted, and that runs the driver."""
     waiting: kinds.Queued | None = None
     """Until it leaves our own queue for a driver. It stays if the run ends there."""
+    trial: kinds.Trial | None = None
+    """Unless it has since been resumed by hand, which takes it out of its sweep's rules."""
+    called_off: kinds.CalledOff | None = None
     attempt: int = 0
     stage: str | None = None
     """The last to start, other than the build."""
@@ -90,12 +93,17 @@ def _apply(history: History, event: Event) -> None:
             history.started_at = history.started_at or event.time
             history.driver, history.phase = event.process, event.phase
             history.outcome = history.verdict = history.ended_at = history.slurm_job = history.waiting = None
+            history.trial = history.called_off = None
             history.closed = history.hook_started = history.ranks_started = False
             history.tasks, history.active, history.unreachable = {}, set(), set()
         case kinds.Submitted() | kinds.Requeued():
             history.slurm_job, history.driver, history.phase, history.verdict = event.job, None, State.QUEUED, None
         case kinds.Queued():
             history.driver, history.waiting, history.phase = event.process, event, State.QUEUED
+        case kinds.Trial():
+            history.trial = event
+        case kinds.CalledOff():
+            history.called_off = event
         case kinds.DriverStarted():
             history.driver, history.waiting = event.process, None
         case kinds.AttemptStarted():

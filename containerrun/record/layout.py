@@ -122,6 +122,9 @@ class RunDir:
         names = (path.stem.removeprefix("rank") for path in logs)
         return sorted(int(name) for name in names if name.isdecimal())
 
+    def val_losses(self, stage: str) -> Path:
+        return self.private / f"val_losses.{stage}"
+
     def command_file(self, stage: str, rank: int) -> Path:
         return self.stage_folder(stage) / f"command_rank{rank}.txt"
 

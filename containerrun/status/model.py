@@ -37,11 +37,13 @@ class Status:
     history: History
     found: Outcome | None = None
     reason: str | None = None
-    """Why the run is queued or unreachable."""
+    """Why the run is queued or unreachable, or why its sweep stopped it."""
     ended_at: str | None = None
 
     def __post_init__(self) -> None:
-        if not self.reason and not self.found:
+        if self.history.called_off and self.state == State.STOPPED:
+            self.reason = self.history.called_off.reason
+        elif not self.reason and not self.found:
             self.reason = place_in_line(self.run, self.history)
 
     @property

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from rich.console import Console
@@ -17,6 +18,8 @@ from containerrun.cli.views.plain_view import EventView
 from containerrun.status.model import Status
 
 _FRAME_SECONDS = 0.24
+Draw = Callable[[int, int], list[Text]]
+"""The lines for a width and a height."""
 
 
 class LiveView(EventView):
@@ -61,11 +64,11 @@ class LiveView(EventView):
             self._console.print(line, end="", soft_wrap=True)
         return captured.get().translate(TO_ASCII) if self._ascii else captured.get()
 
-    def _draw(self, status: Status) -> None:
+    def _draw(self, draw: Draw) -> None:
         columns, rows = self._size()
         # Not the last column, where terminals differ on when a line wraps.
         width = max(2, columns - 1)
-        lines = Frame(status, width, max(1, rows - 1)).lines("Ctrl-C: stop or detach")
+        lines = draw(width, max(1, rows - 1))
         for line in lines:
             line.truncate(width, overflow="ellipsis")
         frame = "".join(f"{self._render(line)}\x1b[K\n" for line in lines)
@@ -75,6 +78,12 @@ class LiveView(EventView):
         self._drawn, self._drawn_at = frame, time.monotonic()
 
     def show(self, status: Status) -> None:
+        def draw(width: int, height: int) -> list[Text]:
+            return Frame(status, width, height).lines("Ctrl-C: stop or detach")
+
+        self.present(self.news(status), draw, is_last=not status.is_live)
+
+    def present(self, news: list[str], draw: Draw, *, is_last: bool = False) -> None:
         ours = not keyboard.in_background()
         if self._was_suspended or not ours:
             # After Ctrl-Z, what is above the cursor is the shell's and must not be drawn over.
@@ -84,12 +93,12 @@ class LiveView(EventView):
             # An echoed Enter would move the frame.
             self._keys = ExitStack()
             self._keys.enter_context(keyboard.unechoed(2))
-        for text in self.news(status):
+        for text in news:
             self._erase()
             self._messages.say(text)
-        if ours and (not status.is_live or time.monotonic() - self._drawn_at >= _FRAME_SECONDS):
-            self._draw(status)
-        if not status.is_live:
+        if ours and (is_last or time.monotonic() - self._drawn_at >= _FRAME_SECONDS):
+            self._draw(draw)
+        if is_last:
             self._lengths = []  # the last frame stays
 
     def pause(self) -> None:
