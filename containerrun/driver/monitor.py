@@ -9,6 +9,7 @@ from containerrun.analysis import hints
 from containerrun.backends.base import Allocation, Executor
 from containerrun.driver.checks import TrainingCheck, Turn, all_checks
 from containerrun.driver.culprit import TimeoutInquiry
+from containerrun.driver.gpu_check import GpuCheck, with_gpu_fault
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Unreachable
@@ -33,7 +34,7 @@ class AttemptOver(Exception):
 class Monitor:
     def __init__(self, run: RunDir, executor: Executor, signals: Signals, allocation: Allocation) -> None:
         self._run, self._executor, self._signals, self._allocation = run, executor, signals, allocation
-        self._checks = all_checks(run, executor, signals, allocation)
+        self._checks = [*all_checks(run, executor, signals, allocation), GpuCheck(run)]
         self.stages: list[StageRun] = []
         self._is_active = self._announced = False
 
@@ -121,6 +122,7 @@ class Monitor:
         outcome = outcome or self._blame(troubled, silent, name)
         for inquiry in inquiries:
             outcome = failed(inquiry.explain(outcome.failure)) if outcome.failure else outcome
+        outcome = with_gpu_fault(self._run, self._executor, self.stages, outcome)
         outcome = self._allocation.explain(
             outcome, name, stop_requested=signals.stop_requested, terminated=signals.terminated
         )
