@@ -23,6 +23,7 @@ from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import GpusBusy
 from containerrun.gpu.sampler import Sampler
 from containerrun.log import passed_over
+from containerrun.nodes.gpu_watch import taking_granted_cards, watch_here
 from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
@@ -57,7 +58,8 @@ def prepare(run: RunDir, node: Node, master: str, *, holds: bool) -> Report:
         address = socket.gethostbyname(master)
     job = os.environ["SLURM_JOB_ID"]
     own_job = is_this_job(history.slurm_job)
-    _prepare_node(node, history, own_job=own_job, holds=holds)
+    with taking_granted_cards(run, history, node):
+        _prepare_node(node, history, own_job=own_job, holds=holds)
     # A port is not taken until the trainer listens, so each job starts looking at its own place, far from the next's.
     ports = node.machine.free_ports(len(run.plan.stages) + 1, int(job) * 37 if own_job else None)
     return Report(node.rank, os.uname().nodename, node.gpus, node.images, address, ports)
@@ -67,6 +69,7 @@ def run_task(run: RunDir, node: Node, task: Task) -> str:
     """Returns what went wrong beneath the supervisor, if anything."""
     stop_requested: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
+    watch = watch_here(run, task)
     node.start(task, read_secrets(run.plan.config))
     sample = partial(node.machine.sample, task.gpus)
     sampler = Sampler(run.gpu_metrics(node.rank), sample, run.plan.config.metrics_interval) if task.gpus else None
@@ -83,6 +86,8 @@ def run_task(run: RunDir, node: Node, task: Task) -> str:
     if stop_requested and read_journal(task.folder).stopping in ("", "failure"):
         with task.folder.journal.open("a") as journal:
             journal.write("stopping signal\n")
+    if watch:
+        watch.stop(look=not read_journal(task.folder).succeeded)
     if sampler:
         sampler.stop()
     runtime = node.runtime(task.runtime)
