@@ -100,7 +100,7 @@ class Start:
     def _settle_earlier_runs(self, plan: Plan) -> Status | None:
         """Refuse if one is live, and complete those that are not. Returns the latest."""
         latest = latest_run(plan)
-        others = [run for run in index.open_runs() if run.plan.identity == plan.identity]
+        others = index.open_runs([index.identity_folder(plan.identity)])
         status = None
         for run in [*(run for run in others if not latest or run.id != latest.id), *filter(None, [latest])]:
             status = self._observer.status(run)
