@@ -1,11 +1,16 @@
 """The report: one HTML file that has no script and loads nothing."""
 
+from collections import Counter
 from datetime import datetime
 
 import jinja2
 from markupsafe import Markup
 
-from containerrun.report import plots, settings
+from containerrun.config.placeholders import as_text
+from containerrun.report import plots, settings, sweep_plots
+from containerrun.report.curves import read_curves
+from containerrun.report.goodput import PARTS
+from containerrun.report.ranking import Ranking, figure_text
 from containerrun.report.summary import Summary, loss_text, position, stage_rows
 from containerrun.text import duration, printable
 
@@ -34,7 +39,7 @@ def _as_text(value: object) -> object:
     return value if isinstance(value, Markup) else printable(str(value))
 
 
-def render(summaries: list[Summary]) -> str:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("containerrun.report", "."),
         autoescape=True,
@@ -44,15 +49,49 @@ def render(summaries: list[Summary]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": duration, "moment": _moment, "colour": plots.colour, "stage_rows": stage_rows}
+    environment.filters |= {"as_text": as_text}
+    return environment.get_template(name, globals={"unset": settings.UNSET, "now": datetime.now().timestamp()})
+
+
+def render(summaries: list[Summary]) -> str:
     figures = [_headline_figures(summary) for summary in summaries]
     differing, shared = settings.compare([summary.status for summary in summaries])
-    return environment.get_template("page.html").render(
+    return _template("page.html").render(
         summaries=summaries,
         figures=figures,
         figure_names=list({name: None for names in sorted(figures, key=len, reverse=True) for name in names}),
         charts=plots.charts(summaries),
         differing=differing,
         shared=shared,
-        unset=settings.UNSET,
-        now=datetime.now().timestamp(),
+    )
+
+
+def render_sweep(title: str, ranking: Ranking) -> str:
+    """For more runs than there are colours. Of a pipeline, it draws the last stage that has curves."""
+    statuses = [entry.status for entry in ranking.entries]
+    curves = [next(reversed(read_curves(status, draws=True)), None) for status in statuses]
+    losses, metrics = sweep_plots.curve_charts(ranking, curves)
+    differing, shared = settings.compare(statuses)
+    endings: dict[str, list[str]] = {}
+    for entry in (entry for entry in ranking.entries if entry.status.exit_code and not entry.status.is_live):
+        status = entry.status
+        why = status.failure.message if status.failure else status.reason or status.state.value
+        endings.setdefault(why, []).append(entry.short_name)
+    hours = sum(entry.figures["gpu_hours"] or 0 for entry in ranking.entries)
+    return _template("sweep.html").render(
+        title=title,
+        ranking=ranking,
+        ranked=len(ranking.ranked),
+        marked=sweep_plots.MARKED,
+        states=Counter(status.state.value for status in statuses),
+        gpu_hours=figure_text("gpu_hours", hours or None),
+        figures=["step", *(name for name in ranking.known_figures if name != "step")],
+        figure_text=figure_text,
+        parts=PARTS,
+        losses=losses,
+        against=sweep_plots.param_charts(ranking),
+        metrics=metrics,
+        endings=endings,
+        differing=differing,
+        shared=shared,
     )

@@ -21,7 +21,7 @@ from containerrun.report.series import Point, Series
 from containerrun.report.summary import Summary
 
 _COLOURS = ("#2f6fde", "#e8710a", "#18a06a", "#c4409b", "#7c5cdb", "#0fa3b8", "#b59a00", "#a0603c", "#d93a3a")
-_GREY, _RED = "#7d8694", "#d93a3a"
+GREY, _RED = "#7d8694", "#d93a3a"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "containerrun",
@@ -32,8 +32,8 @@ _STYLE: Any = {
     "grid.alpha": 0.18,
     **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
     **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 0),
-    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _GREY),
-    "grid.color": _GREY,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), GREY),
+    "grid.color": GREY,
 }
 _GPU_CHARTS = (
     ("use", "GPU use", "%", 1),
@@ -71,7 +71,10 @@ def _tick(value: float, _: object) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.6g}"
 
 
-def _chart(title: str, unit: str, draw: Callable[[Axes], list[LegendKey]], size: tuple[float, float]) -> Chart:
+def make_chart(
+    title: str, unit: str, draw: Callable[[Axes], list[LegendKey]], size: tuple[float, float], *, own_x: bool = False
+) -> Chart:
+    """With `own_x`, `draw` labels the x axis itself."""
     # The user's own matplotlibrc might hand labels to LaTeX. Glyphs are the browser's business, not matplotlib's.
     with matplotlib.rc_context(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -81,7 +84,7 @@ def _chart(title: str, unit: str, draw: Callable[[Axes], list[LegendKey]], size:
         width, height = size
         axes = figure.add_axes((0.72 / width, 0.42 / height, 1 - 0.9 / width, 1 - 0.5 / height))
         legend = list(dict.fromkeys(draw(axes)))
-        for axis in (axes.xaxis, axes.yaxis):
+        for axis in (axes.yaxis,) if own_x else (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(FuncFormatter(_tick))
         svg = io.StringIO()
         figure.savefig(
@@ -104,7 +107,7 @@ def _line(axes: Axes, points: list[Point], ink: str, alpha: float = 1) -> None:
 def _checkpoints(axes: Axes, places: list[float], ink: str) -> list[LegendKey]:
     places = places[::-1][:: len(places) // _MOST_MARKS + 1]
     axes.plot(places, [0.02] * len(places), "^", color=ink, markersize=5, transform=axes.get_xaxis_transform())
-    return [LegendKey("triangle", _GREY, "checkpoint")] if places else []
+    return [LegendKey("triangle", GREY, "checkpoint")] if places else []
 
 
 def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "--", *, labelled: bool = True) -> None:
@@ -133,7 +136,7 @@ def _by_step(axes: Axes, curves: Curves, ink: str, series: Iterable[Series], *, 
                 axes.plot(x, y, "o:", color=ink, linewidth=0.9, zorder=3, **look)
             else:
                 _line(axes, part, ink, alpha)
-        legend += [LegendKey("line faded", _GREY, "steps that were taken again")] if redone else []
+        legend += [LegendKey("line faded", GREY, "steps that were taken again")] if redone else []
     return legend
 
 
@@ -145,7 +148,7 @@ def _step_marks(axes: Axes, runs: list[tuple[Summary, str, Curves]]) -> list[Leg
             (stretch.first_step, f"attempt {stretch.attempt}") for stretch in curves.stretches if stretch.attempt > 1
         ]
         marks = [(float(step), text) for step, text in starts if step is not None]
-        _rules(axes, marks, ink if len(runs) > 1 else _GREY)
+        _rules(axes, marks, ink if len(runs) > 1 else GREY)
         if curves.diverged_at is not None:
             _rules(axes, [(curves.diverged_at, "diverged")], ink if len(runs) > 1 else _RED, "-")
     axes.set_xlabel("step")
@@ -164,8 +167,8 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
                 [stretch.val.series for stretch in curves.stretches],
             )
             val_ink = ink if overlaid else colour(1)
-            legend += [LegendKey("line", _GREY if overlaid else ink, "train")] if any(train) else []
-            legend += [LegendKey("dot", _GREY if overlaid else val_ink, "validation")] if any(val) else []
+            legend += [LegendKey("line", GREY if overlaid else ink, "train")] if any(train) else []
+            legend += [LegendKey("dot", GREY if overlaid else val_ink, "validation")] if any(val) else []
             legend += _by_step(axes, curves, ink, train) + _by_step(axes, curves, val_ink, val, dots=True)
             values += [
                 value for series in train + val for point in series.points() for value in (point.low, point.high)
@@ -190,11 +193,11 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
         _step_marks(axes, runs)
         return names
 
-    charts = [_chart(f"Loss{suffix}", "", loss, (11, 3.3))]
+    charts = [make_chart(f"Loss{suffix}", "", loss, (11, 3.3))]
     if any(curves.tokens_per_second for _, _, curves in runs):
-        charts.append(_chart(f"Throughput{suffix}", "tokens/s", rate, (11, 1.8)))
+        charts.append(make_chart(f"Throughput{suffix}", "tokens/s", rate, (11, 1.8)))
     for name in dict.fromkeys(name for _, _, curves in runs for name in curves.metrics):
-        charts.append(_chart(f"{name}{suffix}", "", partial(metric, name), (5.35, 2.2)))
+        charts.append(make_chart(f"{name}{suffix}", "", partial(metric, name), (5.35, 2.2)))
     return charts
 
 
@@ -240,13 +243,13 @@ def _gpu_chart(summaries: list[Summary], name: str, title: str, unit: str, y_uni
                 legend += [LegendKey("line", ink, text)] if series else []
         for number, summary in enumerate(summaries):
             if summary.usage.together[name]:
-                legend += _time_marks(axes, summary, colour(number) if len(summaries) > 1 else _GREY, x_unit)
+                legend += _time_marks(axes, summary, colour(number) if len(summaries) > 1 else GREY, x_unit)
         axes.set_xlabel(f"{x_name} since the start")
         axes.set_xlim(left=0)
         axes.set_ylim(0, 104 if name == "use" else max(1, axes.get_ylim()[1] * 1.1))
         return legend
 
-    return _chart(title, unit, draw, (5.35, 2.2))
+    return make_chart(title, unit, draw, (5.35, 2.2))
 
 
 def charts(summaries: list[Summary]) -> list[Chart]:

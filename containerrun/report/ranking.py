@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ class Entry:
     """Those that differ between the runs."""
     figures: dict[str, float | None]
     goodput: Goodput
+    short_name: str = ""
+    """With the id only where another of the runs has the same name and tag."""
 
     @property
     def has_diverged(self) -> bool:
@@ -58,6 +61,13 @@ class Ranking(NamedTuple):
     def ranked(self) -> list[Entry]:
         """Those that have a result to be ranked by."""
         return [entry for entry in self.entries if entry.value(self.by) is not None and not entry.has_diverged]
+
+    @property
+    def known_figures(self) -> list[str]:
+        """Those that are worth a column."""
+        names = ["loss", "val_loss", *self.metrics, "gpu_hours", "goodput", *["seconds"] * (self.by == "seconds")]
+        values = {name: {entry.figures.get(name) for entry in self.entries} - {None} for name in names}
+        return [name for name in names if name == self.by or values[name] - ({0} if name == "gpu_hours" else set())]
 
     @property
     def order_text(self) -> str:
@@ -102,6 +112,10 @@ def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
     """`sort` is a figure or a param, with `:min` or `:max` if wanted. Runs without it, or that diverged, come last."""
     params = _differing_params([status.run.plan for status in statuses])
     entries = [_entry(status, own) for status, own in zip(statuses, params, strict=True)]
+    runs_of = Counter(str(status.run.plan.identity) for status in statuses)
+    for entry in entries:
+        identity = str(entry.status.run.plan.identity)
+        entry.short_name = identity if runs_of[identity] == 1 else entry.status.run.label
     names = list(params[0]) if params else []
     metrics = list({name: None for entry in entries for name in entry.figures if name not in _ALWAYS})
     has_val_loss = any(entry.figures["val_loss"] is not None for entry in entries)

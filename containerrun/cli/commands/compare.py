@@ -22,23 +22,14 @@ def _cell(text: str) -> str:
     return line if len(line) <= _CELL_WIDTH else line[: _CELL_WIDTH - 3] + "..."
 
 
-def _figure_names(ranking: Ranking) -> list[str]:
-    return ["loss", "val_loss", *ranking.metrics, "gpu_hours", "goodput"]
-
-
 def _table(ranking: Ranking) -> str:
-    identities = [str(entry.status.run.plan.identity) for entry in ranking.entries]
-    figures = [
-        name
-        for name in [*_figure_names(ranking), *["seconds"] * (ranking.by == "seconds")]
-        if name == ranking.by or any(entry.figures.get(name) is not None for entry in ranking.entries)
-    ]
+    figures = ranking.known_figures
     rows = [["run", *ranking.params, "state", "step", *figures]]
-    for identity, entry in zip(identities, ranking.entries, strict=True):
+    for entry in ranking.entries:
         status = entry.status
         cells = [*map(as_text, entry.params.values()), status.state.value, step_text(status)]
         cells += [figure_text(name, entry.figures.get(name)) for name in figures]
-        rows.append([identity if identities.count(identity) == 1 else status.run.label, *map(_cell, cells)])
+        rows.append([entry.short_name, *map(_cell, cells)])
     return table(rows)
 
 
@@ -51,7 +42,8 @@ def _csv_cell(value: Any) -> Any:
 
 
 def _write_csv(ranking: Ranking) -> None:
-    own, figures = ["name", "tag", "id", "state"], ["step", *_figure_names(ranking), "seconds"]
+    own = ["name", "tag", "id", "state"]
+    figures = ["step", "loss", "val_loss", *ranking.metrics, "gpu_hours", "goodput", "seconds"]
     params = [f"params.{name}" if name in (*own, *figures, "run_dir") else name for name in ranking.params]
     rows: list[list[Any]] = [[*own[:3], *params, "state", *figures, "run_dir"]]
     for entry in ranking.entries:

@@ -5,11 +5,13 @@ import click
 
 from containerrun.cli import options
 from containerrun.cli.messages import result
-from containerrun.cli.selection import select_runs
+from containerrun.cli.selection import is_pattern, select_runs
 from containerrun.errors import Error
 from containerrun.extras import how_to_install
+from containerrun.report.ranking import rank
 from containerrun.report.summary import Summary
 from containerrun.status.observer import Observer
+from containerrun.text import some
 
 
 def _require_extra() -> None:
@@ -21,22 +23,32 @@ def _require_extra() -> None:
             raise Error(f"report needs {module}, from the extra `report`. Install it:\n  {fix}") from None
 
 
-@click.command("report", epilog=options.example("report codegpt", "report codegpt:fast codegpt:slow -o compare.html"))
+@click.command(
+    "report",
+    epilog=options.example(
+        "report codegpt", "report 'gpt:sweep.*'", "report codegpt:fast codegpt:slow -o compare.html"
+    ),
+)
 @click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
 @click.option("-o", "--output", metavar="FILE", help="Default: report.html in the first run's directory.")
+@click.option("--sort", metavar="METRIC", help="Rank the runs by this, as `compare` does.")
 @options.common
-def command(runs: tuple[str, ...], output: str | None) -> None:
-    """Write one self-contained HTML file with plots, and print its path. Several runs are overlaid.
+def command(runs: tuple[str, ...], output: str | None, sort: str | None) -> None:
+    """Write one self-contained HTML file with plots, and print its path. Runs are overlaid; a pattern's are ranked.
 
     RUN is NAME, NAME:TAG, NAME:PATTERN, NAME/ID or a run directory. Left out: the one live run, else the newest.
     """
     _require_extra()
-    from containerrun.report.page import render
+    from containerrun.report.page import render, render_sweep
 
     observer = Observer()
     chosen = select_runs(runs or [None], observer)
     path = os.path.abspath(os.path.expanduser(output)) if output else chosen[0].path / "report.html"
-    page = render([Summary.of(observer.status(run), draws=True) for run in chosen])
+    statuses = observer.statuses(chosen)
+    if sort or (len(chosen) > 1 and any(map(is_pattern, runs))):
+        page = render_sweep(some(list(runs)) or chosen[0].label, rank(statuses, sort))
+    else:
+        page = render([Summary.of(status, draws=True) for status in statuses])
     try:
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)
