@@ -52,6 +52,7 @@ def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
     for status in sorted(observer.statuses(runs), key=lambda status: status.state != State.QUEUED):
         try:
             if status.is_live:
+                observer.scheduler(status.run).check_may_stop(status.run, status.history)
                 request_stop(status.run)
             asked.append(status)
         except errors.Error as error:
