@@ -43,8 +43,7 @@ def _unindexed(file: Path | None, name: str, tag: str | None) -> Iterator[RunDir
 
 
 def _live_or_newest(folders: list[Path], observer: Observer) -> RunDir | None:
-    candidates = [run for run in index.open_runs() if index.identity_folder(run.plan.identity) in folders]
-    live = [status.run for status in observer.statuses(candidates) if status.is_live]
+    live = [status.run for status in observer.statuses(index.open_runs(folders)) if status.is_live]
     if len(live) > 1:
         raise Error("several runs are live. Name one:" + "".join(f"\n  {run.label}  {run.path}" for run in live))
     return live[0] if live else next(index.newest_first(folders), None)

@@ -5,6 +5,7 @@ import time
 from containerrun import errors
 from containerrun.actions.adopt import adopt, is_orphan
 from containerrun.actions.stop import request_stop, settle, stop
+from containerrun.actions.strays import stop_strays
 from containerrun.cli.messages import Messages
 from containerrun.cli.views.explain import hook_problem
 from containerrun.record.layout import RunDir
@@ -67,6 +68,8 @@ def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
                 messages.say(f"{status.run.label} {stop(observer, status.run).state}.")
             else:
                 messages.say(f"{status.run.label} had already ended: {settle(observer, status).state}.")
+                for line in stop_strays(status):
+                    messages.say(line)
         except errors.Error as error:
             if len(runs) == 1:
                 raise

@@ -36,6 +36,8 @@ def command(named: tuple[str, ...], everything: bool, as_json: bool) -> None:
 
         statuses = observer.statuses(select_runs(named, observer))
     else:
+        for root in index.leave_out_hung_roots(everything=everything):
+            Messages().warn(f"{root} does not answer, so the runs there are not listed. Check its file server.")
         runs = index.newest_first(index.identity_folders(None)) if everything else reversed(index.open_runs())
         statuses = observer.statuses(run for run in runs if links.identity_of(run))
         statuses = [status for status in statuses if everything or status.is_live]
