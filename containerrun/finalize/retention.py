@@ -6,6 +6,8 @@ import shutil
 from itertools import islice
 from pathlib import Path
 
+from containerrun.errors import Unreachable
+from containerrun.log import passed_over
 from containerrun.plan.bind import view_of
 from containerrun.plan.model import Identity
 from containerrun.plan.paths import is_within
@@ -30,6 +32,8 @@ def _named_paths(run: RunDir) -> set[str]:
 
 def _paths_in_use(run_root: str) -> dict[str, set[str]]:
     """By the uid of each run that is live or that `--resume` would continue, in the index or beside ours."""
+    if hung := index.hung_roots(everything=True):
+        raise Unreachable(f"{hung[0]} does not answer, and a run there may use what would be removed. Try again later.")
     beside = [RunDir(link.resolve()) for link in Path(run_root).glob(f"{links.LATEST}*")]
     newest = [run for folder in index.identity_folders(None) for run in islice(index.newest_first([folder]), 1)]
     runs = {run.path: run for run in index.open_runs() + beside + newest if links.identity_of(run)}
@@ -66,7 +70,9 @@ def beyond_keep(finished: list[tuple[Status, bool]], keep: int | None) -> list[R
 
 
 def surplus_runs(identity: Identity, run_root: str, keep: int | None) -> list[RunDir]:
-    return [] if keep is None else beyond_keep(finished_runs(identity, run_root), keep)
+    with passed_over(Unreachable):  # the next run that ends will remove them
+        return [] if keep is None else beyond_keep(finished_runs(identity, run_root), keep)
+    return []
 
 
 def remove_run(run: RunDir) -> None:
