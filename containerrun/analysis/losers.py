@@ -1,0 +1,60 @@
+"""A trial's validation losses by step, and the median rule of `--stop-losers`."""
+
+import math
+from statistics import median
+
+from containerrun.trainers.lines import Reading
+
+Points = list[tuple[int, float]]
+"""Steps, each with a finite validation loss."""
+LEAST_SIBLINGS = 3
+_LEAST_SHARE = 0.2
+
+
+class ValidationLosses:
+    """Gives each validation loss the step that training had reached."""
+
+    def __init__(self, step: int = 0) -> None:
+        self.step = step
+        self.total: int | None = None
+        self._before = self._printed = 0
+        self._last: float | None = None
+
+    def add(self, reading: Reading) -> tuple[int, float] | None:
+        if reading.step is not None and reading.loss is not None:
+            if reading.step < self._printed:  # a bar for each epoch, whose total is not the run's
+                self._before += self._printed
+            self._printed, self.step = reading.step, self._before + reading.step
+            self.total = None if self._before else reading.total or self.total
+        elif reading.step is not None and reading.val_loss is not None:
+            self.step = max(self.step, self._before + reading.step)
+        value = reading.val_loss
+        # A bar shows the latest validation loss again at every step.
+        if value is None or (reading.loss is not None and value == self._last):
+            return None
+        self._last = value
+        return (self.step, value) if math.isfinite(value) else None
+
+
+def _best(points: Points, step: int) -> float:
+    return min(value for at, value in points if at <= step)
+
+
+def is_judged(step: int, total: int) -> bool:
+    return _LEAST_SHARE * total <= step < total
+
+
+def why_it_loses(own: Points, siblings: list[Points], total: int) -> str | None:
+    """At the latest step that it and enough siblings have all reached, so that being slower is no fault."""
+    spans = [(points, min(points)[0], max(points)[0]) for points in siblings if points]
+    for step in sorted({step for step, _ in own if is_judged(step, total)}, reverse=True):
+        there = [points for points, first, last in spans if first <= step <= last]
+        if len(there) >= LEAST_SIBLINGS:
+            best, middle = _best(own, step), median(_best(points, step) for points in there)
+            if best <= middle:
+                return None
+            return (
+                f"a loser: its best val loss by step {step} was {best:.5g}, "
+                f"and the median of {len(there)} other trials was {middle:.5g}"
+            )
+    return None

@@ -1,0 +1,88 @@
+"""A sweep's trials as a table: redrawn in place on a terminal, and printed when the sweep ends."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from containerrun.cli.messages import table
+from containerrun.cli.views.explain import step_text
+from containerrun.record import events
+from containerrun.record.states import State
+from containerrun.report.ranking import figure_text
+from containerrun.status.model import Status
+from containerrun.text import duration, printable
+
+_VALUE_WIDTH = 24
+_COLOURS = {State.RUNNING: "cyan", State.BUILDING: "cyan", State.SUCCEEDED: "green", State.FAILED: "red"}
+_COLOURS |= {State.LOST: "red", State.UNREACHABLE: "yellow", State.QUEUED: "dim", State.STOPPED: "yellow"}
+
+
+class StyledLine(NamedTuple):
+    text: str
+    style: str = ""
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def values_of(overrides: list[str] | tuple[str, ...]) -> dict[str, str]:
+    pairs = (override.partition("=") for override in overrides)
+    shown = {_one_line(key.removeprefix("params.")): _one_line(value) for key, _, value in pairs}
+    return {
+        key: value if len(value) <= _VALUE_WIDTH else value[: _VALUE_WIDTH - 3] + "..." for key, value in shown.items()
+    }
+
+
+def detail(status: Status) -> str:
+    if status.failure or status.reason:
+        return _one_line(status.failure.message if status.failure else status.reason or "")
+    if not status.is_live:
+        return ""
+    cards = [taken.indexes for taken in status.history.gpus.values() if taken.indexes]
+    parts = [f"GPU {','.join(map(str, cards[0]))}"] if len(cards) == 1 and status.state != State.QUEUED else []
+    return ", ".join(parts + [f"{duration(round(eta))} to go" for eta in [status.eta_seconds] if eta is not None])
+
+
+def tally(statuses: list[Status]) -> str:
+    counts = Counter(status.state for status in statuses)
+    return ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
+
+
+def best_first(statuses: list[Status]) -> list[Status]:
+    """Those that have a result, by the figure that `compare` ranks by."""
+    sound = [status for status in statuses if status.progress and not status.failure]
+    by = "val_loss" if any((status.progress or {}).get("val_loss") is not None for status in sound) else "loss"
+    results = [(value, status) for status in sound if (value := (status.progress or {}).get(by)) is not None]
+    return [status for _, status in sorted(results, key=lambda result: result[0])]
+
+
+def rows(statuses: list[Status], best: Status | None) -> list[StyledLine]:
+    """A heading, and a line for each. Columns that no trial has are left out."""
+    values = [values_of(trial.overrides if (trial := own.history.last(events.Trial)) else []) for own in statuses]
+    keys = list({key: None for own in values for key in own})
+    cells = [["trial", *keys, "state", "step", "loss", "val_loss", ""]]
+    for status, own in zip(statuses, values, strict=True):
+        losses = [figure_text(name, (status.progress or {}).get(name)) for name in ("loss", "val_loss")]
+        row = [f"{status.run.plan.tag}{' *' * (status is best)}", *(own.get(key, "") for key in keys)]
+        cells.append([*row, status.state.value, step_text(status), *losses, detail(status)])
+    used = [at for at in range(len(cells[0]) - 1) if any(row[at] for row in cells[1:])]
+    lines = table([[*(row[at] or "-" for at in used), row[-1]] for row in cells]).split("\n")
+    return list(map(StyledLine, lines, ["bold", *(_COLOURS.get(status.state, "") for status in statuses)]))
+
+
+def frame(title: str, statuses: list[Status], height: int) -> list[StyledLine]:
+    """Where there is no room for all, those that matter most: the best, the running, the failed, and then the next."""
+    ranked, room = best_first(statuses), max(1, height - 3)
+    best, shown = next(iter(ranked), None), statuses
+    if len(statuses) > room:
+        place = {status.run.id: number for number, status in enumerate(ranked)}
+
+        def importance(status: Status) -> tuple[bool, bool, bool, int]:
+            is_idle = status.state == State.QUEUED or not status.is_live
+            return status is not best, is_idle, not status.failure, place.get(status.run.id, len(place))
+
+        chosen = {status.run.id for status in sorted(statuses, key=importance)[:room]}
+        shown = [status for status in statuses if status.run.id in chosen]
+    notes = [f"{len(statuses) - len(shown)} more not shown"] * (shown is not statuses) + ["* best so far"] * bool(best)
+    footer = StyledLine("   ".join([*notes, "Ctrl-C: stop or detach"]), "dim")
+    return [StyledLine(f"{title}  {tally(statuses)}", "bold"), *rows(shown, best), footer]

@@ -1,0 +1,96 @@
+"""`sweep` without GPUs: its trials, running it again, and the rules that stop trials."""
+
+import pytest
+
+from containerrun.analysis.losers import ValidationLosses, why_it_loses
+from containerrun.errors import Error
+from containerrun.plan.trials import expand, identity_of, split_values
+from containerrun.trainers.lines import ProgressParser
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("1e-3, 0.1", ["1e-3", "0.1"]),
+        ("[0,1],[2,3]", ["[0,1]", "[2,3]"]),
+        ('"a,b",c', ['"a,b"', "c"]),
+        ("it's,isn't", ["it's", "isn't"]),
+        ("${max(1, n)},2", ["${max(1, n)}", "2"]),
+    ],
+)
+def test_values_are_split_at_outer_commas(text, values):
+    assert split_values(text) == values
+
+
+def test_the_files_trials_come_first_and_repeats_are_dropped():
+    table = {"trials": [{"lr": 0.001, "env": {"A": "1"}}], "grid": {"lr": [0.1, 0.2], "name": "x"}}
+    assert expand(table, ["name=x", "lr=2e-1,3"]) == [
+        ("lr=0.001", 'env.A="1"'),
+        ("lr=0.1", "name=x"),
+        ("lr=0.2", "name=x"),
+        ("name=x", "lr=3"),
+    ]
+    assert identity_of(["a=1.0", "params.b=x"]) == identity_of(["b='x'", "a=1"]) != identity_of(["a=1", "b=y"])
+
+
+@pytest.mark.parametrize(
+    ("table", "words", "message"),
+    [
+        ({}, [], "nothing to sweep"),
+        ({}, ["lr"], "KEY=V1,V2"),
+        ({}, ["lr=1,"], "a value is missing"),
+        ({}, ["lr=1", "lr=2"], "given twice"),
+        ({"grid": {"lr": []}}, [], "sweep.grid.lr"),
+        ({"trials": [1]}, [], "list of tables"),
+        ({}, [f"p{n}=0,1,2,3,4,5,6,7,8,9" for n in range(12)], "1,000,000,000,000 trials"),
+    ],
+)
+def test_a_bad_grid_is_refused(table, words, message):
+    with pytest.raises(Error, match=message):
+        expand(table, words)
+
+
+GOOD = [(10, 2.0), (20, 1.0), (50, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("own", "siblings", "loses"),
+    [
+        ([(20, 1.1)], [GOOD] * 3, True),
+        ([(20, 1.0)], [GOOD] * 3, False),  # equal, and what they reached later does not count
+        ([(20, 1.1)], [GOOD] * 2, False),
+        ([(10, 9.0)], [GOOD] * 3, False),  # before a fifth
+        ([(10, 0.9), (20, 5.0)], [GOOD] * 3, False),  # its best counts, not its last
+        ([(20, 1.1)], [GOOD, GOOD, [(10, 0.1)]], False),  # the third has not come so far
+        ([(20, 1.1), (60, 0.4)], [GOOD[:2]] * 3, True),  # being ahead is no excuse
+        ([(20, 1.1), (50, 0.4)], [GOOD] * 3, False),  # it has caught up
+        ([(100, 9.0)], [[*GOOD, (100, 0.1)]] * 3, False),  # it has finished
+    ],
+)
+def test_the_median_rule(own, siblings, loses):
+    assert bool(why_it_loses(own, siblings, 100)) == loses
+
+
+def test_a_validation_loss_gets_the_step_before_it():
+    losses, log = ValidationLosses(), b"step 3/10 loss 2.5\nval loss 2.25\nstep 4/10 loss 2.4\nval loss nan\n"
+    points = list(filter(None, map(losses.add, ProgressParser("").read_all(log))))
+    assert (points, losses.total) == ([(3, 2.25)], 10)
+
+
+def test_a_sweep_goes_on_where_it_was_left(project, tmp_path):
+    project.script("train.sh", f'echo "$CR_LR$1" >>{tmp_path}/ran; [ $CR_LR != 2 ] || [ -e {tmp_path}/mended ]')
+    project.add_run("job", command="./train.sh", params={"lr": 0}, keep=1, timeout="1h")
+    refused = project.run("sweep", "job", "timeout=1h,soon").expect(2)
+    assert "trial 2 (timeout=soon): timeout:" in refused.stderr and project.run_dirs() == []
+
+    assert "1 succeeded, 1 failed" in project.run("sweep", "job", "lr=2,1", "--", "x").expect(1).stderr
+    (tmp_path / "mended").touch()
+    project.ok("sweep", "job", "lr=1.0,2,3", "--", "x")
+    assert (tmp_path / "ran").read_text().split() == ["2x", "1x", "3x", "2x"]
+    assert sorted(folder.name[16:23] for folder in project.run_dirs()) == ["sweep.1", "sweep.2", "sweep.3"]
+    assert len({(folder / "code/train.sh").stat().st_ino for folder in project.run_dirs()}) == 1
+
+    project.script("train.sh", "true")
+    refused = project.run("sweep", "job", "lr=4", "--set", "retries=1", "--", "x").expect(2)
+    assert all(word in refused.stderr for word in ("train.sh", "retries", "--name"))
+    project.assert_nothing_left()
