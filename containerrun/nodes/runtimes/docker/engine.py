@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import socket
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -21,7 +19,7 @@ from docker.context.config import get_context_id
 from docker.transport import unixconn
 
 from containerrun.errors import Error, Refusal, Unreachable
-from containerrun.nodes.machines.channel import start_ssh
+from containerrun.nodes.machines.channel import dial
 
 _DEFAULT_SOCKET = "unix:///var/run/docker.sock"
 _TIMEOUT = 60
@@ -35,12 +33,11 @@ class _SshConnection(unixconn.UnixHTTPConnection):
     """
 
     def connect(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            end = theirs.fileno()
-            start_ssh(self.unix_socket, "docker system dial-stdio", end, end, subprocess.DEVNULL)
-        ours.settimeout(_TIMEOUT)
-        self.sock = ours
+        try:
+            self.sock = dial(self.unix_socket, "docker system dial-stdio").socket
+        except Unreachable as error:
+            raise ConnectionError(str(error)) from None
+        self.sock.settimeout(_TIMEOUT)
 
 
 class _SshPool(unixconn.UnixHTTPConnectionPool):
