@@ -21,6 +21,7 @@ COMMANDS = {
     "up": "Check, build, start and watch a run.",
     "run": "Record a run of one command, with no runs.toml.",
     "rerun": "Run an earlier run's plan, code and image again.",
+    "sweep": "Queue a trial for each combination of values.",
     "ps": "List the live runs.",
     "status": "Say how a run is going, or why it ended.",
     "logs": "Print a rank's log.",

@@ -13,6 +13,7 @@ from containerrun.backends.registry import scheduler_for
 from containerrun.driver.attempt import Attempt
 from containerrun.driver.retry import ready_for_retry, retry_delay
 from containerrun.driver.signals import Signals
+from containerrun.driver.trial import is_called_off
 from containerrun.errors import Findings
 from containerrun.finalize import finalize, notify
 from containerrun.log import passed_over
@@ -31,6 +32,8 @@ def _attempts(
 ) -> Outcome | None:
     """None if the run will start again in another allocation."""
     cause = "start" if not read_history(run).attempt else "requeue" if allocation.restarts else "resume"
+    if is_called_off(run):
+        return STOPPED
     while True:
         outcome = Attempt(run, executor, signals, allocation, secrets, adopted=adopted).make(cause)
         if allocation.requeue_after(outcome):
