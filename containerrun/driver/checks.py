@@ -9,9 +9,11 @@ from containerrun.config.schema import Stage
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun, node_lost
 from containerrun.driver.stall import StallWatch
+from containerrun.driver.trial import TrialJudge
 from containerrun.plan.checkpoint_use import can_resume
 from containerrun.plan.model import Plan, launcher_of
 from containerrun.record import event_log, events
+from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED, SUCCEEDED, Failure, Outcome, failed
 from containerrun.text import duration
@@ -41,6 +43,17 @@ class TrainingCheck(Check):
 
     def look(self, turn: Turn) -> Outcome | None:
         return next((failed(failure) for stage in turn.stages if (failure := stage.training_failure)), None)
+
+
+class LoserCheck(Check):
+    """The run is a sweep's trial, and has fallen behind the others."""
+
+    def __init__(self, run: RunDir) -> None:
+        trial = read_history(run).trial
+        self._judge = TrialJudge(run, trial) if trial else None
+
+    def look(self, turn: Turn) -> Outcome | None:
+        return STOPPED if self._judge and any(map(self._judge.has_lost, turn.stages)) else None
 
 
 class StageEndCheck(Check):
@@ -139,6 +152,7 @@ def all_checks(run: RunDir, executor: Executor, signals: Signals, allocation: Al
     """In order: the first that has an outcome decides."""
     return [
         TrainingCheck(),
+        LoserCheck(run),
         StageEndCheck(allocation),
         StopCheck(signals),
         LostNodeCheck(run),
