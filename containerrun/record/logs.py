@@ -1,28 +1,56 @@
 """Reading logs of any size and any bytes, without reading more than is needed."""
 
 import os
+import weakref
 from pathlib import Path
 
 from containerrun import limits
+from containerrun.log import passed_over
 from containerrun.text import printable
 
 _BLOCK = 1 << 16
+_OVERLAP = 256
+_MOST_KEPT = 256  # a process may commonly have 1,024 files open
+
+
+class _OpenLog:
+    """A log that is kept open, since a rank goes on writing to one that has been renamed or deleted."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        self.inode = os.fstat(descriptor).st_ino
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def read(self, start: int, most: int) -> bytes:
+        return os.pread(self.descriptor, min(most, max(0, self.size - start)), start)
+
+
+_followed: "weakref.WeakValueDictionary[Path, _OpenLog]" = weakref.WeakValueDictionary()
+
+
+def _open(path: Path) -> _OpenLog | None:
+    """Opened afresh each time, which is what makes NFS look for new data."""
+    try:
+        return _OpenLog(os.open(path, os.O_RDONLY))
+    except OSError:
+        return None
 
 
 def read_range(path: Path, start: int, most: int) -> bytes:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return os.pread(descriptor, min(most, max(0, os.fstat(descriptor).st_size - start)), start)
-    finally:
-        os.close(descriptor)
+    return log.read(start, most) if (log := _open(path)) else b""
 
 
 def read_end(path: Path, most: int, not_before: int = 0) -> bytes:
     try:
-        return read_range(path, max(not_before, path.stat().st_size - most), most)
+        log = _open(path)
+        if not (log := log if log and log.size else _followed.get(path)):
+            return b""
+        # A log that is shorter than it was has been emptied since.
+        return log.read(max(not_before if not_before <= log.size else 0, log.size - most), most)
     except OSError:
         return b""
 
@@ -50,15 +78,43 @@ def screen_lines(data: bytes) -> list[str]:
 
 
 class Follower:
-    """Gives what has been added to a file since it was last asked."""
+    """Gives what has been added to a file since it was last asked, also if it is emptied, rotated or deleted."""
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path, self.offset = path, offset
-        self._partial = b""
+        self._partial = self._last = b""
+        self._kept: _OpenLog | None = None
 
     def read(self, most: int = 1 << 18) -> bytes:
-        data = read_range(self.path, self.offset, most)
+        if not most:
+            return b""
+        log, kept = _open(self.path), self._kept
+        if kept and not (log and log.inode == kept.inode):
+            with passed_over(OSError):  # NFS forgets a file that another host has deleted
+                if data := self._read_from(kept, most):
+                    return data
+            if not (log and log.size):
+                return b""
+            self._kept = None
+        if not log:
+            return b""
+        if not self._kept and (self.path in _followed or len(_followed) < _MOST_KEPT):
+            self._kept = log
+        if self._kept:
+            _followed[self.path] = self._kept
+        return self._read_from(log, most)
+
+    def _read_from(self, log: _OpenLog, most: int) -> bytes:
+        # An emptied log may have grown past our place again, so the last bytes must still be where they were.
+        overlap = len(self._last)
+        data = log.read(self.offset - overlap, most + overlap)
+        if data.startswith(self._last) and (data or self.offset <= log.size):
+            data = data[overlap:]
+        else:
+            self.offset, self._partial, self._last = 0, b"", b""
+            data = log.read(0, most)
         self.offset += len(data)
+        self._last = (self._last + data[-_OVERLAP:])[-_OVERLAP:]
         return data
 
     def whole_lines(self, data: bytes, *, final: bool = False, ends: bytes = b"\n") -> bytes:
