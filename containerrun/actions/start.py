@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from containerrun.actions import changes, interrupts, launch, preflight, queueing, revision
+from containerrun.actions.missed_runs import check_nothing_is_missed
 from containerrun.actions.resume_checks import check_resume
 from containerrun.actions.stop import settle
 from containerrun.backends.base import Scheduler
@@ -150,6 +151,8 @@ class Start:
         draft, plan = self._draft(self._request)
         self._take_turn()
         latest = self._settle_earlier_runs(plan)
+        if self._options.resume:
+            check_nothing_is_missed(plan, latest)
         if self._options.resume and latest:
             return self._resume(latest)
         if self._request.from_stage:

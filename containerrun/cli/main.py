@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from containerrun import errors, log
+from containerrun.cli.nested import leave_outer_run
 from containerrun.text import printable, suggestion
 
 if TYPE_CHECKING:
@@ -113,6 +114,7 @@ def _run() -> int:
 
 
 def main() -> None:
+    leave_outer_run()
     # Starting up makes many objects and next to no garbage. The driver lowers this again.
     gc.set_threshold(200_000)
     for stream in (sys.stdout, sys.stderr):

@@ -16,6 +16,7 @@ from containerrun.record import event_log, events, index
 from containerrun.record.history import effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
+from containerrun.record.provenance import is_ours, original_of
 from containerrun.record.states import Outcome, State
 from containerrun.status.model import Status
 from containerrun.status.recover import recover
@@ -55,7 +56,8 @@ def _close(run: RunDir, outcome: Outcome, secrets: dict[str, str], at: str | Non
         if outcome.state == State.SUCCEEDED:
             promote_if_better(run, history)
         event_log.append(run, events.RunEnded(*outcome, history.progress, at))
-    if not history.closed:
+    # Another user's plan names the hooks to run and the folders to remove, so those wait for that user's next command.
+    if not history.closed and is_ours(run):
         if not history.hook_started:
             notify.tell_of_ending(Status(run, read_history(run)), secrets)
         _run_hook(run, secrets)
@@ -96,6 +98,8 @@ def complete(status: Status) -> None:
     run = status.run
     if status.history.closed:
         index.mark_closed(run)
+        return
+    if original_of(run):  # the processes, containers and hooks are the original's
         return
     with passed_over(OSError), _alone(run):
         # Anything new means that someone else has completed it, and perhaps resumed it.
