@@ -81,6 +81,8 @@ def verdict(stacks: Stacks) -> Verdict:
     ranks = stacks.ranks
     if stacks.silent_nodes or not ranks:
         return Verdict(None, "not every node said where its ranks are")
+    if len(ranks) == 1 and (ranks[0].lost_peer or _is_in_a_collective(ranks[0])):
+        return Verdict(None, "the one rank that can be seen was waiting for another")
     if len(ranks) == 1:
         return Verdict(ranks[0], "it is the only rank that still runs")
     stopped = [rank for rank in ranks if (rank.worker or rank.main).state == "T"]

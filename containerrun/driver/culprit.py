@@ -7,7 +7,7 @@ import re
 from msgspec.structs import replace
 
 from containerrun.analysis import hints, stack_report
-from containerrun.analysis.hangs import verdict
+from containerrun.analysis.hangs import verdict, waiting_ranks
 from containerrun.analysis.stacks import ProcessState, RankState, Stacks, read_stacks
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Error
@@ -32,7 +32,23 @@ def _ask(stage: StageRun, task: Task, *, final: bool) -> str | None:
 def take_stacks(stage: StageRun, *, final: bool) -> Stacks:
     tasks = list(stage.alive)
     answers = in_parallel(lambda task: _ask(stage, task, final=final), tasks)
-    return read_stacks({task.node: answer for task, answer in zip(tasks, answers, strict=True)})
+    stacks = read_stacks({task.node: answer for task, answer in zip(tasks, answers, strict=True)})
+    # A rank that has left is a suspect only if all the rest are waiting.
+    are_all_waiting = stacks.ranks and len(waiting_ranks(stacks.ranks)) == len(stacks.ranks)
+    return _with_ended_ranks(stage, stacks) if final and are_all_waiting else stacks
+
+
+def _with_ended_ranks(stage: StageRun, stacks: Stacks) -> Stacks:
+    if not launcher_of(stage.stage).starts_ranks:
+        return stacks
+    seen = {rank.log_rank for rank in stacks.ranks}
+    ended = [
+        RankState(rank=int(who), node=node, log_rank=int(who), main=ProcessState())
+        for node, journal in stage.journals.items()
+        for who in journal.started
+        if who != LAUNCHER and int(who) not in seen and node not in stacks.silent_nodes
+    ]
+    return replace(stacks, ranks=sorted([*stacks.ranks, *ended], key=lambda rank: rank.rank))
 
 
 def _tail(stage: StageRun, rank: int) -> str:
@@ -104,15 +120,8 @@ class TimeoutInquiry:
         if not (is_ours and self._has_timed_out() and (failure.rank is None or self._gave_up(failure.rank))):
             return failure
         stacks = read_stacks({task.node: self._answer(task) for task in stage.tasks})
-        if launcher_of(stage.stage).starts_ranks:
-            seen = {rank.log_rank for rank in stacks.ranks}
-            stacks.ranks += [
-                RankState(rank=int(who), node=node, log_rank=int(who), main=ProcessState())
-                for node, journal in stage.journals.items()
-                for who in journal.started
-                if who != LAUNCHER and int(who) not in seen
-            ]
-            for rank in stacks.ranks:
-                # A rank that was stopped, and was let run in order to answer, finds its peers gone.
-                rank.lost_peer = self._gave_up(rank.log_rank) and not (rank.main.frames and rank.main.state)
+        stacks = _with_ended_ranks(stage, stacks)
+        for rank in stacks.ranks:
+            # The log may be later than the look: a culprit that goes on finds its peers gone.
+            rank.lost_peer = self._gave_up(rank.log_rank) and not (rank.main.frames and rank.main.state)
         return with_culprit(stage, failure, stacks)

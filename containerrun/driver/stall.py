@@ -10,6 +10,7 @@ from containerrun.analysis.stacks import Stacks
 from containerrun.driver.culprit import take_stacks, with_culprit
 from containerrun.driver.stage import StageRun
 from containerrun.driver.watchdog import WARNING_SECONDS, StallDetector
+from containerrun.finalize import notify
 from containerrun.record import event_log, events
 from containerrun.record.states import Failure
 from containerrun.text import duration
@@ -52,6 +53,7 @@ class StallWatch:
         if not self._warned:
             self._warned = True
             event_log.append(self.stage.run, events.Warned(message))
+            notify.tell_of_silence(self.stage.run, message)
 
     def _auto_finds_a_hang(self) -> bool:
         now, auto, look = time.monotonic(), self._auto, self._look

@@ -8,7 +8,7 @@ from shlex import quote
 from containerrun.errors import Error
 from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
-from containerrun.record.layout import TaskFolder
+from containerrun.record.layout import RunDir, TaskFolder, size_of
 
 COLLECTIVE_TIMEOUT = (
     "Timed out waiting [0-9]+ ?ms for (send|recv) operation|Watchdog caught collective operation timeout"
@@ -26,7 +26,12 @@ def stacks_folder(task: TaskFolder) -> Path:
 
 def stack_files(task: TaskFolder, *, looks_before_stopping: bool) -> dict[str, str]:
     """What a task needs in order to answer."""
-    files = {"stacks.sh": _SCRIPT, "wanted": ""} | ({"lost-peer": _LOST_PEER + "\n"} if looks_before_stopping else {})
+    files = {"stacks.sh": _SCRIPT, "wanted": ""}
+    if looks_before_stopping:
+        run, stage = RunDir(task.path.parents[3]), task.path.parent.name
+        sizes = {rank: size_of(run.rank_log(stage, rank)) for rank in run.plan.ranks_of(run.plan.stage(stage))}
+        files["offsets"] = "".join(f"{rank} {size}\n" for rank, size in sizes.items())
+        files["lost-peer"] = _LOST_PEER + "\n"
     return {str(stacks_folder(task) / name): text for name, text in files.items()}
 
 

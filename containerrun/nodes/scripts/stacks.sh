@@ -99,6 +99,16 @@ look() {
     echo end
 }
 
+# Attempts share their logs, so only what this one has printed counts. The first test spares most stops the loop.
+has_lost_a_peer() {
+    tail -q -c 16384 "$1"/rank*.log | grep -qEif "$folder/lost-peer" || return
+    while read -r rank offset; do
+        size=$(wc -c <"$1/rank$rank.log") || continue
+        tail -c "$((size - offset < 16384 ? size - offset : 16384))" "$1/rank$rank.log" | grep -qEif "$folder/lost-peer" && return
+    done <"$folder/offsets"
+    return 1
+}
+
 # One look at a time. The lock of one that was killed is passed by.
 lock() { patiently mkdir "$folder/lock" || patiently mkdir "$folder/lock"; }
 
@@ -118,9 +128,9 @@ case $mode in
         done
         ;;
     stopping)
-        logs=$1 is_final=1
+        is_final=1
+        has_lost_a_peer "$1" || exit 0
         shift
-        [ -s "$folder/lost-peer" ] && tail -q -c 16384 "$logs"/rank*.log | grep -qEif "$folder/lost-peer" || exit 0
         lock
         look "$@" >"$folder/last.answer"
         ;;

@@ -116,6 +116,8 @@ class _Reporter:
 
 
 def attach(c10d: Any) -> None:
+    if not hasattr(c10d, "_update_default_pg"):  # an old torch, whose ranks answer the signal
+        return
     update, reporting = c10d._update_default_pg, set()
 
     def update_and_report(group: Any) -> None:

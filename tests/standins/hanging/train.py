@@ -1,7 +1,7 @@
-"""DDP on gloo, with a rank that goes wrong on request. It resumes from its run directory.
+"""Data-parallel training on gloo, with a rank that goes wrong on request. It resumes from its run directory.
 
 FAULTS names one fault for each attempt, which strikes at step 3.
-The file quietATTEMPT appears in the run directory just before the fault, so that a test can keep a slow start alive.
+The file quietATTEMPT appears in the run directory just before a stall, so that a test can keep a slow start alive.
 """
 
 import datetime
@@ -24,7 +24,8 @@ def strikes(fault, step):
 
 
 def go_quiet():
-    open(os.path.join(os.environ["CR_RUN_DIR"], f"quiet{ATTEMPT}"), "w").close()
+    if FAULT not in ("", "timeout"):
+        open(os.path.join(os.environ["CR_RUN_DIR"], f"quiet{ATTEMPT}"), "w").close()
 
 
 class Batches(torch.utils.data.Dataset):
@@ -40,11 +41,10 @@ model, first = torch.nn.Linear(8, 8), 1
 if os.path.exists(SAVED):
     weights, first = torch.load(SAVED)
     model.load_state_dict(weights)
-ddp = torch.nn.parallel.DistributedDataParallel(model)
 steps = range(first, STEPS + 1)
 group = dist.new_group()
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
-if first == BAD_STEP and FAULT:
+if first == BAD_STEP:
     go_quiet()
 for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=1), strict=True):
     while strikes("spin", step): pass  # spin # fmt: skip # noqa: E701
@@ -54,16 +54,17 @@ for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampl
         dist.recv(torch.zeros(1), (RANK + 1) % dist.get_world_size())
     if (FAULT, step) == ("timeout", BAD_STEP):
         dist.all_reduce(torch.zeros(1), group=group)
-    loss = ddp(batch).square().mean()
+    loss = model(batch).square().mean()
     loss.backward()
     with torch.no_grad():
         for weight in model.parameters():
-            weight -= 0.1 * weight.grad
+            dist.all_reduce(weight.grad)  # by hand, since DDP takes as long again to import
+            weight -= 0.02 * weight.grad
             weight.grad = None
     if not strikes("skip", step):
         dist.all_reduce(loss.detach())
     dist.barrier()  # skip
-    if step == BAD_STEP - 1 and FAULT:
+    if step == BAD_STEP - 1:
         go_quiet()
     if RANK == 0:
         torch.save((model.state_dict(), step + 1), SAVED + ".new")
