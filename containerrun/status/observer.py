@@ -7,7 +7,8 @@ from containerrun.errors import Unreachable
 from containerrun.record import event_log, events, heartbeat
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
-from containerrun.record.states import Outcome, State
+from containerrun.record.provenance import original_of
+from containerrun.record.states import LOST, Outcome, State
 from containerrun.status.model import Status
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class Observer:
     def status(self, run: RunDir, history: History | None = None) -> Status:
         while True:
             history = history or read_history(run)
+            if not history.outcome and (original := original_of(run)):
+                return Status(run, history, LOST, f"this is a copy, made while it was live, of {original}")
             # A queue may suspend or requeue a job whose driver looks alive, so there it has the last word.
             if history.outcome:
                 return Status(run, history)
