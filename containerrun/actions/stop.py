@@ -11,6 +11,7 @@ from containerrun.nodes.task import active_tasks
 from containerrun.record import heartbeat, requests
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
+from containerrun.record.provenance import original_of
 from containerrun.record.states import STOPPED
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
@@ -31,7 +32,7 @@ def _thaw(status: Status) -> bool:
     Returns whether it was frozen, and now runs.
     """
     run, history = status.run, status.history
-    if not (history.driver and heartbeat.driver_is_frozen(run, history)):
+    if not (history.driver and heartbeat.driver_is_frozen(run, history)) or original_of(run):
         return False
     if history.driver.send(signal.SIGCONT):
         for _ in range(_THAW_SECONDS * 10):

@@ -8,6 +8,7 @@ from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task, bare_task
 from containerrun.parallel import in_parallel
 from containerrun.record.journal import read_journal
+from containerrun.record.provenance import original_of
 from containerrun.status.model import Status
 
 _MARGIN_SECONDS = 2
@@ -46,5 +47,8 @@ def _stop(status: Status, task: Task) -> str:
 
 def stop_strays(status: Status) -> list[str]:
     """Of a run that has ended. Returns a line for each host where there were any, or where we cannot tell."""
-    tasks = _unfinished_tasks(status) if status.run.plan.is_remote and not status.is_live else []
+    # A copy's record names the original's ranks.
+    if status.is_live or not status.run.plan.is_remote or original_of(status.run):
+        return []
+    tasks = _unfinished_tasks(status)
     return list(dict.fromkeys(filter(None, in_parallel(lambda task: _stop(status, task), tasks))))

@@ -1,0 +1,31 @@
+"""The supervisor's side of a lease, with the test as the job's task."""
+
+import os
+import subprocess
+
+import pytest
+from support import CHECKOUT, wait_until
+
+
+@pytest.mark.parametrize(("shell", "has_pipe"), [(["dash"], True), (["busybox", "sh"], True), (["dash"], False)])
+def test_a_lease_ends_with_its_pipe_or_else_with_its_renewals(tmp_path, shell, has_pipe):
+    (job := tmp_path / "node0").mkdir()
+    (job / "job.sh").write_text(
+        f"cr_name=lease-{os.getpid()} cr_workspace=/ cr_logs={job} cr_ranks=0 cr_grace=5 cr_lease=2\n"
+        "cr_environment() { :; }\ncr_launch() { cr_exec sleep 300; }\n"
+    )
+    (job / "lease").write_text("never renewed\n")
+    if has_pipe:
+        os.mkfifo(job / "lease.pipe")
+        os.write(pipe := os.open(job / "lease.pipe", os.O_RDWR), b"held\n")
+    with subprocess.Popen([*shell, CHECKOUT / "containerrun/nodes/scripts/supervise.sh", "run", job]) as supervisor:
+        try:
+            if has_pipe:
+                looks = set()
+                wait_until(lambda: looks.add((job / "lease.seen").read_text()) or len(looks - {""}) > 3)
+                assert "stopping" not in (job / "journal").read_text()
+                os.close(pipe)
+            supervisor.wait(120)
+        finally:
+            supervisor.terminate()
+    assert "stopping lease" in (job / "journal").read_text()
