@@ -32,7 +32,7 @@ class StallDetector:
         """Whatever held us up, a file server or a suspended job, may have held up the ranks. That is not silence."""
         before, self._awake_at = self._awake_at, time.monotonic()
         if self._awake_at - before > _HELD_UP_SECONDS:
-            self._heard_at += self._awake_at - before
+            self._heard_at = self._awake_at - (before - self._heard_at)
         return self._awake_at
 
     def _signature(self, machine: Machine, folders: list[str]) -> str | None:
