@@ -26,7 +26,6 @@ from containerrun.record.states import STOPPED, Failure, Outcome, State, failed
 REQUEUED = Outcome(State.REQUEUED)
 _SIGNAL_LEAD_SECONDS = 120
 _FRUITLESS_REQUEUES = 3
-_GPU_FAULT = "gpu-fault"
 
 
 def slurm_words(run: RunDir, history: History) -> str:
@@ -172,7 +171,7 @@ class SlurmAllocation(Allocation):
             return True
         if not (failure := outcome.failure):
             return False
-        is_bad_card = failure.cause == _GPU_FAULT and self.replaces_nodes
+        is_bad_card = failure.cause == hints.GPU_FAULT and self.replaces_nodes
         if not (is_bad_card or self._is_cured_by_requeue(failure)):
             return False
         fields = self._describe()

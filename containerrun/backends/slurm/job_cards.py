@@ -6,9 +6,15 @@ from containerrun.backends.slurm import site
 from containerrun.errors import Error
 from containerrun.gpu import cards
 from containerrun.gpu.cards import GpuRequest
+from containerrun.nodes import gpu_health
 from containerrun.nodes.node import Node
 
 _LEFTOVER_SECONDS = 45
+
+
+def _all_cards(node: Node) -> list[cards.Gpu]:
+    """A lost one too, so that it is reported as a fault and not as a card that Slurm did not give."""
+    return [card.gpu for card in gpu_health.read_cards(node.machine)]
 
 
 def request_for(node: Node, *, own_job: bool) -> GpuRequest:
@@ -19,7 +25,7 @@ def request_for(node: Node, *, own_job: bool) -> GpuRequest:
     if count and not variable and not site.schedules_gpus():
         return GpuRequest(count, patience=patience)  # they are claimed, as on a machine with no scheduler
     # With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node.
-    if count and (given := len(cards.visible(node.machine.gpus(), variable))) < count:
+    if count and (given := len(cards.visible(_all_cards(node), variable))) < count:
         raise Error(f"gpus: the run needs {count} on each node, but Slurm gave {given}. Ask for more, or lower it.")
     return GpuRequest(count, share=own_job, granted=True, patience=patience)
 
