@@ -18,4 +18,5 @@ RUNTIMES = {
     "docker": RuntimeKind("docker.runtime:DockerRuntime", builds_dockerfiles=True),
     "host": RuntimeKind("host:HostRuntime", is_container=False),
     "apptainer": RuntimeKind("apptainer:ApptainerRuntime", uses_image_files=True),
+    "enroot": RuntimeKind("enroot:EnrootRuntime", uses_image_files=True),
 }

@@ -124,3 +124,11 @@ def test_a_job_outlives_the_installation_that_submitted_it(project):
     slurm(project, "scontrol", "release", project.status()["slurm_job"])
     project.ok("wait")
     assert (project.log(), (project.dir / "told").exists()) == ("trained\n", True)
+
+
+def test_a_prelude_loads_a_real_module(project):
+    project.write("modules/cuda/12", "#%Module\nsetenv LOADED twelve\n")
+    project.add_run("job", prelude="module load cuda/12", command="printenv LOADED", slurm={})
+    up = f"{project.program} up job"
+    script = f". /usr/share/modules/init/bash; module use $PWD/modules; {up} && {up} --set slurm=false"
+    assert project.spawn("bash", "-c", script).wait().expect(0).stdout == "twelve\n" * 2
