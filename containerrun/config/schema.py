@@ -81,7 +81,7 @@ class Work(Struct, frozen=True, kw_only=True):
     """The keys that a run has, and that each of its stages may set for itself."""
 
     runtime: Annotated[str, Key(_RUNTIME, "What the commands run in. It never falls back by itself.")] = "docker"
-    image: Annotated[str, Key(k.LINE, "Pulled only if missing. For Apptainer, a file or a `docker://` name.")] = ""
+    image: Annotated[str, Key(k.LINE, "Pulled only if missing. Apptainer, enroot: a file or `docker://` name.")] = ""
     dockerfile: Annotated[str, Key(k.TEXT, "Instead of `image`: a file that is built if it has changed.")] = ""
     gpus: Annotated[list[int | str] | int | str, Key(k.GPUS, "On each node: these, so many free ones, or all.")] = 0
     gpu_id_format: Annotated[str, Key(_GPU_IDS, "In CUDA_VISIBLE_DEVICES. Default: what the program needs.")] = ""
