@@ -1,7 +1,7 @@
 """Sending a run's snapshot to the hosts that do not share its directory."""
 
 import tarfile
-from shlex import quote
+from shlex import join, quote
 
 from containerrun.backends.base import Executor
 from containerrun.plan.model import digest
@@ -13,6 +13,19 @@ _PATIENCE_SECONDS = 600
 
 
 def send_code(run: RunDir, executor: Executor) -> None:
+    _send_files(run, executor)
+    # A link to what a host lacks, such as the laptop's out/, would keep the run from making a folder of that name.
+    script = """to_workspace() {
+        if [ -e "$2" ] || [ -L "$2" ]; then [ -e "$1" ] || [ -L "$1" ] || ln -s "$2" "$1"
+        elif [ -L "$1" ] && [ "$(readlink "$1")" = "$2" ]; then rm "$1"; fi
+    }"""
+    links = snapshot.read_manifest(run).links
+    lines = [join(["to_workspace", f"{run.code}/{name}", target]) for name, target in links.items() if target[0] == "/"]
+    for node in executor.needs_sync() if lines else ():
+        executor.machine(node).sh("\n".join([script, *lines]), _PATIENCE_SECONDS)
+
+
+def _send_files(run: RunDir, executor: Executor) -> None:
     """Only the frozen files travel, and only to a host that lacks them: what it has written beside them stays."""
     version, enter = digest(run.code_manifest.read_bytes()), f"cd {quote(str(run.path))} || exit"
     machines = [executor.machine(node) for node in executor.needs_sync()]

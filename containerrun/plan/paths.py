@@ -40,13 +40,19 @@ def parse_mount(workspace: str, text: str) -> Mount:
     return Mount(source, os.path.normpath(target), mode == "ro")
 
 
+def behind_links(path: str, code: str, workspace: str) -> str:
+    """A path in the snapshot `code` that leads through a link, by the name that every run has for it."""
+    is_linked = is_within(path, code) and not is_within(os.path.realpath(path), os.path.realpath(code))
+    return _moved(path, code, workspace) if is_linked else path
+
+
 def frozen_view(live: "View", code: str) -> "View":
     """The view of a run whose snapshot `code` takes the workspace's place.
 
     A container also gets the workspace under its own name, which is where the snapshot's links lead.
     """
     if not live.mounts:
-        return View(code)
+        return _FrozenHostView(code, live.workspace)
     (workspace, place, _), *others = live.mounts
     # What is mounted inside the workspace must be there at the far end of a link too.
     twins = [m._replace(target=_moved(m.target, place, workspace)) for m in others if is_within(m.target, place)]
@@ -97,3 +103,12 @@ class View:
     def meant(self, path: str) -> str:
         """The host path that the user probably meant by a path that the rank cannot see."""
         return self._on_host(os.path.join(self.workspace, path)) or host_path(self._host_workspace, path)
+
+
+class _FrozenHostView(View):
+    def __init__(self, code: str, workspace: str) -> None:
+        super().__init__(code)
+        self._live = workspace
+
+    def outside(self, path: str) -> str:
+        return behind_links(os.path.normpath(os.path.join(self.workspace, path)), self.workspace, self._live)

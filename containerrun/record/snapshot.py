@@ -44,11 +44,14 @@ def _copy(source: str, target: str) -> str:
     """Copy a file with its mode and time, and return its hash. It is at no moment more readable than the original."""
     with open(source, "rb", buffering=0) as file:
         content, found = file.read(), os.fstat(file.fileno())
-    with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as copy:
-        copy.write(content)
-        copy.flush()
-        os.chmod(copy.fileno(), found.st_mode & 0o777)
-        os.utime(copy.fileno(), ns=(found.st_atime_ns, found.st_mtime_ns))
+    copy, left = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), memoryview(content)
+    try:
+        while left:
+            left = left[os.write(copy, left) :]
+        os.chmod(copy, found.st_mode & 0o777)
+        os.utime(copy, ns=(found.st_atime_ns, found.st_mtime_ns))
+    finally:
+        os.close(copy)
     return hashlib.sha256(content).hexdigest()
 
 

@@ -99,3 +99,10 @@ def test_an_editable_install_and_a_cached_build_are_in_the_copy(project):
     assert "the build is cached" in project.ok("up", "job", "--set", "env.NCCL_DEBUG=INFO").stderr
     assert project.log().strip() == str(project.run_dirs()[-1] / "code/src/mine.py")
     assert not (project.dir / "built").exists()
+
+
+def test_checkpoints_behind_a_link_keep_the_workspaces_name(project):
+    (project.dir / "out").mkdir()
+    project.add_run("job", snapshot=True, shell="echo 1 > out/ckpt_1", checkpoint_glob="out/ckpt_*")
+    project.ok("up", "job")
+    assert project.events("checkpoint")[-1]["path"] == str(project.dir / "out/ckpt_1")
