@@ -10,6 +10,7 @@ from containerrun.analysis.step_names import StepNames
 from containerrun.config.schema import Stage
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, trainer_of
+from containerrun.plan.paths import behind_links
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint, Setup
 from containerrun.trainers.files import File, Files, LocalFiles, inside
@@ -58,6 +59,9 @@ class Listing:
         pattern = scope.text(stage.checkpoint_glob, "checkpoint_glob")
         self.pattern = pattern and os.path.join(workspace, os.path.expanduser(pattern)).rstrip("/")
         fixed = re.sub(r"\[(.)\]", r"\1", os.path.dirname(re.split(r"(?<!\[)[*?]|\[(?!.\])", self.pattern)[0]))
+        if fixed and plan.config.snapshot:
+            shared = behind_links(fixed, str(RunDir(facts.run_dir).code), plan.config.workspace)
+            self.pattern, fixed = self.pattern.replace(glob.escape(fixed), glob.escape(shared), 1), shared
         self.folder = fixed or self.setup.folder or ""
         """All of them are below it. Empty for a stage that has none."""
         self.series: dict[str, str] = {}
