@@ -97,4 +97,5 @@ def check(draft: Draft, plan: Plan, progress: Progress, *, lenient: bool = False
     if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint) and not findings.problems:
         with findings.collect("--from-checkpoint: "):
             given_checkpoint(planned.plan, stage)
+    planned = planned._replace(plan=scheduler_for(planned.plan).with_spares(findings))
     return Checked(planned, check_site(planned.plan, plan.config.gpus, planned.scans, findings, lenient=lenient))

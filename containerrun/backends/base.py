@@ -230,6 +230,10 @@ class Scheduler(ABC):
     def cron_settings(self) -> dict[str, Any]:
         """What it takes from the environment, and must be the same under cron."""
 
+    def with_spares(self, findings: Findings) -> Plan:
+        """The plan, with spare machines in the place of those that are down or have bad cards."""
+        return self.plan
+
     @abstractmethod
     def check(self, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
         """Pre-flight. If `lenient`, what cannot be reached is marked as not checked, and is not a problem."""

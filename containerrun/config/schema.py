@@ -146,7 +146,7 @@ class Run(Work, frozen=True, kw_only=True):
     gpu_health: Annotated[bool, Key(k.FLAG, "Keep off bad cards, and end an attempt whose card fails.")] = True
     nodes: Annotated[int, Key(k.whole(1, limits.RANKS), "How many machines. Default: one, or all `hosts`.")] = 0
     hosts: Annotated[list[str], Key(k.HOSTS, "Machines to reach over ssh. The first is node 0.")] = []
-    spare_hosts: Annotated[list[str], Key(k.HOSTS, "On a retry, they replace a lost host or one with a bad card.")] = []
+    spare_hosts: Annotated[list[str], Key(k.HOSTS, "They replace a host that is lost or has a bad card.")] = []
     master_addr: Annotated[str, Key(k.LINE, "Where the ranks meet. Default: node 0's address.")] = ""
     master_port: Annotated[int | None, Key(k.whole(1, 65535), "Default: a free port.")] = None
     node_timeout: Annotated[float, Key(k.DURATION, "How long a node may be unreachable before it is lost.")] = 300.0

@@ -29,6 +29,7 @@ FAULTS = {
     "cut": Kind(2, places=_SEVERAL_NODES),
     "lose-node": Kind(1, ("training", "teardown"), _SEVERAL_NODES),
     "disk": Kind(4),
+    "bad-card": Kind(2, ("training",)),
     "down": Kind(4),
     "second-up": Kind(3),
 }

@@ -1,13 +1,13 @@
 """Before a retry: other cards for those that are bad, and a spare for a host that is lost or has too few."""
 
+from functools import partial
 from shlex import quote
 
-import msgspec
 from msgspec.structs import replace
 
 from containerrun.backends.direct.host_checks import check_node
 from containerrun.backends.direct.node_set import NodeSet
-from containerrun.errors import Error, Unreachable
+from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import BadGpus, Gpu, GpuRequest, describe_bad
 from containerrun.gpu.nvml import NoDriver
 from containerrun.log import passed_over
@@ -17,14 +17,56 @@ from containerrun.nodes.machines.ssh import SshMachine
 from containerrun.nodes.node import Node, gpu_candidates
 from containerrun.nodes.runtimes.base import check_same_images
 from containerrun.parallel import in_parallel
+from containerrun.plan.model import Plan
 from containerrun.plan.shards import parse_shard_table
-from containerrun.record import event_log, events
+from containerrun.record import create, event_log, events
 from containerrun.record.history import read_history
-from containerrun.record.layout import RunDir, text_of, write_whole
+from containerrun.record.layout import RunDir, text_of
 
 
 def _numbers(gpus: list[Gpu]) -> str:
     return "GPU " + ", ".join(str(gpu.number) for gpu in gpus)
+
+
+def _with_host(plan: Plan, rank: int, host: str) -> Plan:
+    """The host that is left goes last among the spares, as it may be well again when one is next needed."""
+    config = plan.config
+    hosts = [host if number == rank else name for number, name in enumerate(config.hosts)]
+    spares = [*(name for name in config.spare_hosts if name != host), config.hosts[rank]]
+    return replace(plan, config=replace(config, hosts=hosts, spare_hosts=spares))
+
+
+def _why_unfit(plan: Plan, host: str) -> str:
+    machine = SshMachine(host, "")
+    try:
+        machine.sh("true")
+        if plan.config.gpus:
+            gpu_candidates(machine, plan.config, plan.config.gpus)
+    except Unreachable:
+        return "it cannot be reached"
+    except BadGpus as error:
+        return describe_bad(error.bad)
+    except NoDriver:
+        return "its NVIDIA driver does not answer"
+    except Error:
+        pass  # a mistake in the settings, which pre-flight reports
+    finally:
+        machine.channel.close()
+    return ""
+
+
+def with_spares(plan: Plan, findings: Findings) -> Plan:
+    """Before a run starts: spares in the place of the hosts that are down, or that have too few good cards."""
+    config = plan.config
+    if not (config.hosts and config.spare_hosts) or plan.node_rank is not None:
+        return plan
+    reasons = in_parallel(partial(_why_unfit, plan), config.hosts)
+    spares = (host for host in config.spare_hosts if not _why_unfit(plan, host))
+    for rank, why in enumerate(reasons):
+        if why and not (rank == 0 and config.master_addr) and (spare := next(spares, None)):
+            findings.warn(f"hosts: {spare} takes the place of {config.hosts[rank]}: {why}.")
+            plan = _with_host(plan, rank, spare)
+    return plan
 
 
 class Relocation:
@@ -77,11 +119,7 @@ class Relocation:
 
     def _ready_spare(self, old: Node, host: str) -> Node:
         """Raises Error if it will not do."""
-        plan, history = self._nodes.plan, read_history(self._run)
-        hosts = [host if rank == old.rank else name for rank, name in enumerate(plan.config.hosts)]
-        # The host that is left goes last among the spares, as it may be well again when one is next needed.
-        spares = [*(name for name in plan.config.spare_hosts if name != host), old.machine.host]
-        plan = replace(plan, config=replace(plan.config, hosts=hosts, spare_hosts=spares))
+        plan, history = _with_host(self._nodes.plan, old.rank, host), read_history(self._run)
         spare = Node(plan, old.rank, SshMachine(host, plan.identity.key))
         wanted = len(old.gpus) if self._request.wanted == "all" else self._request.wanted
         scans = parse_shard_table(text_of(self._run.shards))
@@ -118,9 +156,7 @@ class Relocation:
         else:
             raise Error(f"no spare host will do ({'; '.join(refusals)})")
         # Whoever looks for the run's ranks, with or without a driver, finds the hosts in the stored plan.
-        placed = replace(run.plan.config, hosts=spare.plan.config.hosts, spare_hosts=spare.plan.config.spare_hosts)
-        run.plan = replace(run.plan, config=placed)
-        write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(run.plan, enc_hook=str)) + b"\n")
+        create.write_plan(run, _with_host(run.plan, old.rank, spare.machine.host))
         self._nodes.replace(spare)
         event_log.append(run, events.HostReplaced(node=old.rank, host=host, was=old.machine.host, reason=why))
         event_log.append(run, events.Warned(f"{host} takes the place of {old.machine.host}: {why}"))
