@@ -93,6 +93,9 @@ class Observer:
         from containerrun.backends.base import UNWATCHED, Alive
         from containerrun.status.recover import status_when_gone
 
+        if history.last(events.HostReplaced) and (stored := RunDir(run.path).plan) != run.plan:
+            run.plan = stored  # a spare has taken a host's place since we began to watch
+            self._schedulers.pop(stored.uid, None)
         try:
             found = self.scheduler(run).describe(run, history)
         except Unreachable as error:
