@@ -1,5 +1,6 @@
 """`debug`: a run's own command as one rank, on the user's terminal. It starts no run."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -74,6 +75,19 @@ def _removed_afterwards(session: Session, scratch: RunDir) -> Iterator[None]:
             session.node.machine.sh(f"rm -rf -- {quote(str(scratch.path))}", timeout=600)
 
 
+@contextmanager
+def _without_input() -> Iterator[None]:
+    """What is typed or piped is the debugger's. Whatever passes input to a container would outlive the build."""
+    kept = os.dup(0)
+    try:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        yield
+    finally:
+        os.dup2(kept, 0)
+        os.close(kept)
+
+
 def _build(session: Session, scratch: RunDir, binding: Binding, progress: Progress, say: Say) -> None:
     plan = binding.plan
     image = session.image if binding.stage.image_name else None
@@ -88,7 +102,8 @@ def _build(session: Session, scratch: RunDir, binding: Binding, progress: Progre
             progress("waiting for another run's build in this workspace")
             lock.wait()
         say("building")
-        code = session.run(command_argv(binding, 0, session.gpus, tuple(argv), has_prelude=True))
+        with _without_input():
+            code = session.run(command_argv(binding, 0, session.gpus, tuple(argv), has_prelude=True))
     finally:
         lock.release()
     if code:
