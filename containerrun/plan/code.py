@@ -180,6 +180,9 @@ def _read_checkout(workspace: str, config_file: str, env_file: str, secrets: dic
             f"git.diff leaves out {some(large)}: it holds {DIFF_BYTES:,} bytes, and untracked files of up to "
             f"{_LARGEST_UNTRACKED:,}. Commit them, or have git ignore them."
         )
+    if hidden := [f"{name} ({why})" for name, why in diff.left_out.items() if why in (_PRIVATE, _HOLDS_SECRET)]:
+        fix = "If that is meant, have git ignore it."
+        warning = f"{warning} git.diff leaves out {some(hidden)}, so that code is not on record. {fix}".strip()
     return Code(commit, text, METHOD + total.hexdigest()[:16], diff.left_out, warning)
 
 

@@ -62,6 +62,7 @@ def test_secrets_stay_out_and_the_rest_applies(tmp_path):
     code = code_of(top, TOKEN="FAKE_passed")
     assert b"FAKE" not in code.diff
     assert set(code.left_out) == set(hidden)
+    assert "own.py (private)" in code.warning
     clone = applied(top, code.diff)
     assert {name: (clone / name).read_bytes() for name in kept} == kept
     assert not (clone / "gone").exists()
