@@ -196,6 +196,7 @@ class DirectScheduler(Scheduler):
         self, run: RunDir, history: History, task: Task, command: tuple[str, ...], enter: Callable[[Node], int]
     ) -> int:
         node, host = self._nodes[task.node], history.gpus[task.node].host
-        if not node.machine.host and host != this_host():
+        is_here = host == this_host() or (task.process and task.process.is_local)  # it may have been renamed
+        if not node.machine.host and not is_here:
             raise Error(f"{run.label} runs on {host}. Run this command there.")
         return enter(node)
