@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from containerrun.backends.base import UNWATCHED, Alive, Executor, Gone, Placement, Scheduler, gone_with_its_host
+from containerrun.backends.direct import relocation
 from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.backends.direct.host_checks import check_nodes
 from containerrun.backends.direct.node_set import NodeSet, machine_for
@@ -57,6 +58,9 @@ class DirectScheduler(Scheduler):
         for stage in self.plan.stages:
             settings |= self._nodes.first.runtime(stage.runtime).cron_settings()
         return settings
+
+    def with_spares(self, findings: Findings) -> Plan:
+        return relocation.with_spares(self.plan, findings)
 
     def check(self, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
         check_nodes(self._nodes, gpus, scans, findings, lenient=lenient)
