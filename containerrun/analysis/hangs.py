@@ -12,6 +12,8 @@ _POINT_TO_POINT = re.compile(r"i?(send|recv)(_object_list)?|batch_isend_irecv")
 _SOCKET_WAITS = re.compile(r"sk_wait_data|sk_stream_wait|wait_woken|unix_stream|inet_csk_accept")
 # These may wait for a long time with no sign: for a file server, or for another machine's compiler.
 _SLOW_WORK = r"torch/(serialization\.py|distributed/checkpoint/|_dynamo/convert_frame|utils/cpp_extension)|safetensors/"
+# What is sent over a socket is in no count of /proc, so a save to a server shows only in the functions' names.
+_SAVING = re.compile(r"(^|_)(save|upload)")
 # An idle process with gloo's threads uses about 0.4% of a core.
 _BUSY_SHARE, _TICKS_PER_SECOND = 0.03, 100
 _REAL_IO_BYTES = 1 << 20
@@ -108,7 +110,7 @@ def verdict(stacks: Stacks) -> Verdict:
     return Verdict(None, "no rank is seen to wait for another")
 
 
-class Change(NamedTuple):
+class Movement(NamedTuple):
     moved: bool
     """A stack or a count has changed, or data was read or written."""
     busy: bool
@@ -119,7 +121,7 @@ def _io_between(before: ProcessState, after: ProcessState) -> int:
     return after.io[0] - before.io[-1] if before.io and after.io else 0
 
 
-def change(before: Stacks, after: Stacks, seconds: float) -> Change:
+def change(before: Stacks, after: Stacks, seconds: float) -> Movement:
     """What happened between two looks. Not knowing counts as being busy."""
     earlier = {(rank.node, process.pid): process for rank in before.ranks for process in rank.processes}
     moved, busy = False, bool(before.silent_nodes or after.silent_nodes)
@@ -135,9 +137,10 @@ def change(before: Stacks, after: Stacks, seconds: float) -> Change:
             moved |= has_new_stack or process.collectives != was.collectives or io >= _REAL_IO_BYTES
             ticks = process.cpu_ticks - was.cpu_ticks
             computes = ticks > _BUSY_SHARE * _TICKS_PER_SECOND * seconds or process.state == was.state == "R"
-            works = computes or process.state == "D" or process.is_in(_SLOW_WORK)
+            saves = any(_SAVING.search(frame.function) for frame in process.frames)
+            works = computes or saves or process.state == "D" or process.is_in(_SLOW_WORK)
             busy |= io > 0 or (works and rank.rank not in waiting)
-    return Change(moved, busy)
+    return Movement(moved, busy)
 
 
 def auto_limit(longest_silence: float, *, patient: bool) -> float:
@@ -171,7 +174,7 @@ class AutoStall:
         return now - self._looked_at >= self.limit / 6
 
     def is_hang(self, now: float, stacks: Stacks, *, files_changed: bool = False) -> bool:
-        moved, busy = change(self._last, stacks, now - self._looked_at) if self._last else Change(True, False)
+        moved, busy = change(self._last, stacks, now - self._looked_at) if self._last else Movement(True, False)
         moved |= files_changed
         self._last, self._looked_at = stacks, now
         self._moved_at = now if moved else self._moved_at

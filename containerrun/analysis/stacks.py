@@ -14,7 +14,7 @@ _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _LIBRARY = re.compile(r"^<(?!string>)|/(site|dist)-packages/|/lib(64)?/python\d|/containerrun_hooks/")
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     line: int
     function: str
@@ -25,7 +25,7 @@ class Frame(NamedTuple):
 
 
 class _Report(Struct):
-    frames: list[Frame] = []
+    frames: list[StackFrame] = []
     collectives: dict[str, int] = {}
     pending: bool = False
 
@@ -40,7 +40,7 @@ class ProcessState(Struct, kw_only=True):
     cpu_ticks: int = 0
     io: list[int] = []
     """The bytes that it had read and written, before it was asked and after."""
-    frames: list[Frame] = []
+    frames: list[StackFrame] = []
     """The innermost first."""
     torch_rank: int | None = None
     collectives: dict[str, int] = {}
@@ -49,7 +49,7 @@ class ProcessState(Struct, kw_only=True):
     """Whether one of them has not ended."""
 
     @property
-    def own_frame(self) -> Frame | None:
+    def own_frame(self) -> StackFrame | None:
         """The innermost that is in no library."""
         own = (frame for frame in self.frames if not _LIBRARY.search(frame.file))
         return next(own, self.frames[0] if self.frames else None)
@@ -104,7 +104,7 @@ def _take_line(process: ProcessState, line: str, folder: str) -> None:
     key, _, value = line.partition(" ")
     if frame := _DUMPED_FRAME.fullmatch(_ESCAPE.sub(lambda found: chr(int(found[1][1:], 16)), line)):
         number = int(frame[2]) if frame[2].isdecimal() else 0
-        process.frames.append(Frame(frame[1].removeprefix(folder), number, frame[3]))
+        process.frames.append(StackFrame(frame[1].removeprefix(folder), number, frame[3]))
     elif key == "stat":
         name, _, rest = value.partition("(")[2].rpartition(") ")
         state, parent, *fields = rest.split()

@@ -5,7 +5,7 @@ import pytest
 from support import CHECKOUT
 
 from containerrun.analysis.hangs import AutoStall, verdict
-from containerrun.analysis.stacks import Frame, ProcessState, RankState, Stacks, read_stacks
+from containerrun.analysis.stacks import ProcessState, RankState, StackFrame, Stacks, read_stacks
 
 
 def recorded(name):
@@ -97,8 +97,12 @@ def waits_for_a_disk(ranks, now):
     ranks[2].main.state = "D"
 
 
+def uploads(ranks, now):
+    ranks[2].main.frames[0] = StackFrame("train.py", 7, "save_checkpoint")
+
+
 def evaluates(ranks, now):
-    ranks[2].main.frames[0] = Frame("eval.py", now, "evaluate")
+    ranks[2].main.frames[0] = StackFrame("eval.py", now, "evaluate")
 
 
 def exchanges(ranks, now):
@@ -117,6 +121,7 @@ def exchanges(ranks, now):
         (computes, [500, 800], 3000),
         (trickles, [500, 501], 1800),
         (waits_for_a_disk, [500, 501], 1800),
+        (uploads, [500, 501], 1800),
         (saves, [500, 501], None),
         (evaluates, [500, 501], None),
         (exchanges, [500, 501], None),

@@ -16,7 +16,7 @@ import torch.distributed as dist
 RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ["CR_ATTEMPT"])
 FAULT = [*os.environ.get("FAULTS", "").split(), *[""] * ATTEMPT][ATTEMPT - 1]
 CULPRIT, STEPS, BAD_STEP = 2, 6, 3
-SAVED = os.path.join(os.environ["CR_RUN_DIR"], "saved.pt")
+SAVED = os.path.join(os.environ["CR_RUN_DIR"], f"saved{RANK}.pt")  # the nodes may not share it
 
 
 def strikes(fault, step):
@@ -66,9 +66,8 @@ for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampl
     dist.barrier()  # skip
     if step == BAD_STEP - 1:
         go_quiet()
+    torch.save((model.state_dict(), step + 1), SAVED)
     if RANK == 0:
-        torch.save((model.state_dict(), step + 1), SAVED + ".new")
-        os.replace(SAVED + ".new", SAVED)
         print(f"step {step}/{STEPS} | loss {loss.item():.4f}", flush=True)
 print("weights", hashlib.sha256(repr([weight.tolist() for weight in model.parameters()]).encode()).hexdigest())
 dist.destroy_process_group()
