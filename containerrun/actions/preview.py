@@ -3,6 +3,7 @@
 from typing import Any
 
 from containerrun.actions import changes, preflight
+from containerrun.actions.missed_runs import check_nothing_is_missed
 from containerrun.actions.resume_checks import check_resume
 from containerrun.actions.start import latest_run
 from containerrun.analysis.checkpoints import shown_step
@@ -125,6 +126,8 @@ def preview(request: Request, findings: Findings, progress: Progress, *, resume:
     draft = preflight.new_draft(request, findings, progress, lenient=True)
     plan = draft.plan()
     latest = Observer().status(run) if (run := latest_run(plan)) else None
+    if resume:
+        check_nothing_is_missed(plan, latest)
     if latest and latest.is_live:
         findings.warn(f"{latest.run.label} is {latest.state}, so `up` would be refused.")
     if resume and latest and (latest.state != State.SUCCEEDED or request.from_stage):

@@ -176,6 +176,12 @@ def _script(value: Any) -> str:
     return "\n".join(lines).replace("\r\n", "\n")
 
 
+def _shell_lines(value: Any) -> str:
+    if len((script := _script(value)).encode(errors="replace")) > limits.VALUE_BYTES:
+        raise Error(f"the value is over {limits.VALUE_BYTES:,} bytes. Put it in a file.")
+    return script
+
+
 def _hook(value: Any) -> str | list[str]:
     return _words(value) if isinstance(value, list) else _script(value)
 
@@ -282,7 +288,7 @@ CRON = Kind("cron expression", _cron, _STRING)
 SLURM_TIME = Kind("Slurm time or duration", _slurm_time, _SCALAR)
 SLURM_SIGNAL = Kind("signal", _slurm_signal, _STRING)
 REGEX = Kind("regular expression", _regex, _STRING, filled=False)
-SCRIPT = Kind("shell lines", _script, _EITHER, filled=False)
+SCRIPT = Kind("shell lines", _shell_lines, _EITHER, filled=False)
 # These keep their placeholders until a process is started, when the late names are known.
 TEMPLATE = Kind("text", text, _STRING, filled=False)
 WORDS = Kind("words", _words, _EITHER, filled=False)

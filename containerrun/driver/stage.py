@@ -164,6 +164,7 @@ class StageRun:
         run, executor, stage = self.run, self.executor, self.stage.public_name
         for task in self.tasks:
             if problem := executor.start_error(task):
+                problem = blame.without_secrets(problem, self._secrets or {})
                 kind = "signal" if self.journals[task.node].started else "start"
                 return failed(blame.with_hint(Failure(kind, problem, stage, task.node)))
         lost = [

@@ -11,6 +11,7 @@ CASES = {
     "the result is too large": RUN + 'params.x = "${9 ** 9 ** 9}"',
     "is not a number": RUN + "params.x = \"${'a' * 10 ** 10}\"",
     "over 100,000 characters": RUN + 'params.p0 = "x"\n' + DOUBLING,
+    "over 100,000 bytes": '[runs.job]\nruntime = "host"\nshell = "' + "x" * 100_001 + '"',
     "nested over 32 deep": RUN + "".join(f'params.p{n} = "${{p{n + 1}}}"\n' for n in range(99)) + "params.p99 = 1",
     "nested too deeply": RUN + "params.x = " + "[" * 5000 + "]" * 5000,
     "from 1 to 1,024": RUN + "ranks_per_node = 1e9",
