@@ -21,7 +21,7 @@ from containerrun.report.series import Point, Series
 from containerrun.report.summary import Summary
 
 _COLOURS = ("#2f6fde", "#e8710a", "#18a06a", "#c4409b", "#7c5cdb", "#0fa3b8", "#b59a00", "#a0603c", "#d93a3a")
-GREY, _RED = "#7d8694", "#d93a3a"
+GREY, RED = "#7d8694", "#d93a3a"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "containerrun",
@@ -150,7 +150,7 @@ def _step_marks(axes: Axes, runs: list[tuple[Summary, str, Curves]]) -> list[Leg
         marks = [(float(step), text) for step, text in starts if step is not None]
         _rules(axes, marks, ink if len(runs) > 1 else GREY)
         if curves.diverged_at is not None:
-            _rules(axes, [(curves.diverged_at, "diverged")], ink if len(runs) > 1 else _RED, "-")
+            _rules(axes, [(curves.diverged_at, "diverged")], ink if len(runs) > 1 else RED, "-")
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     return legend

@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from containerrun.config.placeholders import as_text
 from containerrun.record.states import State
 from containerrun.report.curves import Curves, Stretch
-from containerrun.report.plots import GREY, Chart, LegendKey, colour, make_chart
+from containerrun.report.plots import GREY, RED, Chart, LegendKey, colour, make_chart
 from containerrun.report.ranking import Entry, Ranking
 from containerrun.report.series import Series
 from containerrun.text import printable
@@ -105,13 +105,16 @@ def _place_values(axes: Axes, values: list[Any]) -> list[float]:
     return [distinct.index(as_text(value)) for value in values]
 
 
-def _draw_against(entries: list[Entry], by: str, param: str, axes: Axes) -> list[LegendKey]:
-    results = [max(-1e30, min(1e30, entry.value(by))) for entry in entries]
-    places = _place_values(axes, [entry.params[param] for entry in entries])
+def _draw_against(ranking: Ranking, param: str, axes: Axes) -> list[LegendKey]:
+    entries, diverged = ranking.ranked, [entry for entry in ranking.entries if entry.has_diverged]
+    results = [max(-1e30, min(1e30, entry.value(ranking.by))) for entry in entries]
+    places = _place_values(axes, [entry.params[param] for entry in entries + diverged])
+    crosses, edge = places[len(entries) :], 0.02 if ranking.highest_first else 0.98
+    axes.plot(crosses, [edge] * len(crosses), "x", color=RED, markersize=5, transform=axes.get_xaxis_transform())
     low, high = _fence(results)
     low, high = min(low, results[0]), max(high, results[0])
     columns: dict[float, list[float]] = {}
-    for at, (entry, x, y) in enumerate(zip(entries, places, results, strict=True)):
+    for at, (entry, x, y) in enumerate(zip(entries, places, results, strict=False)):
         ink = colour(at) if at < MARKED else GREY
         look: Any = {"markersize": 7 if not at else 5, "alpha": 1 if at < MARKED else 0.6, "zorder": 9 - min(at, 5)}
         look |= {} if entry.status.state == State.SUCCEEDED else {"markerfacecolor": "none"}
@@ -125,11 +128,9 @@ def _draw_against(entries: list[Entry], by: str, param: str, axes: Axes) -> list
 
 
 def param_charts(ranking: Ranking) -> list[Chart]:
-    if not (entries := ranking.ranked) or ranking.by in ranking.params:
+    if not ranking.ranked or ranking.by in ranking.params:
         return []
     return [
-        make_chart(
-            f"{ranking.by} by {param}", "", partial(_draw_against, entries, ranking.by, param), _THIRD, own_x=True
-        )
+        make_chart(f"{ranking.by} by {param}", "", partial(_draw_against, ranking, param), _THIRD, own_x=True)
         for param in ranking.params[:_MOST_PARAMS]
     ]
