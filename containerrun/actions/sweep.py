@@ -142,7 +142,7 @@ class SweepStart:
         if config.snapshot:
             return snapshot.differences(run)
         code = read_code(config.workspace, plan.file, config.env_file, load_secrets(plan, Findings()))
-        return [part for part, now in fingerprint.code_parts(config, code).items() if plan.fingerprint.get(part) != now]
+        return fingerprint.changed_parts(plan, fingerprint.code_parts(config, code))
 
     def _refuse_changes(self, earlier: list[SweepTrial]) -> None:
         """Trials that differ in more than their overrides cannot be compared."""
