@@ -98,5 +98,8 @@ def test_docker_py_hands_over_an_execs_first_output(recorded):
 
 def test_docker_py_connects_through_our_ssh(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(engine.Unreachable, match="no ssh command"):
+    (tmp_path / "ssh").write_text(f'#!/bin/sh\necho "$@" >{tmp_path}/asked\nexit 255\n')
+    (tmp_path / "ssh").chmod(0o755)
+    with pytest.raises(engine.Unreachable):
         engine.Engine("localhost").api.ping()
+    assert "docker system dial-stdio" in (tmp_path / "asked").read_text()
