@@ -9,12 +9,15 @@ _ONCE_LAUNCHED = MOMENTS[1:]
 # The weights keep the dear places and the faults that wait for a timeout to a part of the whole.
 PLACES = {"host": 6, "docker": 6, "ssh": 3, "ssh-unshared": 3, "slurm": 2}
 _SEVERAL_NODES = ("ssh", "ssh-unshared", "slurm")
+_DIRECT = ("host", "docker", "ssh", "ssh-unshared")
 
 
 class Kind(NamedTuple):
     weight: float
     moments: tuple[str, ...] = MOMENTS
     places: tuple[str, ...] = tuple(PLACES)
+    is_slow: bool = False
+    """It waits for a timeout or a pause, so it comes after the others, and a short slice leaves it out."""
 
 
 FAULTS = {
@@ -29,9 +32,18 @@ FAULTS = {
     "cut": Kind(2, places=_SEVERAL_NODES),
     "lose-node": Kind(1, ("training", "teardown"), _SEVERAL_NODES),
     "disk": Kind(4),
-    "bad-card": Kind(2, ("training",)),
     "down": Kind(4),
     "second-up": Kind(3),
+    "adoption": Kind(2, ("training",), _DIRECT, is_slow=True),
+    "frozen-driver": Kind(1, ("training",), _DIRECT, is_slow=True),
+    "hang": Kind(1, ("training",), is_slow=True),
+    "bad-card": Kind(2, ("training",), is_slow=True),
+    "truncated-log": Kind(1, ("training",), ("host", "docker", "ssh", "slurm"), is_slow=True),
+    "offline": Kind(0.5, ("training",), ("ssh", "ssh-unshared"), is_slow=True),
+    "suspend": Kind(0.5, ("training",), ("slurm",), is_slow=True),
+    "controller": Kind(0.5, ("training", "teardown"), ("slurm",), is_slow=True),
+    "whole-seconds": Kind(0.5, ("training",), ("ssh", "slurm"), is_slow=True),
+    "file-server": Kind(0.5, ("training",), ("ssh", "slurm"), is_slow=True),
 }
 PAIRS = [(place, fault) for place in PLACES for fault, kind in FAULTS.items() if place in kind.places]
 
@@ -55,11 +67,16 @@ class Case(NamedTuple):
         return f"case {self.number}: {self.fault} at {self.moment} +{self.fraction:.2f}, {self.place}, {self.runtime}"
 
 
+def _every_pair(seed: int) -> list[tuple[str, str]]:
+    groups = [[pair for pair in PAIRS if FAULTS[pair[1]].is_slow == is_slow] for is_slow in (False, True)]
+    return [pair for group in groups for pair in random.Random(seed).sample(group, len(group))]
+
+
 def draw(seed: int, number: int) -> Case:
     """The first cases are every pair of place and fault once; the rest are drawn by weight."""
     dice = random.Random(f"{seed}/{number}")
     if number <= len(PAIRS):
-        place, fault = random.Random(seed).sample(PAIRS, len(PAIRS))[number - 1]
+        place, fault = _every_pair(seed)[number - 1]
     else:
         [(place, fault)] = dice.choices(PAIRS, [PLACES[place] * FAULTS[fault].weight for place, fault in PAIRS])
     runtime = "docker" if fault == "dockerd" else dice.choice(["host", "host", "docker"])

@@ -137,10 +137,10 @@ def check(trial: Trial, blow: Blow) -> str:
     nothing_is_left(trial, blow.away)
     # A full disk takes no lines, and a node that is lost cannot send its own until it is back.
     could_log = trial.case.fault != "disk" and not (trial.case.fault == "lose-node" and trial.unshared)
-    logs = no_line_is_lost(trial, at_the_fault) if could_log else at_the_fault
+    logs = no_line_is_lost(trial, at_the_fault) if could_log and not blow.cuts_a_log else at_the_fault
     blow.mend()
     resume_reaches_the_weights(trial, blow, state)
     nothing_is_left(trial, [])
-    if trial.case.fault != "disk" or trial.unshared:
+    if (trial.case.fault != "disk" or trial.unshared) and not blow.cuts_a_log:
         no_line_is_lost(trial, logs)
     return state

@@ -42,6 +42,7 @@ class Blow:
     runs: int = 1
     away: list[str] = field(default_factory=list)
     """Nodes that nothing can reach or tidy until the fault is mended."""
+    cuts_a_log: bool = False
     mend: Callable[[], object] = lambda: None
 
 
@@ -49,7 +50,7 @@ def missed() -> Blow:
     return Blow([HEALTHY], landed=False)
 
 
-def _frozen(process: Process | None) -> Process | None:
+def frozen(process: Process | None) -> Process | None:
     return process if process and process.freeze() else None
 
 
@@ -75,14 +76,14 @@ def bad_input(trial: Trial) -> Blow:
 
 def rank(trial: Trial) -> Blow:
     trial.start()
-    if trial.case.moment == "build" and (compiler := _frozen(trial.compiler())):
+    if trial.case.moment == "build" and (compiler := frozen(trial.compiler())):
         compiler.send(signal.SIGKILL)
         return Blow([failed("build")])
     one, sibling = trial.dice.randrange(RANKS), trial.dice.randrange(RANKS)
     number = trial.dice.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM])
-    if not (victim := _frozen(trial.watch_for(lambda: trial.rank(one)))):
+    if not (victim := frozen(trial.watch_for(lambda: trial.rank(one)))):
         return missed()
-    hung = sibling != one and _frozen(trial.rank(sibling))
+    hung = sibling != one and frozen(trial.rank(sibling))
     victim.send(number)
     victim.send(signal.SIGCONT)
     trial.note(f"sent {number.name} to rank {one}" + (f", with rank {sibling} frozen" if hung else ""))
@@ -95,7 +96,7 @@ def supervisor(trial: Trial) -> Blow:
     node, whole = trial.node_of(one), trial.dice.random() < 0.3
     if not (found := trial.watch_for(lambda: trial.supervisor(node))):
         return missed()
-    held = _frozen(trial.rank(one) or (trial.compiler() if node == 0 else None))
+    held = frozen(trial.rank(one) or (trial.compiler() if node == 0 else None))
     found = trial.supervisor(node) if held else found
     if not [victim for victim in (found if whole else found[:1]) if victim.send(signal.SIGKILL)]:
         return missed()
@@ -119,9 +120,9 @@ def driver_and_rank(trial: Trial) -> Blow:
     """With no containerrun process alive, a crash must still stop its node."""
     trial.start()
     one = trial.dice.randrange(RANKS)
-    if not (victim := _frozen(trial.rank(one))):
+    if not (victim := frozen(trial.rank(one))):
         return missed()
-    _frozen(trial.rank(sibling := one ^ 1))
+    frozen(trial.rank(sibling := one ^ 1))
     trial.up.kill()
     boss = trial.driver()
     assert boss and boss.send(signal.SIGKILL), "a run is training, and has no driver"
@@ -180,7 +181,7 @@ def cut(trial: Trial) -> Blow:
 def lose_node(trial: Trial) -> Blow:
     trial.start()
     node = _remote_node(trial)
-    held = _frozen(trial.rank(0)) if trial.case.moment == "training" else None
+    held = frozen(trial.rank(0)) if trial.case.moment == "training" else None
     trial.bed.cut(name := trial.nodes[node].name)
     trial.note(f"cut {name} off for good")
     if held:
@@ -208,7 +209,7 @@ def disk(trial: Trial) -> Blow:
 def _with_the_run_held(trial: Trial, *words: str) -> tuple[Result, bool]:
     """Run a command, and keep the run from finishing until it returns. Also says whether that was in time."""
     one, command = trial.dice.randrange(RANKS), trial.project.start(*words)
-    held = trial.watch_for(lambda: _frozen(trial.rank(one)), during=command)
+    held = trial.watch_for(lambda: frozen(trial.rank(one)), during=command)
     result = trial.finish(command)
     if held:
         held.send(signal.SIGCONT)

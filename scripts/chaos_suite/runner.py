@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
-from chaos_suite import bad_cards, checks, faults, victims
+from chaos_suite import bad_cards, checks, faults, slow_faults, victims
 from chaos_suite.cases import Case
 from chaos_suite.rig import Rig
 from chaos_suite.trainer import Trainer
@@ -41,12 +41,13 @@ def run_case(case: Case, rig: Rig, reference: Trainer, evidence: Path) -> Report
     landed, state, violation = True, "", ""
     try:
         trial.set_up()
-        blow = (faults.STRIKES | bad_cards.STRIKES)[case.fault](trial)
+        blow = (faults.STRIKES | slow_faults.STRIKES | bad_cards.STRIKES)[case.fault](trial)
         landed, state = blow.landed, checks.check(trial, blow)
     except Exception as error:
         violation = str(error) if isinstance(error, AssertionError) else f"the check itself failed: {error!r}"
         trial.note(traceback.format_exc())
         _keep_evidence(trial, evidence / f"case-{case.number}")
         trial.project.close()
+    trial.mounts.close()
     rig.clear()
     return Report(case, time.monotonic() - began, landed, state, violation)

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+import subprocess
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from support import Host, Project, Result, Running
+from support.mounts import FileServer, whole_seconds
 
 from chaos_suite import trainer, victims
 from chaos_suite.cases import Case
@@ -20,6 +22,11 @@ T = TypeVar("T")
 NAME = "job"
 PATIENCE_S = 90
 _BUILD_S = 0.2
+_KEYS_BY_FAULT = {
+    "lose-node": {"node_timeout": "1s"},
+    "offline": {"node_timeout": "5s"},
+    "hang": {"stall_timeout": "10s"},
+}
 
 
 class Trial:
@@ -33,6 +40,8 @@ class Trial:
         self.unshared = case.place == "ssh-unshared"
         self.diary: list[str] = []
         self.up: Running
+        self.mounts = ExitStack()
+        self.file_server: FileServer | None = None
         self._began = time.monotonic()
 
     def note(self, what: object) -> None:
@@ -63,10 +72,25 @@ class Trial:
             keys |= {"nodes": 2, "slurm": {"requeue": False}}
         elif len(self.nodes) > 1:
             keys["hosts"] = [node.name for node in self.nodes]
-        return keys | ({"node_timeout": "1s"} if case.fault == "lose-node" else {})
+        return keys | _KEYS_BY_FAULT.get(case.fault, {})
+
+    def _mount_run_root(self) -> None:
+        """The hosts get a site's file system, and this process a plain view of it at the same path."""
+        if self.case.fault == "whole-seconds":
+            mount = self.mounts.enter_context(whole_seconds(self.bed, self.rig.root / "coarse"))
+            source = ["--", self.nodes[0].output("findmnt", "-no", "SOURCE", mount).strip()]
+        else:
+            # The demo's ranks meet through files, so names must not be hidden from them for long.
+            self.file_server = self.mounts.enter_context(FileServer(self.bed, self.rig.root / "nfs", cache_seconds=1))
+            mount, source = self.file_server.mount, ["--bind", self.file_server.export]
+        subprocess.run(["mount", *source, mount], check=True)
+        self.mounts.callback(subprocess.run, ["umount", "--lazy", mount], check=True)
+        self.run_root = mount / "runs"
 
     def set_up(self) -> None:
         project = self.project
+        if self.case.fault in ("whole-seconds", "file-server"):
+            self._mount_run_root()
         shutil.copytree(trainer.DEMO / "data", project.dir / "data")
         project.write(f"compiled/{PROGRAM}", self.reference.program.read_bytes()).chmod(0o755)
         project.write("vocabulary.txt")

@@ -126,6 +126,18 @@ class Bed:
         self._harmed = True
         self.testbed(*words)
 
+    @contextmanager
+    def controller_down(self) -> Iterator[None]:
+        login = self.host("login")
+        pid = int(login.output("cat", "/run/slurmctld.pid"))
+        login.output("kill", str(pid))
+        wait_until(lambda: not login.is_running(pid))
+        try:
+            yield
+        finally:
+            login.output("sh", "-c", "setsid -f flock -o /run/slurmctld.lock slurmctld -D </dev/null >/dev/null 2>&1")
+            wait_until(lambda: "is UP" in login.output("sh", "-c", "scontrol ping || true"))
+
     def cut(self, host: str) -> None:
         self._harm("cut", host)
 

@@ -35,14 +35,15 @@ def whole_seconds(bed: Bed, folder: Path) -> Iterator[Path]:
 class FileServer:
     """Stands in for NFS. Each host mounts `export` through its own bindfs, and remembers missing names for an hour."""
 
-    def __init__(self, bed: Bed, folder: Path) -> None:
+    def __init__(self, bed: Bed, folder: Path, cache_seconds: int = 3600) -> None:
+        self._cache_seconds = cache_seconds
         self._bed, self.export, self.mount = bed, folder / "export", folder / "mount"
         self._daemons = {}
 
     def __enter__(self) -> "FileServer":
         for folder in (self.export, self.mount):
             folder.mkdir(parents=True)
-        options = "attr_timeout=0,entry_timeout=0,negative_timeout=3600"
+        options = f"attr_timeout=0,entry_timeout=0,negative_timeout={self._cache_seconds}"
         for host in map(self._bed.host, HOSTS):
             self._daemons[host] = host.start("bindfs", "-f", "--multithreaded", "-o", options, self.export, self.mount)
             wait_until(lambda host=host: str(self.mount) in host.output("cat", "/proc/mounts"), "bindfs")
