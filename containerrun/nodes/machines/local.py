@@ -44,9 +44,15 @@ class LocalMachine(LocalFiles, Machine):
         self._children: list[subprocess.Popen[bytes]] = []
 
     def sh(self, script: str, timeout: float = 30) -> str:
+        env = os.environ | {"PATH": os.pathsep.join(filter(None, [os.environ.get("PATH"), os.defpath]))}
         try:
             done = subprocess.run(
-                ["sh"], input=os.fsencode(script), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=timeout
+                ["sh"],
+                input=os.fsencode(script),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=timeout,
+                env=env,
             )
         except subprocess.TimeoutExpired:
             raise Error(f"a command took over {timeout:g}s: {script[:80]}") from None
