@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "util.h"
@@ -64,7 +65,8 @@ static void backward(const Weights *w, const Activations *a, int target, float s
 }
 
 void model_init(Weights *w) {
-    uint64_t random = 1;
+    const char *seed = getenv("DEMO_SEED");
+    uint64_t random = seed ? strtoull(seed, NULL, 10) : 1;
     for (int i = 0; i < PARAMETERS; i++) w->all[i] = 0.2f * (random_unit(&random) - 0.5f);
 }
 
