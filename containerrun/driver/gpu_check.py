@@ -13,7 +13,7 @@ from containerrun.driver.checks import Check, Turn
 from containerrun.driver.stage import StageRun
 from containerrun.gpu import samples
 from containerrun.gpu.cards import Gpu
-from containerrun.nodes.gpu_watch import Notice, Noticed, read_notices
+from containerrun.nodes.gpu_watch import CardNotice, Noticed, read_notices
 from containerrun.record import event_log, events
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, size_of
@@ -57,7 +57,7 @@ def _place(run: RunDir, node: int, gpu: Gpu | None) -> str:
     return " on ".join(filter(None, [gpu and f"GPU {gpu.number}", where])) or "this machine"
 
 
-def _blamed_on(run: RunDir, node: int, fault: Notice, failure: Failure | None, stage: str | None) -> Failure:
+def _blamed_on(run: RunDir, node: int, fault: CardNotice, failure: Failure | None, stage: str | None) -> Failure:
     assert fault.gpu
     text = f"{_place(run, node, fault.gpu)} failed: {fault.text}"
     clear = join(["containerrun", "gpus", "--clear", fault.gpu.uuid or str(fault.gpu.number)])

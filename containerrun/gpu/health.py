@@ -1,4 +1,4 @@
-"""What a card's readings mean. NVML and nvidia-smi both fill in a Card."""
+"""What a card's readings mean. NVML and nvidia-smi both fill in a CardState."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ DESKTOP_MIB = 1024
 _SLOWDOWNS = {0x8: "a hardware slowdown", 0x40: "heat", 0x80: "the power brake"}
 
 
-class Card(NamedTuple):
+class CardState(NamedTuple):
     """A card and its readings. What it does not support reads as no fault. One that does not answer has no UUID."""
 
     gpu: Gpu
@@ -80,11 +80,11 @@ def xid_fault(xid: int) -> str:
     return f"it reported Xid {xid}" + (f" ({CARD_XIDS[xid]})" if xid in CARD_XIDS else "")
 
 
-def silent_card(number: int, *, error: str = "", unreadable: str = "") -> Card:
-    return Card(Gpu(number, "", "[N/A]", ""), error, unreadable)
+def silent_card(number: int, *, error: str = "", unreadable: str = "") -> CardState:
+    return CardState(Gpu(number, "", "[N/A]", ""), error, unreadable)
 
 
-def card_of(gpu: Gpu, found: list[Card]) -> Card | None:
+def card_of(gpu: Gpu, found: list[CardState]) -> CardState | None:
     """Today's reading of a card that we took earlier. One that does not answer is known only by its index."""
     named = [card for card in found if card.gpu.uuid == gpu.uuid]
     silent = [card for card in found if not card.gpu.uuid and card.gpu.number == gpu.number]

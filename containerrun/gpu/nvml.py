@@ -9,7 +9,7 @@ from typing import Any
 
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
-from containerrun.gpu.health import DESKTOP_MIB, LOST, NEEDS_RESET, Card, silent_card
+from containerrun.gpu.health import DESKTOP_MIB, LOST, NEEDS_RESET, CardState, silent_card
 from containerrun.log import passed_over
 
 _MIB = 1 << 20
@@ -74,7 +74,7 @@ def _memory(nvml: Any, handle: Callable[[], Any]) -> Any:
     )
 
 
-def _card(nvml: Any, index: int) -> Card | None:
+def _card(nvml: Any, index: int) -> CardState | None:
     """None for one that is not ours to see, as under Slurm's device cgroups."""
     faults = {nvml.NVML_ERROR_GPU_IS_LOST: LOST, nvml.NVML_ERROR_RESET_REQUIRED: NEEDS_RESET}
     try:
@@ -99,7 +99,7 @@ def _card(nvml: Any, index: int) -> Card | None:
     fields = read(nvml.nvmlDeviceGetFieldValues, [_RECOVERY_ACTION]) or ()
     needs_reset = any(field.nvmlReturn == nvml.NVML_SUCCESS and field.value.uiVal for field in fields)
     memory = _memory(nvml, lambda: handle)
-    return Card(
+    return CardState(
         gpu,
         error=next((faults[code] for code in codes if code in faults), NEEDS_RESET * needs_reset),
         uncorrected_errors=errors or 0,
@@ -111,7 +111,7 @@ def _card(nvml: Any, index: int) -> Card | None:
     )
 
 
-def read_cards() -> list[Card]:
+def read_cards() -> list[CardState]:
     with _library() as nvml:
         return [card for index in range(nvml.nvmlDeviceGetCount()) if (card := _card(nvml, index))]
 

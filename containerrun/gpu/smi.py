@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from containerrun.gpu.cards import Gpu
-from containerrun.gpu.health import LOST, NEEDS_RESET, Card, silent_card
+from containerrun.gpu.health import LOST, NEEDS_RESET, CardState, silent_card
 from containerrun.gpu.nvml import no_driver
 
 Shell = Callable[[str], str]
@@ -29,12 +29,12 @@ def _number(cell: str, base: int = 10) -> int:
         return 0
 
 
-def _card(line: str, fields: list[str]) -> Card:
+def _card(line: str, fields: list[str]) -> CardState:
     index, uuid, *cells = line.split(", ")
     row, name = dict(zip(fields, cells, strict=False)), ", ".join(cells[len(fields) :])
     action = row.get("gpu_recovery_action", "None")
     needs_reset = "requires reset" in line or not (action in ("None", "N/A") or action.startswith("["))
-    return Card(
+    return CardState(
         Gpu(int(index), uuid * uuid.startswith("GPU-"), name, "".join(re.findall(r"\d", row.get("compute_cap", "")))),
         error=LOST if "GPU is lost" in line else NEEDS_RESET if needs_reset else "",
         unreadable="" if uuid.startswith("GPU-") else uuid.strip("[]"),
@@ -45,7 +45,7 @@ def _card(line: str, fields: list[str]) -> Card:
     )
 
 
-def _query(sh: Shell, fields: list[str], which: str = "") -> tuple[int, str, list[Card]]:
+def _query(sh: Shell, fields: list[str], which: str = "") -> tuple[int, str, list[CardState]]:
     """Fields that this driver is too old to know are taken out of `fields`."""
     while True:
         code, text = _run(sh, f"--query-gpu={','.join(['index', 'uuid', *fields, 'name'])}{which}")
@@ -55,9 +55,9 @@ def _query(sh: Shell, fields: list[str], which: str = "") -> tuple[int, str, lis
         fields.remove(unknown[0])
 
 
-def _one_by_one(sh: Shell, fields: list[str]) -> list[Card]:
+def _one_by_one(sh: Shell, fields: list[str]) -> list[CardState]:
     """With a lost card among those asked for, some drivers answer for none."""
-    found: list[Card] = []
+    found: list[CardState] = []
     for number in range(_MOST_CARDS):
         _, text, answered = _query(sh, fields, f" --id={number}")
         if answered:
@@ -71,7 +71,7 @@ def _one_by_one(sh: Shell, fields: list[str]) -> list[Card]:
     return found
 
 
-def read_cards(sh: Shell) -> list[Card]:
+def read_cards(sh: Shell) -> list[CardState]:
     """Raises NoDriver."""
     fields = list(_OPTIONAL)
     code, text, found = _query(sh, fields)

@@ -13,7 +13,7 @@ from containerrun import log
 from containerrun.config.schema import Run
 from containerrun.gpu import cards, claims, nvml, smi
 from containerrun.gpu.cards import Gpu, Wanted
-from containerrun.gpu.health import Card, card_of
+from containerrun.gpu.health import CardState, card_of
 from containerrun.nodes.machines.base import Machine
 
 MEMORY_PATIENCE = 120
@@ -33,7 +33,7 @@ def _marks(machine: Machine) -> dict[str, int]:
     return {uuid: int(xid) for uuid, xid in re.findall(rf"(?m)^(\S+) {re.escape(boot)} (\d{{1,4}})$", lines)}
 
 
-def read_cards(machine: Machine) -> list[Card]:
+def read_cards(machine: Machine) -> list[CardState]:
     """Raises NoDriver and Unreachable."""
     found = smi.read_cards(machine.sh) if machine.host else nvml.read_cards()
     marks = _marks(machine)
@@ -68,7 +68,7 @@ def clear(machine: Machine, gpu: Gpu) -> None:
     machine.sh(f"{_ENTER} && rm -f -- {quote(gpu.uuid)}")
 
 
-def readings_of(machine: Machine, gpus: list[Gpu]) -> list[Card]:
+def readings_of(machine: Machine, gpus: list[Gpu]) -> list[CardState]:
     found = read_cards(machine)
     return [card for gpu in gpus if (card := card_of(gpu, found))]
 

@@ -41,7 +41,7 @@ class Noticed(Enum):
     WARNING = "warning"
 
 
-class Notice(msgspec.Struct, frozen=True):
+class CardNotice(msgspec.Struct, frozen=True):
     kind: Noticed
     text: str
     gpu: Gpu | None = None
@@ -50,7 +50,7 @@ class Notice(msgspec.Struct, frozen=True):
         return any(self.gpu and gpu.uuid == self.gpu.uuid for gpu in gpus)
 
 
-def write_notice(run: RunDir, attempt: int, node: int, notice: Notice) -> None:
+def write_notice(run: RunDir, attempt: int, node: int, notice: CardNotice) -> None:
     file = run.gpu_notices(attempt, node)
     file.parent.mkdir(exist_ok=True)
     with file.open("ab") as output:
@@ -59,17 +59,17 @@ def write_notice(run: RunDir, attempt: int, node: int, notice: Notice) -> None:
 
 def write_faults(run: RunDir, attempt: int, node: int, bad: dict[Gpu, str]) -> None:
     for gpu, why in bad.items():
-        write_notice(run, attempt, node, Notice(Noticed.FAULT, why, gpu))
+        write_notice(run, attempt, node, CardNotice(Noticed.FAULT, why, gpu))
 
 
-def read_notices(run: RunDir, attempt: int, node: int) -> list[Notice]:
+def read_notices(run: RunDir, attempt: int, node: int) -> list[CardNotice]:
     notices = []
     # Opened so as to make it: an NFS client that has looked for a file in vain may not see it for a minute.
     with passed_over(OSError), run.gpu_notices(attempt, node).open("a+b") as file:
         file.seek(0)
         for line in file.read().split(b"\n")[:-1]:
             with passed_over(msgspec.DecodeError):
-                notices.append(msgspec.json.decode(line, type=Notice))
+                notices.append(msgspec.json.decode(line, type=CardNotice))
     return notices
 
 
@@ -93,7 +93,7 @@ class CardWatch:
         self._run, self._attempt, self._node, self._gpus = run, attempt, node, gpus
         self._machine = SshMachine(host, "") if host else LocalMachine()
         self._interval = min(run.plan.config.metrics_interval, _LONGEST_INTERVAL)
-        self._told: set[Notice] = set()
+        self._told: set[CardNotice] = set()
         self._slow_readings: Counter[str] = Counter()
         self._listening, self._stop, self._look_last = threading.Event(), threading.Event(), False
         self._thread = threading.Thread(target=self._loop, daemon=True)
@@ -110,7 +110,7 @@ class CardWatch:
         self._thread.join(_PATIENCE_SECONDS if look else 0.1)
 
     def _tell(self, kind: Noticed, text: str, gpu: Gpu | None = None) -> None:
-        if (notice := Notice(kind, text, gpu)) not in self._told:
+        if (notice := CardNotice(kind, text, gpu)) not in self._told:
             write_notice(self._run, self._attempt, self._node, notice)
             self._told |= set() if kind in (Noticed.SLOWED, Noticed.RECOVERED) else {notice}
 
@@ -185,7 +185,7 @@ def taking_granted_cards(run: RunDir, history: History, node: Node) -> Iterator[
     started = history.last(events.AttemptStarted)
     used = node.gpus if run.plan.config.gpu_health and started and started.cause == "retry" else []
     if warning := gpu_health.wait_for_memory(node.machine, used, {}, run.stop_request.exists):
-        write_notice(run, history.attempt, node.rank, Notice(Noticed.WARNING, warning))
+        write_notice(run, history.attempt, node.rank, CardNotice(Noticed.WARNING, warning))
 
 
 def watch_here(run: RunDir, task: Task) -> CardWatch | None:

@@ -16,7 +16,7 @@ _IN_WORDS = re.compile(
 )
 _IN_PYTHON = re.compile(r"(?m)^\s*(?:import|from)\s+(?:deepspeed|vllm)\b")
 _OVERWRITES = re.compile(
-    r"(?:^|[\s/])deepspeed(?:\s+-\S+(?:\s+[^-\s]\S*)?)*?\s+(--num_gpus|--include|--exclude|-i|-e)\b"
+    r"(?:^|[\s/])deepspeed(?:\s+-\S+(?:\s+[^-\s]\S*)?)*?\s+(--num_gpus|--num_nodes|--include|--exclude|-i|-e)\b"
 )
 
 
