@@ -192,6 +192,7 @@ class DockerRuntime(Runtime):
     def start(self, task: Task, secrets: dict[str, str]) -> ProcessId | None:
         request = self._request(task, task.run_dir)
         request = combined(request, {"name": self._name(task), "command": task.argv, "environment": secrets})
+        self._engine_at_start = self._engine_life()  # first, or a restart just after the launch would be missed
         if self.plan.config.nodes > 1 and self.machine.glob("/dev/infiniband/*"):
             try:
                 self._launch(task, combined(INFINIBAND | MEMLOCK, request))
@@ -201,7 +202,6 @@ class DockerRuntime(Runtime):
                 self._launch(task, combined(INFINIBAND, request))  # an engine without the privilege refuses memlock
         else:
             self._launch(task, request)
-        self._engine_at_start = self._engine_life()
         # Watching the process itself costs nothing, and holds while dockerd is down.
         pid = self.engine.state(self._name(task)).get("Pid")
         return self.machine.identify(pid, task.name) if pid else None
