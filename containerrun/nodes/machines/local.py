@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import shutil
 import signal
 import subprocess
 import time
@@ -59,6 +60,10 @@ class LocalMachine(LocalFiles, Machine):
         if done.returncode:
             raise Error(os.fsdecode(done.stdout).strip()[-2000:] or f"a command failed: {script[:80]}")
         return os.fsdecode(done.stdout)
+
+    def has_program(self, name: str) -> bool:
+        """On the user's own PATH, by which it will be started."""
+        return bool(shutil.which(name))
 
     def spawn(self, argv: list[str], env: dict[str, str], log: Path) -> ProcessId:
         with log.open("ab") as output:
