@@ -23,7 +23,7 @@ _MORE_IS_BETTER = re.compile(
 
 
 @dataclass
-class Entry:
+class RankedRun:
     status: Status
     params: dict[str, Any]
     """Those that differ between the runs."""
@@ -50,7 +50,7 @@ class Entry:
 
 
 class Ranking(NamedTuple):
-    entries: list[Entry]
+    entries: list[RankedRun]
     by: str
     highest_first: bool
     params: list[str]
@@ -58,7 +58,7 @@ class Ranking(NamedTuple):
     """The named metrics that any of the runs has."""
 
     @property
-    def ranked(self) -> list[Entry]:
+    def ranked(self) -> list[RankedRun]:
         """Those that have a result to be ranked by."""
         return [entry for entry in self.entries if entry.value(self.by) is not None and not entry.has_diverged]
 
@@ -95,7 +95,7 @@ def _differing_params(plans: list[Plan]) -> list[dict[str, Any]]:
     return [{name: own[name] for name in differing} for own in each]
 
 
-def _entry(status: Status, params: dict[str, Any]) -> Entry:
+def _entry(status: Status, params: dict[str, Any]) -> RankedRun:
     progress, attempts = status.progress or {}, read_attempts(status)
     goodput = read_goodput(status, attempts)
     figures = {
@@ -105,7 +105,7 @@ def _entry(status: Status, params: dict[str, Any]) -> Entry:
         "seconds": round(sum(attempt.seconds for attempt in attempts), 3),
         "goodput": goodput.fraction,
     }
-    return Entry(status, params, figures, goodput)
+    return RankedRun(status, params, figures, goodput)
 
 
 def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
@@ -128,7 +128,7 @@ def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
     highest_first = direction == "max" if colon else by not in names and bool(_MORE_IS_BETTER.search(by))
     having = [entry for entry in entries if entry.value(by) is not None]
 
-    def order(entry: Entry) -> tuple[float, str]:
+    def order(entry: RankedRun) -> tuple[float, str]:
         value = entry.value(by)
         return (value, "") if isinstance(value, int | float) else (math.inf, as_text(value))
 

@@ -12,7 +12,7 @@ from containerrun.config.placeholders import as_text
 from containerrun.record.states import State
 from containerrun.report.curves import Curves, Stretch
 from containerrun.report.plots import GREY, RED, Chart, LegendKey, colour, make_chart
-from containerrun.report.ranking import Entry, Ranking
+from containerrun.report.ranking import RankedRun, Ranking
 from containerrun.report.series import Series
 from containerrun.text import printable
 
@@ -45,7 +45,9 @@ def _set_range(axes: Axes, low: float, high: float) -> None:
     axes.set_ylim(low - margin, high + margin)
 
 
-def _draw_lines(lines: list[tuple[Entry, Line]], best: list[Entry], is_loss: bool, axes: Axes) -> list[LegendKey]:
+def _draw_lines(
+    lines: list[tuple[RankedRun, Line]], best: list[RankedRun], is_loss: bool, axes: Axes
+) -> list[LegendKey]:
     legend = []
     for entry, line in lines:
         place = next((at for at, other in enumerate(best) if other is entry), None)
