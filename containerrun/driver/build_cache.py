@@ -56,7 +56,7 @@ def cache_key(plan: Plan, image: Image | None, gpus: list[Gpu], folder: str) -> 
     config = replace(plan.config, workspace=folder, build=replace(build, inputs=patterns))
     inputs = fingerprint.hash_files(folder, fingerprint.build_inputs(config))
     parts = [argv, stage.prelude, env, host, build.outputs, inputs, image, sorted({gpu.capability for gpu in gpus})]
-    parts += plan.config.hosts[:1]  # its compiler is not ours
+    parts += [plan.node_name(0)] * plan.is_remote  # its compiler is not ours
     return digest(json.dumps([plan.config.workspace, *parts]), 32)
 
 

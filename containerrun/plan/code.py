@@ -37,7 +37,7 @@ class Code(NamedTuple):
     warning: str = ""
 
 
-class _File(NamedTuple):
+class _ChangedFile(NamedTuple):
     mode: int
     size: int
     content: bytes | None
@@ -45,21 +45,21 @@ class _File(NamedTuple):
     version: str
 
 
-def _read(path: str) -> _File:
+def _read(path: str) -> _ChangedFile:
     try:
         found = os.lstat(path)
     except OSError:
-        return _File(0, 0, b"", "removed")
+        return _ChangedFile(0, 0, b"", "removed")
     is_link, content = stat.S_ISLNK(found.st_mode), None
     mode = 0o120000 if is_link else 0o100755 if found.st_mode & stat.S_IXUSR else 0o100644
     if is_link:
         content = os.fsencode(os.readlink(path))
     elif not stat.S_ISREG(found.st_mode):
-        return _File(0, 0, b"", "removed")
+        return _ChangedFile(0, 0, b"", "removed")
     elif found.st_size <= _LARGEST_HASHED and os.access(path, os.R_OK):
         content = Path(path).read_bytes()
     version = f"{found.st_size} {found.st_mtime_ns}" if content is None else digest(content)
-    return _File(mode, found.st_size, content, f"{mode} {version}")
+    return _ChangedFile(mode, found.st_size, content, f"{mode} {version}")
 
 
 def _quoted(name: str) -> bytes:
@@ -67,7 +67,7 @@ def _quoted(name: str) -> bytes:
     return raw if escaped == raw else b'"%s"' % escaped
 
 
-def _as_new_file(name: str, file: _File) -> bytes:
+def _as_new_file(name: str, file: _ChangedFile) -> bytes:
     old, new = _quoted(f"a/{name}"), _quoted(f"b/{name}")
     patch = b"diff --git %s %s\nnew file mode %o\n" % (old, new, file.mode)
     if not file.content:
@@ -111,7 +111,7 @@ class _Diff:
     def _holds_secret(self, content: bytes) -> bool:
         return any(secret in content for secret in self._secrets) or bool(_KEY.search(content))
 
-    def _why_not(self, change: Change, file: _File) -> str:
+    def _why_not(self, change: Change, file: _ChangedFile) -> str:
         if looks_secret(change.name):
             return _SECRET_NAME
         if is_private(self._workspace, change.name):
@@ -120,7 +120,7 @@ class _Diff:
             return _TOO_LARGE
         return _UNREADABLE if file.content is None else _HOLDS_SECRET if self._holds_secret(file.content) else ""
 
-    def add(self, change: Change, file: _File) -> None:
+    def add(self, change: Change, file: _ChangedFile) -> None:
         if not change.checkout.is_recorded:
             self.left_out[change.checkout.prefix] = _UNRECORDED
         elif reason := self._why_not(change, file):
