@@ -15,12 +15,16 @@ _LONGEST_STEP_SECONDS = 2
 _LOOK_SECONDS = 0.1
 
 
-class Reading(NamedTuple):
-    """Only a difference between two readings proves life."""
+class Beat(NamedTuple):
+    """Only a difference between two of them proves life."""
 
     text: str = ""
     modified: float = 0
     """Earlier releases wrote no text, and only touched the file."""
+
+    @property
+    def exists(self) -> bool:
+        return self != Beat()
 
     @property
     def age(self) -> float:
@@ -37,10 +41,10 @@ def write(path: Path, text: str = "") -> None:
         file.write(os.fsencode(text or f"{time.time():.3f}").ljust(20) + b"\n")
 
 
-def read(path: Path) -> Reading:
+def read(path: Path) -> Beat:
     with suppress(OSError), path.open("rb") as file:
-        return Reading(os.fsdecode(file.read()).strip(), os.fstat(file.fileno()).st_mtime)
-    return Reading()
+        return Beat(os.fsdecode(file.read()).strip(), os.fstat(file.fileno()).st_mtime)
+    return Beat()
 
 
 class Silence:

@@ -60,7 +60,7 @@ def _outlast_earlier_attempt(run: RunDir, folders: list[TaskFolder]) -> None:
     while silences and time.monotonic() < deadline:
         for folder, silence in list(silences.items()):
             silence.look(tick := pulse.read(folder.lease.with_suffix(".seen")))
-            if tick == pulse.Reading() or read_journal(folder).done or silence.seconds > _SILENCE_SECONDS:
+            if not tick.exists or read_journal(folder).done or silence.seconds > _SILENCE_SECONDS:
                 del silences[folder]
         time.sleep(0.1 * bool(silences))
     for folder in folders:

@@ -69,6 +69,6 @@ def problem(folder: TaskFolder) -> str:
 
 def is_held(folder: TaskFolder) -> bool:
     """For a process that did not start the task. It takes a few seconds to say no, the first time."""
-    if has_ended(folder) or (reading := pulse.read(folder.lease)) == pulse.Reading():
+    if has_ended(folder) or not (reading := pulse.read(folder.lease)).exists:
         return False
     return reading.age < _SURELY_HELD_SECONDS or pulse.changes(folder.lease, _WATCH_SECONDS)
