@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -33,19 +32,6 @@ def codes(project, count):
     return file.read_text().split()
 
 
-@contextmanager
-def controller_down(bed):
-    login = bed.host("login")
-    pid = int(login.output("cat", "/run/slurmctld.pid"))
-    login.output("kill", str(pid))
-    wait_until(lambda: not login.is_running(pid))
-    try:
-        yield
-    finally:
-        login.output("sh", "-c", "setsid -f flock -o /run/slurmctld.lock slurmctld -D </dev/null >/dev/null 2>&1")
-        wait_until(lambda: "is UP" in login.output("sh", "-c", "scontrol ping || true"))
-
-
 def test_a_job_that_is_not_provably_the_runs_is_left_alone(project):
     project.add_run("job", command="true", slurm=HELD)
     job, run_dir = submit(project, "job"), project.run_dirs()[0]
@@ -70,7 +56,7 @@ def test_a_controller_that_is_down_costs_no_retry(project, bed):
     quick = bed.host("login").path("/etc/slurm/slurm.conf").read_text() + "MessageTimeout=3\n"
     submit(project, "job", env={"SLURM_CONF": str(project.write(project.root / "slurm.conf", quick))})
     project.wait_for_log("ready", stage="a")
-    with controller_down(bed):
+    with bed.controller_down():
         project.write("go")
         wait_until(lambda: "waiting for Slurm" in str(project.events("note")))
     project.ok("wait")
