@@ -33,7 +33,7 @@ from containerrun.record.processes import ProcessId
 from containerrun.record.states import STOPPED, Failure, Outcome, failed
 
 _SLEEP = 'read -r _; [ ! -e "$1" ] || exit; shift; exec "$@" </dev/null'
-_QUICKEST, _SLOWEST = 0.1, 0.7
+_QUICKEST, _SLOWEST = 0.1, 0.6
 _SECONDS_AFTER_NO_ANSWER = 5
 
 
@@ -99,8 +99,9 @@ class _Wait:
         while True:
             began, kept, least = time.process_time(), ticket.kept() if ticket else {}, _QUICKEST
             gpus = GpuRequest(queued.gpus, queued.share, kept=kept)
+            open_to_us = [Need(need.pool.difference(kept), need.count) for need in needs]
             try:
-                if not ticket or (not ticket.waiter.is_blocked_by(kept) and scheduler.may_be_free(needs)):
+                if not ticket or (not ticket.waiter.is_blocked_by(kept) and scheduler.may_be_free(open_to_us)):
                     least = _SLOWEST / 2
                     if ticket:  # unlike reserving, it takes nothing on one host while another is busy
                         scheduler.check_gpus_are_free(gpus)
@@ -115,7 +116,7 @@ class _Wait:
                 warned = True
                 self._pause(_SECONDS_AFTER_NO_ANSWER)
             # Where looking is dear, as on a machine with many processes, it is done less often.
-            self._pause(min(_SLOWEST, max(least, 50 * (time.process_time() - began))))
+            self._pause(min(_SLOWEST, max(least, 100 * (time.process_time() - began))))
         if ticket:
             self.tickets.pop(GPU_LINE).leave()
 

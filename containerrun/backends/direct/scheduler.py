@@ -15,6 +15,7 @@ from containerrun.backends.direct.host_checks import check_nodes
 from containerrun.backends.direct.node_set import NodeSet, machine_for
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings
+from containerrun.gpu import nvml
 from containerrun.gpu.cards import GpuRequest, GpusBusy, Wanted
 from containerrun.gpu.claims import Claims
 from containerrun.gpu.line import Need
@@ -112,7 +113,12 @@ class DirectScheduler(Scheduler):
     def may_be_free(self, needs: list[Need]) -> bool:
         if self._nodes.is_remote:
             return True
-        return all(len(need.pool) - len(Claims().holders(list(need.pool))) >= need.count for need in needs)
+        # Unlike the full look, this reads no process's command line, of which a long queue alone makes hundreds.
+        (need,) = needs
+        left = need.pool.difference(Claims().holders(list(need.pool)))
+        if len(left) >= need.count:
+            left = left.difference(nvml.compute_processes([gpu for gpu in nvml.list_gpus() if gpu.uuid in left]))
+        return len(left) >= need.count
 
     def check_gpus_are_free(self, gpus: GpuRequest) -> None:
         self._nodes.on_each(lambda node: node.free_gpus(gpus))
