@@ -5,10 +5,11 @@ from shlex import join, quote
 
 from containerrun.backends.base import Executor
 from containerrun.plan.model import digest
+from containerrun.plan.source import is_code
 from containerrun.record import snapshot
 from containerrun.record.layout import PRIVATE, RunDir
 
-_ARCHIVE, _NAMES, _VERSION = (f"{PRIVATE}/code.{suffix}" for suffix in ("tar", "names", "version"))
+_ARCHIVE, _NAMES, _OTHERS, _VERSION = (f"{PRIVATE}/code.{suffix}" for suffix in ("tar", "names", "others", "version"))
 _PATIENCE_SECONDS = 600
 
 
@@ -35,17 +36,23 @@ def _send_files(run: RunDir, executor: Executor) -> None:
     unpack = f"""mkdir -p {quote(run.plan.config.workspace)} 2>/dev/null; {enter}
         if [ "$(cat {_VERSION} 2>/dev/null)" != {version} ]; then
             [ ! -f {_NAMES}.old ] || xargs -0 rm -f -- <{_NAMES}.old 2>/dev/null
-            tar -xpof {_ARCHIVE} && cp {_NAMES} {_NAMES}.old && echo {version} >{_VERSION} || exit
+            [ ! -f {_OTHERS}.old ] ||
+                xargs -0 sh -c 'for f; do [ "$f" -nt {_VERSION} ] || rm -f -- "$f"; done' sh <{_OTHERS}.old
+            tar --skip-old-files -xpof {_ARCHIVE} && cp {_NAMES} {_NAMES}.old && cp {_OTHERS} {_OTHERS}.old || exit
+            echo {version} >{_VERSION} || exit
         fi
         rm -f {_ARCHIVE}"""
     paths = snapshot.frozen_paths(run)
+    # The run may write over a file that is no code, such as metrics.csv. New code must then leave it alone.
+    others = {f"{run.code.name}/{name}" for name in snapshot.read_manifest(run).untracked if not is_code(name)}
     try:
-        (run.path / _NAMES).write_text("\0".join(paths), errors="surrogateescape")
+        for file, names in ((_NAMES, [path for path in paths if path not in others]), (_OTHERS, sorted(others))):
+            (run.path / file).write_text("\0".join(names), errors="surrogateescape")
         with tarfile.open(run.path / _ARCHIVE, "w") as archive:
             for path in paths:
                 if (run.path / path).is_symlink() or (run.path / path).exists():
                     archive.add(run.path / path, path, recursive=False)
-        executor.push([_ARCHIVE, _NAMES])
+        executor.push([_ARCHIVE, _NAMES, _OTHERS])
     finally:
         (run.path / _ARCHIVE).unlink(missing_ok=True)
     for machine in machines:  # in turn, since hosts may share a directory with each other

@@ -26,7 +26,7 @@ from containerrun.gpu.line import GPU_LINE, Line, Need, Ticket, Waiter
 from containerrun.gpu.nvml import NoDriver
 from containerrun.log import passed_over
 from containerrun.plan.make import load_secrets
-from containerrun.record import event_log, events, heartbeat
+from containerrun.record import event_log, events, heartbeat, requests
 from containerrun.record.history import effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import ProcessId
@@ -73,7 +73,7 @@ class _Wait:
     def _pause(self, seconds: float) -> None:
         self._started()
         time.sleep(seconds)
-        if self._run.stop_request.exists() or not self._run.plan_file.exists():
+        if requests.is_asked_to_stop(self._run.stop_request) or not self._run.plan_file.exists():
             raise _Stopped
         if time.monotonic() - self._beaten_at > heartbeat.SECONDS:
             self._beaten_at = time.monotonic()

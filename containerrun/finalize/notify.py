@@ -1,9 +1,11 @@
 """`notify`: telling Apprise URLs of endings, retries and hangs. The URLs are secrets, and are never recorded."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -31,7 +33,12 @@ for name, url in urls.items():
 print(json.dumps(failed))
 """
 _TYPES = {State.SUCCEEDED: "success", State.STOPPED: "info"}
-_in_order = ThreadPoolExecutor(1)
+
+
+@cache
+def _in_order(_pid: int) -> ThreadPoolExecutor:
+    """One for each process: a driver is a fork, and has none of its parent's threads."""
+    return ThreadPoolExecutor(1)
 
 
 class Notice(NamedTuple):
@@ -93,7 +100,7 @@ def _tell(run: RunDir, what: str, lines: list[str], notify_type: str, secrets: d
             with passed_over(OSError):
                 event_log.append(run, events.Warned(problem))
 
-    return _in_order.submit(deliver)
+    return _in_order(os.getpid()).submit(deliver)
 
 
 def _cause(failure: Failure | None) -> list[str]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from shlex import join, quote
 
@@ -23,7 +24,7 @@ from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
-from containerrun.record import events
+from containerrun.record import events, requests
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
 
@@ -184,7 +185,9 @@ def taking_granted_cards(run: RunDir, history: History, node: Node) -> Iterator[
         raise Error(describe_bad(error.bad)) from None
     started = history.last(events.AttemptStarted)
     used = node.gpus if run.plan.config.gpu_health and started and started.cause == "retry" else []
-    if warning := gpu_health.wait_for_memory(node.machine, used, {}, run.stop_request.exists):
+    if warning := gpu_health.wait_for_memory(
+        node.machine, used, {}, partial(requests.is_asked_to_stop, run.stop_request)
+    ):
         write_notice(run, history.attempt, node.rank, CardNotice(Noticed.WARNING, warning))
 
 

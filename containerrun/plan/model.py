@@ -116,6 +116,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         """Whether it runs on other machines, whose files and programs may not be ours."""
         return bool(self.config.hosts)
 
+    def same_hosts(self, other: Run) -> dict[str, list[str]]:
+        """The keys that keep `other` on this plan's hosts, with the rest of its machines as spares."""
+        hosts = self.config.hosts
+        return {"hosts": hosts, "spare_hosts": [host for host in other.spare_hosts + other.hosts if host not in hosts]}
+
     def node_name(self, node: int) -> str:
         return f"node {node} ({self.config.hosts[node]})" if self.config.hosts else f"node {node}"
 

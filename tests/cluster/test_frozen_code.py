@@ -10,6 +10,8 @@ from support.frozen import commit
 @pytest.mark.on("login")
 def test_hosts_need_no_checkout_and_are_sent_new_code(project, bed):
     project.script("lib/train.sh", 'echo uncommitted $(cat built); echo kept >> output; exit "$1"')
+    project.write("output")
+    project.write("notes.csv", "old")
     keys = {"hosts": ["node1", "node2"], "build": {"shell": "echo one > built", "outputs": ["built"]}}
     project.add_run("job", snapshot=True, command="lib/train.sh 0", **keys)
     theirs = [bed.make_private(node, project.dir) for node in ("node1", "node2")]
@@ -19,7 +21,8 @@ def test_hosts_need_no_checkout_and_are_sent_new_code(project, bed):
     assert [project.log(rank) for rank in (0, 1)] == ["uncommitted one\n"] * 2
 
     (project.dir / "lib/train.sh").unlink()
-    project.script("train.sh", "echo new $(cat output) $(mkdir -p lib && ls lib)")
+    project.write("notes.csv", "new")
+    project.script("train.sh", "echo $(cat notes.csv) $(cat output) $(mkdir -p lib && ls lib)")
     project.ok(
         "up", "job", "--resume", "--new-code", "--from-stage", "train", "--allow-changes", "--set", "command=./train.sh"
     )

@@ -121,6 +121,9 @@ def test_a_spare_takes_a_hosts_place(project, bed, card, fault):
     wait_until(lambda: project.events("ended"), "the run to end")
     assert project.status()["state"] == "succeeded" and "attempt 2 on node1" in project.log()
     assert [(event["was"], event["host"]) for event in project.events("host_replaced")] == [("node2", "node1")]
+    if fault == "power-off":
+        project.ok("up", "job", "--resume", "--from-stage", "train")
+        assert "attempt 3 on node1" in project.log()
     if fault == "ecc":
         assert "node1 takes the place of node2" in project.ok("up", "job", "--set", "shell=uname -n").stderr
         assert project.log() == "node1\n"

@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.ranks import HOLD, kill_driver
 
 KEY = "k3y-0f-the-channel"
 
@@ -69,3 +70,16 @@ def test_a_name_without_a_url_is_refused_and_the_others_hear_of_it_under_cron(pr
     assert refusal["title"] == "job was refused"
     assert "UNSET is not set" in refusal["message"]
     assert "WRONG does not hold an Apprise URL" in refusal["message"]
+
+
+def test_an_up_that_tells_of_an_earlier_run_still_tells_of_its_own(project, service):
+    url, told = service
+    project.add_run("job", shell=HOLD, notify=["CHAT"])
+    project.env["CHAT"] = f"{url}/{KEY}"
+    project.ok("up", "job", "-d")
+    project.wait_for_log("up")
+    kill_driver(project)
+    project.write("go")
+    project.wait_for_state("succeeded")
+    project.ok("up", "job")
+    assert [notice["title"] for notice in told] == ["job succeeded"] * 2

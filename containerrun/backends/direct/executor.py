@@ -27,7 +27,7 @@ from containerrun.nodes.task import Task
 from containerrun.nodes.task_files import SCRIPTS
 from containerrun.parallel import in_parallel
 from containerrun.plan.shards import Scan
-from containerrun.record import event_log, events
+from containerrun.record import event_log, events, requests
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
 
@@ -78,7 +78,9 @@ class DirectExecutor(Executor):
             used = [gpu for gpu in node.gpus if gpu.uuid in before]
             is_shared = self._gpus.share or self.plan.config.allow_busy_gpus
             awaited = [] if is_shared else used
-            if warning := gpu_health.wait_for_memory(node.machine, awaited, before, run.stop_request.exists):
+            if warning := gpu_health.wait_for_memory(
+                node.machine, awaited, before, partial(requests.is_asked_to_stop, run.stop_request)
+            ):
                 event_log.append(run, events.Warned(f"on {node.host_name}: {warning}"))
             with passed_over(NoDriver):
                 for card in gpu_health.readings_of(node.machine, node.gpus) if used != node.gpus else ():

@@ -25,7 +25,7 @@ from containerrun.nodes.runtimes.base import Image, check_same_images
 from containerrun.nodes.task import Task, active_tasks
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress, Scan
-from containerrun.record import events
+from containerrun.record import events, requests
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import this_host
@@ -155,7 +155,8 @@ class DirectScheduler(Scheduler):
     def describe(self, run: RunDir, history: History) -> Alive | Gone:
         """It also brings back the logs of nodes that need syncing."""
         if history.waiting and history.driver:
-            if history.driver.is_local or run.stop_request.exists():  # its waiter looks at that before it starts
+            # Its waiter looks for the request before it starts.
+            if history.driver.is_local or requests.is_asked_to_stop(run.stop_request):
                 return Gone(why_lost="it lost its place in the queue: its waiter was killed, or the machine restarted")
             return Alive(reason=f"in line on {history.driver.host}")  # a waiter that sleeps has no heartbeat
         if not self.plan.config.hosts and (gone := gone_with_its_host(history, run)):

@@ -42,7 +42,7 @@ from containerrun.plan import suggested
 from containerrun.plan.bind import late
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Scan
-from containerrun.record import events, heartbeat
+from containerrun.record import events, heartbeat, requests
 from containerrun.record.create import example_run_dir
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, size_of, write_whole
@@ -115,7 +115,7 @@ def _ended(run: RunDir, history: History, job: str, state: str) -> Gone:
             ending = failed(Failure("start", f"Slurm job {job} could not start: {said}", hint=hint))
     why = f"Slurm job {job} ended with no outcome ({state or 'forgotten'}): see {run.slurm_log}"
     # Otherwise a SIGTERM was Slurm tidying up after a driver that died.
-    was_stopped = STOPPED in (ending, history.verdict) or run.stop_request.exists()
+    was_stopped = STOPPED in (ending, history.verdict) or requests.is_asked_to_stop(run.stop_request)
     return Gone(ending, why, sigterm_means_stop=was_stopped)
 
 
