@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from containerrun.actions import launch, preflight
 from containerrun.actions.resume_checks import check_stages
+from containerrun.actions.shared_outputs import check_rerun_saves_apart
 from containerrun.actions.start import Options, Start
 from containerrun.backends.base import Scheduler
 from containerrun.config import kinds
@@ -143,6 +144,8 @@ class Rerun(Start):
         if request.overrides:
             check_stages(origin, plan, plan.stages, scans, findings, origin.code if old.config.snapshot else None)
         _warn_of_what_is_lost(origin, plan, findings)
+        with findings.collect():
+            check_rerun_saves_apart(origin, plan, findings)
         table = shard_table(scans) if scans else ""
         with findings.collect():
             values = planned_values(Binding(plan, plan.main_stage, Facts()).scope())

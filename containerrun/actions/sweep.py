@@ -10,6 +10,7 @@ from typing import NamedTuple
 from containerrun import limits
 from containerrun.actions import interrupts, launch, preflight, queueing, revision
 from containerrun.actions.resume_checks import check_resume
+from containerrun.actions.shared_outputs import check_trials_save_apart
 from containerrun.actions.start import AlreadyLive
 from containerrun.actions.stop import settle
 from containerrun.backends.base import Scheduler
@@ -214,6 +215,8 @@ class SweepStart:
                 break
         for problem, (first, *others) in unsound.values():
             self._findings.add(problem.reworded(f"{first}{' and others' * bool(others)}: {problem}"))
+        if not unsound:
+            check_trials_save_apart({str(trial): trial.planned for trial in to_run if trial.planned}, self._findings)
         if len(kinds_of_queue) > 1:
             self._findings.add("some trials would run under Slurm and some would not. Make them two sweeps.")
         elif True in kinds_of_queue and not unsound:

@@ -16,6 +16,8 @@ from containerrun.record.layout import RunDir, text_of, write_whole
 
 # Left in the workspace by an earlier run, these will be written again, and a hard link would share that.
 _OUTPUT = re.compile(r"\.(log|out|err|txt|json|jsonl|csv|tsv|pt|pth|ckpt|bin|safetensors|np[yz]|pkl|png|db)$")
+# A script may well edit these for its trial, tracked or not.
+_SETTINGS = re.compile(r"\.(ya?ml|json|toml|ini|cfg|conf|gin)$")
 
 
 class Manifest(NamedTuple):
@@ -81,6 +83,7 @@ def copy_from(origin: RunDir, run: RunDir, *, share: bool) -> None:
     manifest, theirs, ours = read_manifest(origin), str(origin.code), str(run.code)
     _lay_out(run.code, manifest.folders, manifest.links)
     own = {name for name in manifest.untracked if _OUTPUT.search(name)}
+    own |= set(filter(_SETTINGS.search, manifest.files))
     for name in list(manifest.files):
         source, target = f"{theirs}/{name}", f"{ours}/{name}"
         try:

@@ -3,9 +3,11 @@
 import os
 import subprocess
 
+import pytest
 from support import CHECKOUT
 
 
+@pytest.mark.timeout(900)
 def test_the_guarantees_hold_under_faults(tmp_path):
     argv = [CHECKOUT / "scripts/chaos", "--runs", "16", "--seed", "1", "--jobs", "2", "--evidence", tmp_path]
     env = os.environ | {"TESTBED_DIR": f"/tmp/chaos-{os.getpid()}"}

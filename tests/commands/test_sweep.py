@@ -1,6 +1,7 @@
 """`sweep` without GPUs: its trials, running it again, and the rules that stop trials."""
 
 import pytest
+from support.frozen import commit
 
 from containerrun.analysis.losers import ValidationLosses, why_it_loses
 from containerrun.errors import Error
@@ -94,3 +95,20 @@ def test_a_sweep_goes_on_where_it_was_left(project, tmp_path):
     refused = project.run("sweep", "job", "lr=4", "--set", "retries=1", "--", "x").expect(2)
     assert all(word in refused.stderr for word in ("train.sh", "retries", "--name"))
     project.assert_nothing_left()
+
+
+def test_no_trial_or_rerun_writes_over_anothers_model_or_settings(project):
+    project.write("out/old.pt", bytes(2 << 20))
+    project.write(".gitignore", "out")
+    project.write("conf.yaml")
+    commit(project)
+    project.script("train.sh", 'echo $1 >conf.yaml; mkdir -p "$2"; echo $1 >"$2/step_1.ckpt"')
+    keys = {"params": {"lr": 0, "out": "out"}, "checkpoint_glob": "${out}/step_*.ckpt"}
+    project.add_run("job", command="./train.sh ${lr} ${out}", snapshot=True, **keys)
+    assert "would both save" in project.run("sweep", "job", "lr=1,2").expect(2).stderr
+    project.ok("up", "job")
+    assert "would save over" in project.run("rerun", "job").expect(2).stderr
+
+    project.ok("sweep", "job", "lr=1,2", "--set", "out=fresh")
+    trials = project.run_dirs()[-2:]
+    assert sorted((folder / "code/conf.yaml").read_text() for folder in trials) == ["1\n", "2\n"]

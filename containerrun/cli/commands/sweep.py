@@ -87,7 +87,8 @@ def command(
         + "."
     )
     if detach:
-        messages.say(goes_on(request.identity))
+        if to_run or any(trial.earlier and trial.earlier.is_live for trial in start.trials):
+            messages.say(goes_on(request.identity))
         return 0
     runs = [trial.run for trial in sorted(start.trials, key=lambda trial: trial.number) if trial.run]
     return watch_sweep(request.identity, runs, messages, stop_losers=stop_losers)
