@@ -16,7 +16,9 @@ from chaos_suite.trial import NAME, Trial
 
 _EXIT_CODES = {"succeeded": 0, "failed": 1, "lost": 1, "stopped": 130}
 _CLAIMS = Path("/tmp/containerrun-gpus")
-_BED_PROGRAMS = re.compile(r"(\S*/)?(tini -s|sleep infinity|flock -no|munged|cron|sshd|slurmd|dockerd|containerd)|$")
+_BED_PROGRAMS = re.compile(
+    r"(\S*/)?(tini -s|sleep infinity|flock -no|munged|cron|sshd|slurmd|dockerd|containerd|bindfs)|$"
+)
 _TIDY_S = 45  # a container that has lost its Slurm job takes two leases to be sure
 
 
@@ -110,7 +112,9 @@ def _leftovers(trial: Trial, away: list[str]) -> list[str]:
 
 
 def nothing_is_left(trial: Trial, away: list[str]) -> None:
-    wait_until(lambda: not _leftovers(trial, away), lambda: f"these to go: {_leftovers(trial, away)}", _TIDY_S)
+    # slurmstepd sleeps for a minute before it reports a step's end again to a controller that was down.
+    patience = _TIDY_S + 60 * (trial.case.fault == "controller")
+    wait_until(lambda: not _leftovers(trial, away), lambda: f"these to go: {_leftovers(trial, away)}", patience)
 
 
 def resume_reaches_the_weights(trial: Trial, blow: Blow, state: str) -> None:
