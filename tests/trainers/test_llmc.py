@@ -81,6 +81,7 @@ def test_a_file_that_is_cut_short_is_torn_and_a_strange_one_is_not(saved, traine
 UNEQUAL = ["--set=data.train=train_*.bin", "--set=checkpoint_every=1", "--set=sample_every=0", "--set=retry_delay=0"]
 
 
+@pytest.mark.cluster
 def test_a_retry_on_unequal_shards_takes_the_newest_that_llmc_accepts(project):
     project.copy_demo()
     for number, batches in enumerate(BATCHES):

@@ -32,6 +32,7 @@ def resumed_at(log):
     return [int(line.split()[-1]) for line in log.splitlines() if "Resuming" in line]
 
 
+@pytest.mark.cluster
 def test_a_killed_run_ends_as_an_undisturbed_one(chat):
     chat.write("base/kill.step.3")
     chat.write("base/kill.save.8")
@@ -42,6 +43,7 @@ def test_a_killed_run_ends_as_an_undisturbed_one(chat):
     assert progress["val_loss"] == pytest.approx(0.8**20, abs=1e-6)
 
 
+@pytest.mark.cluster
 def test_a_run_is_extended_in_place_or_under_a_new_tag(chat):
     chat.ok("up", "chat")
     folder = chat.dir / "base/base_checkpoints/d4"
@@ -57,6 +59,7 @@ def test_a_run_is_extended_in_place_or_under_a_new_tag(chat):
     assert before == {path: path.stat().st_mtime_ns for path in before}
 
 
+@pytest.mark.cluster
 def test_in_a_pipeline_only_base_train_resumes(chat):
     stages = [
         {"name": "first", "command": "true"},

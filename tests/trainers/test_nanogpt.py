@@ -40,6 +40,7 @@ def save(path, step):
 
 
 @pytest.mark.parametrize(("kills", "resumed_at"), [(["step.7"], [5]), (["save.10", "step.17"], [5, 15])])
+@pytest.mark.cluster
 def test_a_killed_run_ends_as_an_undisturbed_one(gpt, kills, resumed_at):
     for kill in kills:
         gpt.write(f"kill.{kill}")
@@ -52,12 +53,14 @@ def test_a_killed_run_ends_as_an_undisturbed_one(gpt, kills, resumed_at):
     assert gpt.events("checkpoint")[-1]["path"] == str(gpt.dir / "out-tiny/ckpt.pt")
 
 
+@pytest.mark.cluster
 def test_saving_the_same_step_again_earns_no_retry(gpt):
     gpt.write("train.py", (gpt.dir / "train.py").read_text() + "sys.exit(1)\n")
     gpt.run("up", "gpt").expect(1)
     assert len(gpt.events("stage_started")) == 2
 
 
+@pytest.mark.cluster
 def test_an_earlier_runs_checkpoint_is_not_resumed(gpt):
     for name in ("ckpt.pt", "backup_ckpt.pt"):
         save(gpt.dir / "out-tiny" / name, 15)
@@ -66,6 +69,7 @@ def test_an_earlier_runs_checkpoint_is_not_resumed(gpt):
     assert "Resuming" not in gpt.log()
 
 
+@pytest.mark.cluster
 def test_a_run_is_extended_and_its_checkpoint_is_left_alone(gpt):
     gpt.ok("up", "gpt")
     before = (gpt.dir / "out-tiny/ckpt.pt").read_bytes()
@@ -85,6 +89,7 @@ def test_one_rank_under_torchrun_needs_no_nccl(gpt):
     assert gpt.log().endswith(weight_after(20))
 
 
+@pytest.mark.cluster
 def test_a_shell_stage_resumes(gpt):
     gpt.add_run("script", trainer="nanogpt", shell=f'{TINY} --out_dir="$CR_RUN_DIR/my out" "$@"', retries=1)
     gpt.write("kill.step.7")
