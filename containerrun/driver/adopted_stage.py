@@ -12,7 +12,7 @@ from containerrun.nodes.task import active_tasks
 from containerrun.record import events
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
-from containerrun.status.recover import unread_tracker
+from containerrun.status.lost import unread_tracker
 
 
 def _monotonic(event: events.Event) -> float:

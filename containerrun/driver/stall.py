@@ -8,8 +8,8 @@ from containerrun import log
 from containerrun.analysis.hangs import AutoStall
 from containerrun.analysis.stacks import Stacks
 from containerrun.driver.culprit import take_stacks, with_culprit
+from containerrun.driver.silence import WARNING_SECONDS, StallDetector
 from containerrun.driver.stage import StageRun
-from containerrun.driver.watchdog import WARNING_SECONDS, StallDetector
 from containerrun.finalize import notify
 from containerrun.record import event_log, events
 from containerrun.record.states import Failure

@@ -18,8 +18,8 @@ from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.provenance import is_ours, original_of
 from containerrun.record.states import Outcome, State
+from containerrun.status.lost import recover
 from containerrun.status.model import Status
-from containerrun.status.recover import recover
 
 _HOOKS = {State.SUCCEEDED: "on_success", State.FAILED: "on_failure", State.LOST: "on_failure"}
 

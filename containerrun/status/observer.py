@@ -91,7 +91,7 @@ class Observer:
 
     def _without_driver(self, run: RunDir, history: History) -> Status:
         from containerrun.backends.base import UNWATCHED, Alive
-        from containerrun.status.recover import status_when_gone
+        from containerrun.status.lost import status_when_gone
 
         if history.last(events.HostReplaced) and (stored := RunDir(run.path).plan) != run.plan:
             run.plan = stored  # a spare has taken a host's place since we began to watch
