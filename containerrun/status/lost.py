@@ -1,4 +1,4 @@
-"""How a run ended with no driver watching, from what its supervisors and ranks wrote."""
+"""Deciding that a run is lost, or else how it ended unwatched. `observer` asks once nothing of it is alive."""
 
 from datetime import datetime
 from typing import NamedTuple
