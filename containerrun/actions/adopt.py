@@ -10,10 +10,10 @@ from containerrun.backends.registry import scheduler_for
 from containerrun.config.secrets import read_secrets
 from containerrun.driver.main import drive
 from containerrun.errors import Error
-from containerrun.nodes.task_files import SCRIPTS
+from containerrun.nodes.task_files import write_scripts
 from containerrun.record import events, heartbeat, requests
 from containerrun.record.history import History, read_history
-from containerrun.record.layout import RunDir, write_whole
+from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.states import State
 from containerrun.status.model import Status
@@ -55,8 +55,7 @@ def _adopt(run: RunDir) -> None:
             raise Error(f"only {history.driver.host} can tell whether the old one is dead. Run this command there.")
         secrets = _secrets(run, history)
         scheduler.get_images(history.images, lambda _: None)  # in the driver, an error in this would end the run
-        for name, text in SCRIPTS.items():  # an earlier release may have written them
-            write_whole(run.private / name, text)
+        write_scripts(run)  # an earlier release may have written them
         detach(partial(drive, run, scheduler, secrets, adopted=True), run.driver_log, [])
         scheduler.hand_over()
         if read_history(run).driver == history.driver:

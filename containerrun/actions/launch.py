@@ -15,19 +15,18 @@ from containerrun.errors import Error
 from containerrun.finalize import finalize
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task import task_name
-from containerrun.nodes.task_files import SCRIPTS
+from containerrun.nodes.task_files import write_scripts
 from containerrun.plan.make import Planned
 from containerrun.plan.model import Plan
 from containerrun.record import create, event_log, events, index, links, requests
 from containerrun.record.history import read_history
-from containerrun.record.layout import RunDir, write_whole
+from containerrun.record.layout import RunDir
 from containerrun.record.processes import ProcessId
 from containerrun.record.states import STOPPED, State
 
 
 def _equip(run: RunDir) -> None:
-    for name, text in SCRIPTS.items():
-        write_whole(run.private / name, text)
+    write_scripts(run)
     run.reserve.write_bytes(
         os.urandom(event_log.RESERVE_BYTES)
     )  # random, or a compressing file system would not keep it

@@ -11,7 +11,7 @@ from containerrun.nodes.task import Task, bare_task
 from containerrun.plan.bind import BASH, Binding, Process
 from containerrun.plan.model import gives_stacks, launcher_of, trainer_of
 from containerrun.record import requests
-from containerrun.record.layout import RunDir
+from containerrun.record.layout import RunDir, write_whole
 from containerrun.trainers.hooked import hook_files
 from containerrun.trainers.in_rank.stacks import FOLDER_VARIABLE
 
@@ -126,6 +126,11 @@ def make_task(run: RunDir, binding: Binding, node: int, gpus: list[Gpu], image: 
     task.argv = [*supervise, "run", inside(folder.path), task.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
     task.image, task.gpus, task.mounts = image, gpus, binding.view.mounts
     return task
+
+
+def write_scripts(run: RunDir) -> None:
+    for name, text in SCRIPTS.items():
+        write_whole(run.private / name, text)
 
 
 def write_task(task: Task) -> None:
