@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from itertools import groupby
 from typing import Any
 
 from containerrun.config.placeholders import as_text
@@ -10,6 +11,7 @@ from containerrun.text import counted
 
 Json = dict[str, Any]
 _MOST_COMMANDS = 16
+_MOST_WORDS = 8
 
 
 def _line(argv: list[str]) -> str:
@@ -45,7 +47,33 @@ def _container(container: Json | list[str] | None) -> list[str]:
     return [f"container: {settings}", *(f"mount: {mount}" for mount in mounts)]
 
 
-def _abridged(lines: list[str]) -> list[str]:
+def _by_turns(words: tuple[str, ...]) -> str:
+    """A word of several commands: itself where they agree, else each one's, as a shell's braces would give them."""
+    if len(set(words)) == 1:
+        return _line([words[0]])
+    stem = words[0].rstrip("0123456789")
+    if (number := words[0][len(stem) :]) and len(number) < 10:
+        numbers = range(int(number), int(number) + len(words))
+        if list(words) == [f"{stem}{next_number}" for next_number in numbers]:
+            return f"{_line([stem]) if stem else ''}{{{numbers[0]}..{numbers[-1]}}}"
+    shown = [_line([word]) for word in words]
+    return f"{{{','.join(shown if len(shown) <= _MOST_WORDS else [*shown[: _MOST_WORDS - 2], '...', shown[-1]])}}}"
+
+
+def alike_once(commands: list[list[str]]) -> list[tuple[range, str]]:
+    """One line for each series of commands that have as many words, with their places in the list."""
+    lines, start = [], 0
+    for _, series in groupby(commands, key=len):
+        alike = list(series)
+        lines.append((range(start, start := start + len(alike)), " ".join(map(_by_turns, zip(*alike, strict=True)))))
+    return lines
+
+
+def _commands(stage: Json) -> list[str]:
+    lines = [f"launcher: {line} WORKER" for _, line in alike_once(stage["launcher_commands"])]
+    for places, line in alike_once(stage["commands"]):
+        first, last = stage["ranks"][places[0]], stage["ranks"][places[-1]]
+        lines.append(f"rank {first}: {line}" if first == last else f"ranks {first}-{last}: {line}")
     if len(lines) <= _MOST_COMMANDS:
         return lines
     return [*lines[:2], f"... {len(lines) - 3} more, which --json lists", lines[-1]]
@@ -69,10 +97,7 @@ def _stage(stage: Json) -> tuple[str, list[str]]:
     lines += _container(stage["container"])
     lines += [f"env: {name}={value}" for name, value in stage["env"].items()]
     lines += _assumed(stage["assumed"])
-    lines += _abridged([f"launcher: {_line(argv)} WORKER" for argv in stage["launcher_commands"]])
-    lines += _abridged(
-        [f"rank {rank}: {_line(argv)}" for rank, argv in zip(stage["ranks"], stage["commands"], strict=True)]
-    )
+    lines += _commands(stage)
     return f"Stage {stage['name']} ({', '.join(traits)})", lines
 
 
