@@ -1,6 +1,8 @@
 """`wait` and `down` for all the runs that a pattern matches."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from containerrun import errors
 from containerrun.actions.adopt import adopt, is_orphan
@@ -49,20 +51,27 @@ def wait_for_all(observer: Observer, runs: list[RunDir], messages: Messages) -> 
 def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
     """One that cannot be stopped does not spare the others."""
     code, asked = 0, []
-    # The queued ones are told first, or they would start on the cards that the others give up.
-    for status in sorted(observer.statuses(runs), key=lambda status: status.state != State.QUEUED):
+
+    @contextmanager
+    def told_of_error(status: Status) -> Iterator[None]:
+        nonlocal code
         try:
-            if status.is_live:
-                observer.scheduler(status.run).check_may_stop(status.run, status.history)
-                request_stop(status.run)
-            asked.append(status)
+            yield
         except errors.Error as error:
             if len(runs) == 1:
                 raise
             messages.say(f"{status.run.label}: {error}")
             code = error.code
+
+    # The queued ones are told first, or they would start on the cards that the others give up.
+    for status in sorted(observer.statuses(runs), key=lambda status: status.state != State.QUEUED):
+        with told_of_error(status):
+            if status.is_live:
+                observer.scheduler(status.run).check_may_stop(status.run, status.history)
+                request_stop(status.run)
+            asked.append(status)
     for status in asked:
-        try:
+        with told_of_error(status):
             if status.is_live:
                 messages.progress(f"stopping {status.run.label}")
                 messages.say(f"{status.run.label} {stop(observer, status.run).state}.")
@@ -70,9 +79,4 @@ def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
                 messages.say(f"{status.run.label} had already ended: {settle(observer, status).state}.")
                 for line in stop_strays(status):
                     messages.say(line)
-        except errors.Error as error:
-            if len(runs) == 1:
-                raise
-            messages.say(f"{status.run.label}: {error}")
-            code = error.code
     return code
