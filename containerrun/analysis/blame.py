@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import join
 from typing import NamedTuple
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -18,13 +17,13 @@ from containerrun.analysis.error_lines import Found, read_error
 from containerrun.analysis.error_lines import relevant_lines as relevant_lines
 from containerrun.analysis.progress import parser_for
 from containerrun.analysis.subject import subject
+from containerrun.config.secrets import without_secrets
 from containerrun.log import passed_over
 from containerrun.plan import suggested
 from containerrun.record.history import read_history
 from containerrun.record.journal import LAUNCHER, Exit, Journal
 from containerrun.record.layout import RunDir, text_of
 from containerrun.record.states import STOPPED, Failure, Outcome, failed
-from containerrun.text import printable
 
 _OUR_SIGNALS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _CANNOT_EXECUTE = 126
@@ -34,17 +33,6 @@ _LINE_LENGTH = 300
 def with_hint(failure: Failure, text: str = "") -> Failure:
     found = hints.explain(f"{failure.message}\n{text}")
     return replace(failure, hint=found.hint, cause=found.cause) if found and not failure.hint else failure
-
-
-def without_secrets(line: str, secrets: dict[str, str]) -> str:
-    parts = {part.strip() for value in secrets.values() for part in value.splitlines()} - {""}
-    forms = {form for part in parts for form in (printable(part), repr(part)[1:-1], quote(os.fsencode(part), safe=""))}
-    # A short value, such as 1, is only taken for the secret where it stands alone.
-    patterns = [
-        re.escape(form) if len(form) >= 4 else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"
-        for form in sorted(filter(None, forms), key=len, reverse=True)
-    ]
-    return re.sub("|".join(patterns), "[secret]", line) if patterns else line
 
 
 class _Logs(NamedTuple):
@@ -72,7 +60,7 @@ class _Logs(NamedTuple):
         # Only the driver knows the values that the ranks were given. SIGKILL comes from outside, whatever was printed.
         if (self.secrets is None and (config.pass_env or config.env_file)) or failure.signal == "SIGKILL":
             return failure
-        line = " ".join(without_secrets(line, self.secrets or {}).split())
+        line = " ".join(without_secrets(line, (self.secrets or {}).values()).split())
         line = line if len(line) <= _LINE_LENGTH else line[: _LINE_LENGTH - 3] + "..."
         return replace(failure, message=f"{failure.message}: {line}") if line else failure
 
@@ -140,7 +128,7 @@ def _raised_first(logs: _Logs, journals: dict[int, Journal]) -> list[Failure]:
 
 def _vanished(logs: _Logs, node: int, attempt: int, journal: Journal) -> Failure:
     run, stage = logs.run, logs.stage
-    printed = without_secrets(text_of(run.task(attempt, stage, node).supervisor_log), logs.secrets or {})
+    printed = without_secrets(text_of(run.task(attempt, stage, node).supervisor_log), (logs.secrets or {}).values())
     said = " ".join(printed.split()[-40:])
     where = f"the supervisor on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 else "the supervisor"
     shown_stage = run.plan.stage(stage).public_name

@@ -3,12 +3,15 @@
 import io
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 from containerrun import limits
 from containerrun.config.file import read_text
 from containerrun.config.schema import Run
 from containerrun.errors import Error, Findings
+from containerrun.text import printable
 
 _REFERENCE = re.compile(r"\$\{[A-Za-z_]\w*(:?-[^}]*)?\}|\$[A-Z_][A-Z0-9_]+(/|:|$)")
 
@@ -51,9 +54,16 @@ def read_secrets(config: Run, findings: Findings | None = None) -> dict[str, str
     return secrets
 
 
-def without_passed(error: Error, names: list[str]) -> Error:
-    """The error, less the values of these variables, which a placeholder may have put into a key that it quotes."""
-    values = sorted((value for name in names if len(value := os.environ.get(name, "")) >= 4), key=len, reverse=True)
-    # A quoted value is cut short, so its start is enough.
-    pattern = "|".join(re.escape(value[:40]) + f"(?:{re.escape(value[40:])}|[^\\s']*)" for value in values)
-    return error.reworded(re.sub(pattern, "[secret]", str(error))) if values else error
+def without_secrets(text: str, values: Iterable[str], shortest: int = 1) -> str:
+    """The text with `[secret]` for each value, also where it is escaped, is part of a URL or is cut short."""
+    parts = {part.strip() for value in values if len(value) >= shortest for part in value.splitlines()} - {""}
+    forms = {form for part in parts for form in (printable(part), repr(part)[1:-1], quote(os.fsencode(part), safe=""))}
+    patterns = [_pattern(form) for form in sorted(filter(None, forms), key=len, reverse=True)]
+    return re.sub("|".join(patterns), "[secret]", text) if patterns else text
+
+
+def _pattern(value: str) -> str:
+    if len(value) < 4:  # such as 1, which is taken for the secret only where it stands alone
+        return rf"(?<![^\W_]){re.escape(value)}(?![^\W_])"
+    # An error quotes only the start of a long value.
+    return re.escape(value[:40]) + rf"(?:{re.escape(value[40:])}|[^\s']*)"

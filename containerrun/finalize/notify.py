@@ -9,7 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from containerrun.config.secrets import read_secrets
+from containerrun.config.secrets import read_secrets, without_secrets
 from containerrun.errors import Error, Findings
 from containerrun.extras import how_to_install
 from containerrun.log import passed_over
@@ -80,9 +80,7 @@ def send(plan: Plan, notice: Notice, secrets: dict[str, str]) -> str | None:
     """What went wrong, if anything did."""
     if not (names := plan.config.notify):
         return None
-    body = notice.body
-    for value in sorted((value for value in secrets.values() if len(value) >= 8), key=len, reverse=True):
-        body = body.replace(value, "[secret]")
+    body = without_secrets(notice.body, secrets.values(), shortest=8)  # a short one would spoil the path
     urls = {name: secrets.get(name, "") for name in names}
     try:
         failed = _ask_apprise(plan, urls, notice._replace(body=printable(body)))

@@ -13,7 +13,7 @@ from containerrun.config.merge import load_run, stage_list, stage_tables
 from containerrun.config.placeholders import Scope
 from containerrun.config.reader import Reader
 from containerrun.config.schema import Run, Stage
-from containerrun.config.secrets import without_passed
+from containerrun.config.secrets import without_secrets
 from containerrun.errors import Error, Findings
 from containerrun.plan import consistency
 from containerrun.plan.assume import with_assumptions
@@ -179,7 +179,11 @@ class Draft:
             )
         if len(findings.problems) > before:
             with Findings().collect():
-                findings.problems = [without_passed(problem, self._reader.pass_env) for problem in findings.problems]
+                # A placeholder may have put a secret into a key that a problem quotes.
+                passed = [os.environ.get(name, "") for name in self._reader.pass_env]
+                findings.problems = [
+                    problem.reworded(without_secrets(str(problem), passed, shortest=4)) for problem in findings.problems
+                ]
             findings.refuse()
         if self._pipeline and any("name" not in table for table in stage_list(self._table)):
             raise Error('stages: every stage needs a name, such as name = "train".')
