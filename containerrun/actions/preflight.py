@@ -1,6 +1,8 @@
 """All of pre-flight, as `plan` shows it and `up` requires it."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,11 +14,13 @@ from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.finalize.notify import check_notify
 from containerrun.finalize.promotion import previous_checkpoint, seen_shards
+from containerrun.gpu import nvml
 from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
 from containerrun.nodes.disk import check_run_root
 from containerrun.nodes.machines.local import LocalMachine
-from containerrun.nodes.runtimes.registry import check_runtime_settings
+from containerrun.nodes.runtimes.registry import check_runtime_settings, runtime_class
+from containerrun.parallel import ahead
 from containerrun.plan.bind import view_of
 from containerrun.plan.checkpoint_use import first_to_resume
 from containerrun.plan.draft import Draft
@@ -86,12 +90,22 @@ def given_checkpoint(plan: Plan, stage: Stage) -> Checkpoint:
     return checkpoint
 
 
+def _warm_ups(plan: Plan) -> list[Callable[[], None]]:
+    """The slow beginnings of `check_site`, which need not wait for git and the files."""
+    hosts = scheduler_for(plan).hosts
+    runtimes = {runtime_class(stage.runtime) for stage in plan.stages if stage.image_name and hosts}
+    errands: list[Callable[[], None]] = [partial(kind.warm_up, plan, is_here="" in hosts) for kind in runtimes]
+    return errands + ([nvml.warm_up] if plan.config.gpus and "" in hosts else [])
+
+
+@nvml.kept_open()
 def check(draft: Draft, plan: Plan, progress: Progress, *, lenient: bool = False) -> Checked:
     """Problems go to the draft's findings."""
     findings, example = draft.findings, example_run_dir(plan)
-    plan = replace(plan, previous_checkpoint=previous_checkpoint(plan))
-    plan = draft.select_shards(plan, seen_shards(plan))
-    planned = make_plan(draft, plan, example.facts(10, plan.main_stage.name), progress)
+    with ahead(_warm_ups(plan)):
+        plan = replace(plan, previous_checkpoint=previous_checkpoint(plan))
+        plan = draft.select_shards(plan, seen_shards(plan))
+        planned = make_plan(draft, plan, example.facts(10, plan.main_stage.name), progress)
     check_notify(planned.plan, planned.secrets, findings)
     _check_latest_is_not_read(planned.plan, findings)
     if (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint) and not findings.problems:

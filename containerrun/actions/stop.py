@@ -5,10 +5,9 @@ import time
 from dataclasses import replace
 
 from containerrun.errors import Error, Unreachable
-from containerrun.finalize import finalize
 from containerrun.log import passed_over
 from containerrun.nodes.task import active_tasks
-from containerrun.record import heartbeat, requests
+from containerrun.record import heartbeat, index, requests
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.provenance import original_of
@@ -43,6 +42,15 @@ def _thaw(status: Status) -> bool:
     return False
 
 
+def _complete(status: Status) -> None:
+    if status.history.closed:  # as nearly always, and what completes a record is half of `wait`'s start-up
+        index.mark_closed(status.run)
+        return
+    from containerrun.finalize import finalize
+
+    finalize.complete(status)
+
+
 def settle(observer: Observer, status: Status) -> Status:
     """The status of a run that has ended, once its record is complete and its hooks have run."""
     driver = status.history.driver
@@ -58,7 +66,7 @@ def settle(observer: Observer, status: Status) -> Status:
         time.sleep(0.01)
         status = observer.status(status.run)
     if not status.is_live:
-        finalize.complete(status)
+        _complete(status)
     return observer.status(status.run)
 
 
@@ -82,7 +90,7 @@ def stop(observer: Observer, run: RunDir) -> Status:
             replace(status.history, driver=None) if heartbeat.driver_is_frozen(run, status.history) else status.history
         )
         if observer.scheduler(run).cancel(run, history, status.state, overdue=time.monotonic() > deadline):
-            finalize.complete(Status(run, status.history, STOPPED))
+            _complete(Status(run, status.history, STOPPED))
             raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
         time.sleep(0.05)
     return settle(observer, status)

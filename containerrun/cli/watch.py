@@ -65,7 +65,7 @@ def _follow(
         if not status.is_live or enough(status):
             return status
         # Quick at first, when someone is waiting for the start. After it, the ranks need the cores more.
-        least = 0.05 if status.history.ranks_started else 0.005
+        least = 0.05 if status.history.ranks_started else 0.02
         time.sleep(min(0.25, least + (time.monotonic() - began) / 50))
 
 

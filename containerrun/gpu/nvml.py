@@ -1,6 +1,8 @@
 """This machine's GPUs, through NVML."""
 
 import ctypes
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -27,20 +29,88 @@ def no_driver(detail: object) -> NoDriver:
     )
 
 
+class _Session:
+    """Starting NVML can take seconds, so those who use it at the same time share one start.
+
+    It is shut down when idle, so that a driver that was reloaded is found again and a card can be reset. It is never
+    open across a fork, after which its calls may fail.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: Any = None
+        self._users = self.keepers = 0
+
+    def enter(self) -> None:
+        import pynvml
+
+        with self._lock:
+            if not self._open:
+                pynvml.nvmlInit()
+                self._open = pynvml
+            self._users += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+        self.close_unless_kept()
+
+    def close_unless_kept(self) -> None:
+        if not self.keepers:
+            self.close_if_idle()
+
+    def close_if_idle(self) -> None:
+        if not self._open:
+            return
+        with self._lock:
+            if self._open and not self._users:
+                nvml, self._open = self._open, None
+                with passed_over(nvml.NVMLError):
+                    nvml.nvmlShutdown()
+
+
+_session = _Session()
+
+
+def _start_afresh() -> None:
+    global _session
+    _session = _Session()
+
+
+os.register_at_fork(before=lambda: _session.close_if_idle(), after_in_child=_start_afresh)
+
+
+@contextmanager
+def kept_open() -> Iterator[None]:
+    """If NVML is started in this block, it stays open until the block ends or the process forks."""
+    session = _session
+    session.keepers += 1
+    try:
+        yield
+    finally:
+        session.keepers -= 1
+        session.close_unless_kept()
+
+
 @contextmanager
 def _library() -> Iterator[Any]:
-    """Opened for each use, so that none is open across a fork, and a driver that was reloaded is found again."""
     import pynvml
 
+    session = _session
     try:
-        pynvml.nvmlInit()
+        session.enter()
         try:
             yield pynvml
         finally:
-            with passed_over(pynvml.NVMLError):
-                pynvml.nvmlShutdown()
+            session.leave()
     except pynvml.NVMLError as error:
         raise no_driver(error) from None
+
+
+def warm_up() -> None:
+    """Of use only inside `kept_open`."""
+    with _library():
+        pass
 
 
 def _first(nvml: Any, *readers: Callable[[], Any]) -> Any:

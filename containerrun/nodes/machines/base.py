@@ -3,6 +3,7 @@
 import random
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from itertools import chain, cycle, islice
 from pathlib import Path
 from shlex import quote
@@ -78,8 +79,8 @@ class Machine(ABC):
         """The uid, the gid and the other groups."""
 
     @abstractmethod
-    def sockets(self) -> str:
-        """The text of /proc/net/tcp and tcp6."""
+    def unused_among(self, ports: Iterator[int]) -> Iterator[int]:
+        """Those TCP ports that no socket has, in any state."""
 
     def has_program(self, name: str) -> bool:
         return bool(self.sh(f"command -v {quote(name)} || true").strip())
@@ -97,10 +98,9 @@ class Machine(ABC):
         return found[0]
 
     def free_ports(self, count: int, first_choice: int | None = None) -> list[int]:
-        used = {int(port, 16) for port in re.findall(r"(?m)^ *\d+: \w+:(\w{4}) ", self.sockets())}
         start = random.SystemRandom().randrange(len(_PORTS)) if first_choice is None else first_choice
         ports = (_PORTS[(start + step) % len(_PORTS)] for step in range(len(_PORTS)))
-        return list(islice(chain((port for port in ports if port not in used), cycle(_PORTS)), count))
+        return list(islice(chain(self.unused_among(ports), cycle(_PORTS)), count))
 
 
 def supervised_gpus(pid: int | str, command_line: str) -> dict[str, str]:

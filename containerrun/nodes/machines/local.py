@@ -1,11 +1,14 @@
 """This machine."""
 
+import errno
 import os
 import pwd
 import shutil
 import signal
+import socket
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from containerrun.errors import Error
@@ -13,7 +16,6 @@ from containerrun.gpu import nvml
 from containerrun.gpu.cards import Gpu
 from containerrun.gpu.claims import Claims
 from containerrun.nodes.machines.base import Machine, supervised_gpus
-from containerrun.record.layout import text_of
 from containerrun.record.processes import ProcessId, all_pids, command_line, read_proc
 from containerrun.trainers.files import LocalFiles
 
@@ -32,6 +34,15 @@ def _describe(pid: int) -> str:
         return f"{name} (pid {pid}, user {user_name(os.stat(f'/proc/{pid}').st_uid)})"
     except OSError:
         return f"pid {pid}"
+
+
+def _is_bound(family: socket.AddressFamily, port: int) -> bool:
+    try:
+        with socket.socket(family) as probe:
+            probe.bind(("", port))
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 def supervised_here() -> dict[str, str]:
@@ -118,5 +129,6 @@ class LocalMachine(LocalFiles, Machine):
     def user_ids(self) -> tuple[int, int, list[int]]:
         return os.getuid(), os.getgid(), os.getgroups()
 
-    def sockets(self) -> str:
-        return text_of(Path("/proc/net/tcp")) + text_of(Path("/proc/net/tcp6"))
+    def unused_among(self, ports: Iterator[int]) -> Iterator[int]:
+        # For /proc/net/tcp the kernel walks a table that grows with the machine's memory.
+        return (port for port in ports if not (_is_bound(socket.AF_INET, port) or _is_bound(socket.AF_INET6, port)))

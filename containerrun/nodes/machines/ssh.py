@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
@@ -143,8 +144,10 @@ class SshMachine(Machine):
         uid, gid, *groups = map(int, self.sh("id -u; id -g; id -G").split())
         return uid, gid, groups
 
-    def sockets(self) -> str:
-        return self.sh("cat /proc/net/tcp /proc/net/tcp6 2>/dev/null; true")
+    def unused_among(self, ports: Iterator[int]) -> Iterator[int]:
+        sockets = self.sh("cat /proc/net/tcp /proc/net/tcp6 2>/dev/null; true")
+        used = {int(port, 16) for port in re.findall(r"(?m)^ *\d+: \w+:(\w{4}) ", sockets)}
+        return (port for port in ports if port not in used)
 
     def address(self) -> str:
         """An address at which other nodes can reach it: an ssh alias may mean nothing to them."""

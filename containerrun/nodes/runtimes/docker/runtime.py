@@ -18,6 +18,7 @@ from containerrun.nodes.machines.base import Machine
 from containerrun.nodes.machines.local import user_name
 from containerrun.nodes.probes import Finding
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Leftover, Runtime, Secrets
+from containerrun.nodes.runtimes.docker.loading import import_docker_py
 from containerrun.nodes.runtimes.docker.request import (
     GPUS_LABEL,
     INFINIBAND,
@@ -40,6 +41,17 @@ if TYPE_CHECKING:
     from containerrun.nodes.runtimes.docker.build import Context
     from containerrun.nodes.runtimes.docker.containers import ContainerEngine
 
+_connected_ahead: dict[str, "ContainerEngine"] = {}
+"""By context, this machine's engine, until the first runtime that needs it takes it."""
+
+
+def _engine_class() -> "type[ContainerEngine]":
+    import_docker_py()
+    # All that a driver will need is loaded now, before an upgrade can replace it.
+    from containerrun.nodes.runtimes.docker import build, containers  # noqa: F401
+
+    return containers.ContainerEngine
+
 
 class DockerRuntime(Runtime):
     shell_defaults = ('[ -w "${HOME-}" ] || export HOME=/tmp',)
@@ -59,6 +71,13 @@ class DockerRuntime(Runtime):
             from containerrun.nodes.runtimes.docker import containers
 
             containers.check_options(plan.config.docker.options, findings)
+
+    @classmethod
+    def warm_up(cls, plan: Plan, *, is_here: bool) -> None:
+        engine_class, context = _engine_class(), plan.config.docker.context
+        if is_here:
+            _connected_ahead[context] = engine = engine_class("", context)
+            engine.connect_ahead()
 
     @classmethod
     def describe(cls, binding: Binding, uuids: list[str]) -> dict[str, Any]:
@@ -100,10 +119,9 @@ class DockerRuntime(Runtime):
 
     @cached_property
     def engine(self) -> "ContainerEngine":
-        # All that a driver will need is loaded now, before an upgrade can replace it.
-        from containerrun.nodes.runtimes.docker import build, containers  # noqa: F401
-
-        engine = containers.ContainerEngine(self.machine.host, self.plan.config.docker.context, self.endpoint)
+        host, context = self.machine.host, self.plan.config.docker.context
+        engine = None if host or self.endpoint else _connected_ahead.pop(context, None)
+        engine = engine or _engine_class()(host, context, self.endpoint)
         self.endpoint = engine.endpoint
         return engine
 
