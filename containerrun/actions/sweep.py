@@ -13,7 +13,7 @@ from containerrun.actions.resume_checks import check_resume
 from containerrun.actions.shared_outputs import check_trials_save_apart
 from containerrun.actions.start import AlreadyLive
 from containerrun.actions.stop import settle
-from containerrun.backends.base import Scheduler
+from containerrun.backends.base import JobArray, Scheduler
 from containerrun.backends.registry import scheduler_for
 from containerrun.config import kinds
 from containerrun.config.file import read_config
@@ -26,7 +26,7 @@ from containerrun.plan.draft import Draft
 from containerrun.plan.make import Planned, load_secrets
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.shards import Progress
-from containerrun.record import event_log, events, snapshot
+from containerrun.record import event_log, events, shared_code, snapshot
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.states import State
@@ -160,8 +160,8 @@ class SweepStart:
                 f"the sweep {self._identity} was run with other code or settings. Restore them to go on with it, "
                 "or start another with --name:" + "".join(f"\n  {change}" for change in changes)
             )
-        # A trial that wrote over a frozen file no longer has the sweep's code. The workspace has.
-        self._code_from = runs[0] if runs[0].plan.config.snapshot and not snapshot.altered(runs[0]) else None
+        # If the first trial no longer has the sweep's code, the workspace has.
+        self._code_from = runs[0] if runs[0].plan.config.snapshot and not snapshot.lost(runs[0]) else None
 
     def _check_one(self, trial: SweepTrial, findings: Findings) -> Scheduler:
         draft, plan = self._draft(trial, findings)
@@ -219,8 +219,8 @@ class SweepStart:
             check_trials_save_apart({str(trial): trial.planned for trial in to_run if trial.planned}, self._findings)
         if len(kinds_of_queue) > 1:
             self._findings.add("some trials would run under Slurm and some would not. Make them two sweeps.")
-        elif True in kinds_of_queue and not unsound:
-            scheduler_for(to_run[0].plan).check_array([trial.plan for trial in to_run], self._findings)
+        elif to_run and not unsound and (array := scheduler_for(to_run[0].plan).job_array()):
+            array.check([trial.plan for trial in to_run], self._findings)
         return to_run
 
     @staticmethod
@@ -232,7 +232,9 @@ class SweepStart:
         if trial.planned:
             origin = self._code_from.path if self._code_from else None
             trial.run = launch.create_run(trial.planned._replace(code_from=origin), scheduler, queued)
-            self._code_from = self._code_from or (trial.run if trial.plan.config.snapshot else None)
+            if trial.plan.config.snapshot and not self._code_from:
+                self._code_from = trial.run
+                shared_code.keep_originals(trial.run)
         else:
             assert trial.run and trial.resumed
             revision.apply(trial.run, trial.resumed, load_secrets(trial.plan, Findings()))
@@ -254,7 +256,8 @@ class SweepStart:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         interrupts.release()
 
-    def _submit_array(self, to_run: list[SweepTrial], scheduler: Scheduler, batch: str, lock: Lock) -> None:
+    def _submit_array(self, to_run: list[SweepTrial], array: JobArray, batch: str, lock: Lock) -> None:
+        scheduler = scheduler_for(to_run[0].plan)
         parallel = self._options.parallel or (None if scheduler.plan.config.gpus else 1)
         runs: list[RunDir] = []
         interrupts.hold()
@@ -263,7 +266,7 @@ class SweepStart:
                 self._progress(f"recording trial {len(runs) + 1} of {len(to_run)}")
                 runs.append(self._record(trial, scheduler, None, batch))
                 lock.renew()
-            submitted = scheduler.submit_array(runs, parallel)
+            submitted = array.submit(runs, parallel)
         except BaseException:
             for trial, run in zip(to_run, runs, strict=False):
                 launch.take_back(run, is_new=bool(trial.planned))
@@ -278,8 +281,8 @@ class SweepStart:
         try:
             if not lock.take() or self._has_moved_on(to_run):
                 raise AlreadyLive(f"another command is starting trials of {self._identity}. Try again when it has.")
-            if (scheduler := scheduler_for(to_run[0].plan)).queues:
-                self._submit_array(to_run, scheduler, batch, lock)
+            if array := scheduler_for(to_run[0].plan).job_array():
+                self._submit_array(to_run, array, batch, lock)
                 return
             for done, trial in enumerate(to_run):
                 self._progress(f"queueing trial {done + 1} of {len(to_run)}")

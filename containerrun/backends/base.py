@@ -197,6 +197,18 @@ class Gone(NamedTuple):
 UNWATCHED = Alive(reason="its driver is gone, so the current stage finishes unwatched")
 
 
+class JobArray(ABC):
+    """Several runs as one submission to a scheduler's own queue."""
+
+    @abstractmethod
+    def check(self, plans: list[Plan], findings: Findings) -> None:
+        """Whether these runs can be submitted together."""
+
+    @abstractmethod
+    def submit(self, runs: list[RunDir], parallel: int | None) -> list[events.Submitted]:
+        """Submit all or none, of which at most `parallel` run at once. Each gets its own event."""
+
+
 class Scheduler(ABC):
     """Places one run, and answers for it afterwards. `peer` is another run's, whose answers it may share."""
 
@@ -277,13 +289,9 @@ class Scheduler(ABC):
         """With None, it is for the caller to start the driver."""
         return None
 
-    def check_array(self, plans: list[Plan], findings: Findings) -> None:
-        """Where it `queues`: whether these runs can be submitted together."""
+    def job_array(self) -> JobArray | None:
+        """How several runs like this one are submitted together. None where they wait in our own queue."""
         return None
-
-    def submit_array(self, runs: list[RunDir], parallel: int | None) -> list[events.Submitted]:
-        """Where it `queues`: submit all or none, of which at most `parallel` run at once. Each gets its own event."""
-        raise NotImplementedError
 
     def hand_over(self) -> None:
         """After a fork, in the process that does not drive: what was reserved goes on without it."""

@@ -14,13 +14,13 @@ from containerrun.driver.attempt import Attempt
 from containerrun.driver.retry import ready_for_retry, retry_delay
 from containerrun.driver.signals import Signals
 from containerrun.driver.trial import is_called_off
-from containerrun.errors import Findings
+from containerrun.errors import Error, Findings
 from containerrun.finalize import finalize, notify
 from containerrun.log import passed_over
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import trainer_of
-from containerrun.record import event_log, events
+from containerrun.record import event_log, events, shared_code
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import ProcessId
@@ -68,12 +68,15 @@ def drive(
         runtime_class(stage.runtime), trainer_of(stage)  # loaded now, before an upgrade can replace them
     gc.freeze()  # what start-up made is never looked at again, and a week's garbage is collected promptly
     gc.set_threshold(1000)
+    shares_code = run.plan.config.snapshot and read_history(run).last(events.Trial)
     signals, executor = Signals(run), scheduler.executor(run)
     try:
         allocation = scheduler.allocation(run)
         names = sorted(secrets) if secrets or run.plan.config.env_file or run.plan.config.pass_env else None
         event_log.append(run, events.DriverStarted(ProcessId.of(os.getpid()), adopted, names))
         started()
+        if shares_code and not adopted:
+            shared_code.unshare(run)
         outcome = _attempts(run, executor, signals, allocation, secrets, adopted)
     except Exception as error:
         if signals.directory_is_gone:
@@ -89,4 +92,7 @@ def drive(
     finally:
         executor.close()
     if outcome and run.plan_file.exists():
+        if shares_code and not (outcome.failure and outcome.failure.kind == "node_lost"):  # its ranks may live on
+            with passed_over(OSError, Error):
+                shared_code.share_again(run)
         finalize.close(run, outcome, secrets)

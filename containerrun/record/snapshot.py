@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -13,11 +12,6 @@ from containerrun.errors import Error
 from containerrun.plan.code_hashes import differing, hash_file
 from containerrun.plan.source import Source, is_code, list_source
 from containerrun.record.layout import RunDir, text_of, write_whole
-
-# Left in the workspace by an earlier run, these will be written again, and a hard link would share that.
-_OUTPUT = re.compile(r"\.(log|out|err|txt|json|jsonl|csv|tsv|pt|pth|ckpt|bin|safetensors|np[yz]|pkl|png|db)$")
-# A script may well edit these for its trial, tracked or not.
-_SETTINGS = re.compile(r"\.(ya?ml|json|toml|ini|cfg|conf|gin)$")
 
 
 class Manifest(NamedTuple):
@@ -42,7 +36,7 @@ def read_hashes(run: RunDir) -> dict[str, str]:
     return hashes
 
 
-def _copy(source: str, target: str) -> str:
+def copy_file(source: str, target: str) -> str:
     """Copy a file with its mode and time, and return its hash. It is at no moment more readable than the original."""
     with open(source, "rb", buffering=0) as file:
         content, found = file.read(), os.fstat(file.fileno())
@@ -68,7 +62,7 @@ def _lay_out(tree: Path, folders: dict[str, int], links: dict[str, str]) -> None
 def copy_source(workspace: str, source: Source, tree: Path) -> Manifest:
     """`tree` must not exist yet."""
     _lay_out(tree, source.folders, source.links)
-    files = {name: _copy(f"{workspace}/{name}", f"{tree}/{name}") for name in source.files}
+    files = {name: copy_file(f"{workspace}/{name}", f"{tree}/{name}") for name in source.files}
     return Manifest(
         files, [name for name, file in source.files.items() if not file.tracked], source.folders, source.links
     )
@@ -78,25 +72,50 @@ def write_manifest(run: RunDir, manifest: Manifest) -> None:
     write_whole(run.code_manifest, json.dumps(manifest._asdict()))  # unlike msgspec, it takes any file's name
 
 
+def originals_folder(run: RunDir) -> Path:
+    return run.private / "originals"
+
+
+def originals(run: RunDir, manifest: Manifest) -> dict[str, str]:
+    """By name, where a trial keeps each frozen file out of its own reach. Other runs have nothing there."""
+    folder = originals_folder(run)
+    return {
+        name: f"{folder}/{hashlib.sha256(os.fsencode(known + name)).hexdigest()[:32]}"
+        for name, known in manifest.files.items()
+    }
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or one without hard links
+        copy_file(source, target)
+
+
 def copy_from(origin: RunDir, run: RunDir, *, share: bool) -> None:
     """Give `run` the frozen files of `origin`, and none of its outputs. With `share`, through hard links."""
     manifest, theirs, ours = read_manifest(origin), str(origin.code), str(run.code)
     _lay_out(run.code, manifest.folders, manifest.links)
-    own = {name for name in manifest.untracked if _OUTPUT.search(name)}
-    own |= set(filter(_SETTINGS.search, manifest.files))
-    for name in list(manifest.files):
-        source, target = f"{theirs}/{name}", f"{ours}/{name}"
+    for name, original in originals(origin, manifest).items():
+        is_kept = os.path.exists(original)
         try:
-            if share and name not in own:
-                try:
-                    os.link(source, target)
-                    continue
-                except OSError:
-                    share = False  # another file system, or one without hard links
-            manifest.files[name] = _copy(source, target)
+            if share and is_kept:
+                link_or_copy(original, f"{ours}/{name}")
+            else:
+                manifest.files[name] = copy_file(original if is_kept else f"{theirs}/{name}", f"{ours}/{name}")
         except FileNotFoundError:
             del manifest.files[name]
     write_manifest(run, manifest)
+
+
+def lost(run: RunDir) -> list[str]:
+    """The frozen files of which the run no longer has a true copy."""
+    manifest = read_manifest(run)
+    return [
+        name
+        for name, original in originals(run, manifest).items()
+        if (hash_file(original) or hash_file(f"{run.code}/{name}")) != manifest.files[name]
+    ]
 
 
 def altered(run: RunDir) -> list[str]:

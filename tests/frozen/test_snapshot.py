@@ -12,7 +12,7 @@ from containerrun.config.schema import Build, Data, Run
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
 from containerrun.plan.source import list_source
-from containerrun.record import snapshot
+from containerrun.record import shared_code, snapshot
 from containerrun.record.layout import RunDir
 
 
@@ -71,7 +71,7 @@ def test_a_source_that_is_too_large_is_refused_with_its_largest_files(project, m
         list_source(plan_of(project))
 
 
-def test_trials_share_the_code_and_not_what_they_may_write(project):
+def test_trials_share_the_code_except_while_they_run(project):
     project.write("src/train.py", "x").chmod(0o750)
     project.write("result.txt", "x")
     first, second = runs = [RunDir(project.dir / "runs" / name) for name in "ab"]
@@ -80,9 +80,16 @@ def test_trials_share_the_code_and_not_what_they_may_write(project):
         run.plan = plan_of(project)
     snapshot.write_manifest(first, snapshot.copy_source(str(project.dir), list_source(first.plan), first.code))
     (first.code / "output").touch()
+    shared_code.keep_originals(first)
+    shared_code.unshare(first)
+    (first.code / "result.txt").write_text("written in place")
     snapshot.copy_from(first, second, share=True)
     assert sorted(os.listdir(second.code)) == ["result.txt", "src"]
-    assert [(second.code / name).stat().st_nlink for name in ("src/train.py", "result.txt")] == [2, 1]
+    assert not (second.code / "src/train.py").samefile(first.code / "src/train.py")
+    shared_code.share_again(first)
+    assert (second.code / "src/train.py").samefile(first.code / "src/train.py")
+    assert [(run.code / "result.txt").read_text() for run in runs] == ["written in place", "x"]
+    assert (snapshot.altered(first), snapshot.lost(first)) == (["result.txt"], [])
     assert (second.code / "src/train.py").stat().st_mode & 0o777 == 0o750
     project.write("src/train.py", "y")
     project.write("result.txt", "y")

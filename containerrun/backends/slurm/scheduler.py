@@ -13,6 +13,7 @@ from containerrun.backends.base import (
     Allocation,
     Executor,
     Gone,
+    JobArray,
     Placement,
     Scheduler,
     gone_with_its_host,
@@ -119,6 +120,16 @@ def _ended(run: RunDir, history: History, job: str, state: str) -> Gone:
     return Gone(ending, why, sigterm_means_stop=was_stopped)
 
 
+class _SlurmArray(JobArray):
+    def check(self, plans: list[Plan], findings: Findings) -> None:
+        with findings.collect():
+            array.check_array(plans, findings)
+
+    def submit(self, runs: list[RunDir], parallel: int | None) -> list[events.Submitted]:
+        program.freeze(runs)
+        return _submit(runs, *array.array_script(runs, parallel, array.link_logs(runs)), as_array=True)
+
+
 class SlurmScheduler(Scheduler):
     has_time_limit = True
     passing_variables = ("SLURM_JOB",)
@@ -189,13 +200,8 @@ class SlurmScheduler(Scheduler):
         script = batch_script(run.plan, str(run.path), str(run.slurm_log), program.module_argv(run, DRIVER))
         return _submit([run], script, request_of(run.plan, "")["--job-name"] or "", as_array=False)[0]
 
-    def check_array(self, plans: list[Plan], findings: Findings) -> None:
-        with findings.collect():
-            array.check_array(plans, findings)
-
-    def submit_array(self, runs: list[RunDir], parallel: int | None) -> list[events.Submitted]:
-        program.freeze(runs)
-        return _submit(runs, *array.array_script(runs, parallel, array.link_logs(runs)), as_array=True)
+    def job_array(self) -> JobArray | None:
+        return _SlurmArray() if self.queues else None
 
     def executor(self, run: RunDir) -> Executor:
         return SlurmExecutor(run)
