@@ -20,17 +20,17 @@ class ValidationLosses:
         self._before = self._printed = 0
         self._last: float | None = None
 
-    def add(self, reading: Reading) -> tuple[int, float] | None:
+    def add(self, reading: Reading, *, in_bar: bool = False) -> tuple[int, float] | None:
+        """A bar shows the latest validation loss again at every step. There it is new only if it or the epoch is."""
         if reading.step is not None and reading.loss is not None:
             if reading.step < self._printed:  # a bar for each epoch, whose total is not the run's
-                self._before += self._printed
+                self._before, self._last = self._before + self._printed, None
             self._printed, self.step = reading.step, self._before + reading.step
             self.total = None if self._before else reading.total or self.total
         elif reading.step is not None and reading.val_loss is not None:
             self.step = max(self.step, self._before + reading.step)
         value = reading.val_loss
-        # A bar shows the latest validation loss again at every step.
-        if value is None or (reading.loss is not None and value == self._last):
+        if value is None or (in_bar and reading.loss is not None and value == self._last):
             return None
         self._last = value
         return (self.step, value) if math.isfinite(value) else None

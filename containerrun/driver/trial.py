@@ -4,23 +4,27 @@ import re
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from containerrun.analysis.losers import Points, ValidationLosses, is_judged, why_it_loses
 from containerrun.analysis.progress import parser_for, progress_lines, saved_progress
 from containerrun.driver.stage import StageRun
+from containerrun.gpu.line import Line
 from containerrun.log import passed_over
 from containerrun.record import event_log, events
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir, size_of, text_of
 from containerrun.record.logs import Follower
-from containerrun.record.states import SUCCEEDED
+from containerrun.record.states import SUCCEEDED, State
 from containerrun.record.sweeps import TrialFinder
 from containerrun.status.model import Status
+from containerrun.status.observer import Observer
 
 _ALIKE_FAILURES = 3
 _START_SECONDS = 600
 _READ_SECONDS = 0.1
 _JUDGE_SECONDS = 0.2
+_BAR = re.compile(rb"\r[^\n]| \[\d+:\d\d[:\d]*[<,]")  # redrawn in place, or with tqdm's clock
 
 
 def _finder(run: RunDir, trial: events.Trial) -> TrialFinder:
@@ -57,6 +61,19 @@ def is_called_off(run: RunDir) -> bool:
     return True
 
 
+def running_without_slot(run: RunDir, slots: Line) -> list[RunDir]:
+    """Siblings that still count towards `parallel`, though their ticket ended with their first driver."""
+    if not (trial := read_history(run).trial):
+        return []
+    holders = {place.waiter.uid for place in slots.places()}
+    # Only a run that has not been closed has its reserve.
+    unclosed = (sibling for sibling in _finder(run, trial).newest().values() if sibling.reserve.exists())
+    statuses = Observer().statuses([sibling for sibling in unclosed if sibling.plan.uid not in holders])
+    return [
+        status.run for status in statuses if status.is_live and status.state != State.QUEUED and status.history.trial
+    ]
+
+
 def _stored(run: RunDir, stage: str) -> Points:
     points = []
     for line in text_of(run.val_losses(stage)).split("\n")[:-1]:
@@ -79,8 +96,9 @@ class _StageLosses:
     def read(self) -> None:
         deadline, new = time.monotonic() + _READ_SECONDS, Points()
         while time.monotonic() < deadline and (data := self._follower.read()):
-            readings = self._parser.read_all(progress_lines(self._follower, data, final=False))
-            new += filter(None, map(self.losses.add, readings))
+            lines = progress_lines(self._follower, data, final=False)
+            add = partial(self.losses.add, in_bar=bool(_BAR.search(lines)))
+            new += filter(None, map(add, self._parser.read_all(lines)))
         if new:
             self.points += new
             with passed_over(OSError), self._run.val_losses(self._stage).open("a") as file:

@@ -19,6 +19,7 @@ from containerrun.analysis.blame import with_hint
 from containerrun.backends.base import Scheduler
 from containerrun.backends.registry import scheduler_for
 from containerrun.driver.main import drive
+from containerrun.driver.trial import running_without_slot
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.finalize import finalize
 from containerrun.gpu.cards import GpuRequest, GpusBusy
@@ -33,7 +34,10 @@ from containerrun.record.processes import ProcessId
 from containerrun.record.states import STOPPED, Failure, Outcome, failed
 
 _SLEEP = 'read -r _; [ ! -e "$1" ] || exit; shift; exec "$@" </dev/null'
-_QUICKEST, _SLOWEST = 0.1, 0.6
+_QUICKEST, _SLOWEST = 0.05, 0.4
+_DOZE_SECONDS = 2
+_SLOT_SECONDS = 0.2
+_UNWATCHED_SLOT_SECONDS = 2
 _SECONDS_AFTER_NO_ANSWER = 5
 
 
@@ -83,8 +87,17 @@ class _Wait:
     def for_slot(self) -> None:
         if (parallel := self._queued.parallel) and GPU_LINE not in self.tickets:
             ticket = self._join(self._queued.group, [Need(frozenset(["slot"]), 1)])
-            while len(list(islice(ticket.ahead(), parallel))) == parallel:
-                self._pause(2 * _QUICKEST)
+
+            def free_slots() -> int:
+                return parallel - len(list(islice(ticket.ahead(), parallel)))
+
+            while True:
+                while not free_slots():
+                    self._pause(_SLOT_SECONDS)
+                unwatched = running_without_slot(self._run, ticket.line)
+                if len(unwatched) < free_slots():
+                    return
+                self._pause(_UNWATCHED_SLOT_SECONDS if unwatched else 0)
 
     def _let_the_next_trial_on(self) -> None:
         if slot := self.tickets.get(self._queued.group):
@@ -97,13 +110,16 @@ class _Wait:
         ticket = self._join(GPU_LINE, needs) if needs else None
         self._started()
         while True:
+            if ticket and ticket.doze(_DOZE_SECONDS):
+                self._pause(0)
+                continue
             began, kept, least = time.process_time(), ticket.kept() if ticket else {}, _QUICKEST
             gpus = GpuRequest(queued.gpus, queued.share, kept=kept)
             open_to_us = [Need(need.pool.difference(kept), need.count) for need in needs]
             try:
                 if not ticket or (not ticket.waiter.is_blocked_by(kept) and scheduler.may_be_free(open_to_us)):
                     least = _SLOWEST / 2
-                    if ticket:  # unlike reserving, it takes nothing on one host while another is busy
+                    if len(needs) > 1:  # unlike reserving, it takes nothing on one host while another is busy
                         scheduler.check_gpus_are_free(gpus)
                     with scheduler.reserve(gpus, None):
                         self._pause(0)  # a stop that has been asked for comes first
@@ -116,7 +132,7 @@ class _Wait:
                 warned = True
                 self._pause(_SECONDS_AFTER_NO_ANSWER)
             # Where looking is dear, as on a machine with many processes, it is done less often.
-            self._pause(min(_SLOWEST, max(least, 100 * (time.process_time() - began))))
+            self._pause(min(_SLOWEST, max(least, 50 * (time.process_time() - began))))
         if ticket:
             self.tickets.pop(GPU_LINE).leave()
 

@@ -7,6 +7,7 @@ Beside it is a bell: a FIFO that the holder keeps open. Whoever reads the bell s
 import fcntl
 import os
 import pwd
+import select
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -21,8 +22,12 @@ from containerrun.gpu import claims
 from containerrun.log import passed_over
 
 GPU_LINE = "queue"
-AWAKE = 2
+_LEAST_AWAKE = 2
 """How many wait awake for the same cards: one to take them, and one that is ready to be next."""
+_MOST_AWAKE = 8
+"""Runs that began together tend to end together, so as many are awake as could start at once, up to this."""
+_LONG_LINE = 100
+"""Beyond this, the memory of the whole line matters more."""
 _CAREFULLY = os.O_NOFOLLOW | os.O_NONBLOCK
 _MOST_BYTES = 1 << 20
 
@@ -213,13 +218,31 @@ class Ticket:
 
     def bell_to_sleep_on(self) -> int | None:
         """That of a run which must have its turn first. None if our own turn is near."""
-        blockers = 0
+        blockers = wanted = 0
+        most = _LEAST_AWAKE if len(self.line.names()) > _LONG_LINE else _MOST_AWAKE
+        for name, other in self._blockers():
+            blockers, wanted = blockers + 1, wanted + other.gpus
+            if blockers >= most or (blockers >= _LEAST_AWAKE and wanted >= len(self.waiter.cards)):
+                return self._listen(name)
+        return None
+
+    def _blockers(self) -> Iterator[tuple[str, Waiter]]:
+        """Those that must have their turn before we can, nearest first."""
         for name, other in self.ahead():
             if self.waiter.is_blocked_by(other.cards) and self.line.bell(name).exists():
-                blockers += 1
-                if blockers == AWAKE:
-                    return self._listen(name)
-        return None
+                yield name, other
+
+    def doze(self, seconds: float) -> bool:
+        """Wait until the nearest run that blocks us has left, or at most so long. False if there is none."""
+        name, _ = next(self._blockers(), ("", None))
+        if not name or (bell := self.line.open_bell(name, os.O_RDONLY)) is None:
+            return False
+        poll = select.poll()
+        poll.register(bell, 0)  # only for its closing: a ring is meant for one who sleeps
+        if self.line.bell(name).exists():
+            poll.poll(1000 * seconds)
+        os.close(bell)
+        return True
 
     def _listen(self, name: str) -> int | None:
         if (bell := self.line.open_bell(name, os.O_RDONLY)) is not None:

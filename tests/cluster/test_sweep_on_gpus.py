@@ -1,5 +1,8 @@
 """Sweeps over simulated GPUs, and under Slurm."""
 
+import re
+import signal
+
 import pytest
 from support import wait_until
 from support.screen import Screen
@@ -56,3 +59,27 @@ def test_under_slurm_a_sweep_is_one_array(project):
     project.ok("wait", "job:sweep.*")
     assert [row["params"] for row in project.ok("compare", "--json").json()] == [{"lr": 1}, {"lr": 2}]
     wait_until(lambda: not project.processes(), "the jobs to end")
+
+
+def test_a_flat_loser_is_stopped_and_the_table_shows_what_it_was_resumed_with(project):
+    lines = 'for step in 1 2 3 4 5; do echo "step $step/10 loss 1.0 val_loss $CR_LR"; done'
+    project.add_run("job", shell=f'{lines}; [ "$CR_LR" != 9 ] || sleep 600', params={"lr": 0})
+    words = ("sweep", "job", "lr=1,2,3,9", "--stop-losers")
+    assert "a loser: its best val loss by step 5 was 9" in project.ok(*words).stdout
+    project.ok("up", "job:sweep.4", "--resume", "--allow-changes", "--set", "lr=0.5")
+    assert re.search(r"sweep\.4 \* +0\.5 +succeeded", project.ok(*words).stdout)
+
+
+def test_a_trial_that_lost_its_driver_keeps_its_slot(project):
+    wait = f'echo "start $CR_LR" >>{project.root}/order; until [ -e {project.root}/go ]; do sleep 0.1; done'
+    project.add_run("job", shell=f'echo up; {wait}; echo "end $CR_LR" >>{project.root}/order', params={"lr": 0})
+    project.ok("sweep", "job", "lr=1,2", "-d")
+    project.wait_for_log("up", run_dir=(first := project.run_dir("job:sweep.1")))
+    project.host.kill(project.driver_pid(first), signal.SIGKILL)
+    waiting = project.start("wait", "job:sweep.1")
+    wait_until(lambda: len(project.events("driver", first)) == 2, "its adoption")
+    assert by_tag(project)["sweep.2"]["state"] == "queued"
+    project.write(project.root / "go")
+    waiting.wait().expect(0)
+    project.ok("wait", "job:sweep.2")
+    assert (project.root / "order").read_text().splitlines() == ["start 1", "end 1", "start 2", "end 2"]

@@ -6,7 +6,7 @@ from support.frozen import commit
 from containerrun.analysis.losers import ValidationLosses, why_it_loses
 from containerrun.errors import Error
 from containerrun.plan.trials import expand, identity_of, split_values
-from containerrun.trainers.lines import ProgressParser
+from containerrun.trainers.lines import ProgressParser, Reading
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,13 @@ def test_a_validation_loss_gets_the_step_before_it():
     assert (points, losses.total) == ([(3, 2.25)], 10)
 
 
+@pytest.mark.parametrize(("in_bar", "steps"), [(False, [1, 2, 3, 4]), (True, [1, 3])])
+def test_a_flat_loss_is_measured_again_but_a_bar_only_shows_it_until_the_next_epoch(in_bar, steps):
+    losses = ValidationLosses()
+    readings = [Reading(step, 2, loss=2.0, val_loss=3.0) for step in (1, 2, 1, 2)]
+    assert [point[0] for reading in readings if (point := losses.add(reading, in_bar=in_bar))] == steps
+
+
 def test_a_sweep_goes_on_where_it_was_left(project, tmp_path):
     project.script("train.sh", f'echo "$CR_LR$1" >>{tmp_path}/ran; [ $CR_LR != 2 ] || [ -e {tmp_path}/mended ]')
     project.add_run("job", command="./train.sh", params={"lr": 0}, keep=1, timeout="1h")
@@ -102,7 +109,7 @@ def test_no_trial_or_rerun_writes_over_anothers_model_or_settings(project):
     project.write(".gitignore", "out")
     project.write("conf.yaml")
     commit(project)
-    project.script("train.sh", 'echo $1 >conf.yaml; mkdir -p "$2"; echo $1 >"$2/step_1.ckpt"')
+    project.script("train.sh", 'echo $1 >>conf.yaml; echo >>train.sh; mkdir -p "$2"; echo $1 >"$2/step_1.ckpt"; exit')
     keys = {"params": {"lr": 0, "out": "out"}, "checkpoint_glob": "${out}/step_*.ckpt"}
     project.add_run("job", command="./train.sh ${lr} ${out}", snapshot=True, **keys)
     assert "would both save" in project.run("sweep", "job", "lr=1,2").expect(2).stderr
@@ -112,3 +119,4 @@ def test_no_trial_or_rerun_writes_over_anothers_model_or_settings(project):
     project.ok("sweep", "job", "lr=1,2", "--set", "out=fresh")
     trials = project.run_dirs()[-2:]
     assert sorted((folder / "code/conf.yaml").read_text() for folder in trials) == ["1\n", "2\n"]
+    assert [(folder / "code/train.sh").read_text().count("\n") for folder in trials] == [3, 3]

@@ -33,6 +33,15 @@ def values_of(overrides: list[str] | tuple[str, ...]) -> dict[str, str]:
     }
 
 
+def _values_now(status: Status) -> dict[str, str]:
+    """A trial's own overrides, under those that a resume by hand has added since."""
+    trial, given = status.history.last(events.Trial), status.run.plan.overrides
+    if not trial:
+        return {}
+    first = min((given.index(override) for override in trial.overrides if override in given), default=len(given))
+    return values_of([*trial.overrides, *given[first:]])
+
+
 def detail(status: Status) -> str:
     if status.failure or status.reason:
         return _one_line(status.failure.message if status.failure else status.reason or "")
@@ -58,7 +67,7 @@ def best_first(statuses: list[Status]) -> list[Status]:
 
 def rows(statuses: list[Status], best: Status | None) -> list[StyledLine]:
     """A heading, and a line for each. Columns that no trial has are left out."""
-    values = [values_of(trial.overrides if (trial := own.history.last(events.Trial)) else []) for own in statuses]
+    values = list(map(_values_now, statuses))
     keys = list({key: None for own in values for key in own})
     cells = [["trial", *keys, "state", "step", "loss", "val_loss", ""]]
     for status, own in zip(statuses, values, strict=True):
