@@ -7,7 +7,7 @@ from shlex import quote
 from containerrun.config.placeholders import Late
 from containerrun.errors import Findings
 from containerrun.gpu.cards import Gpu
-from containerrun.nodes.task_files import rank_environment
+from containerrun.nodes.task_files import rank_environment, ranks_secrets
 from containerrun.plan.bind import BASH, Binding
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import Plan
@@ -46,4 +46,4 @@ def checked_secrets(plan: Plan, warn: Say) -> dict[str, str]:
     findings.refuse()
     for warning in findings.warnings:
         warn(warning)
-    return secrets
+    return ranks_secrets(plan.config, secrets)

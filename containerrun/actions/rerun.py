@@ -15,8 +15,7 @@ from containerrun.config.merge import merge
 from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import GpuRequest
 from containerrun.log import passed_over
-from containerrun.nodes.machines.local import LocalMachine
-from containerrun.nodes.packages import list_packages, package_changes, probe_script
+from containerrun.nodes.packages import changes_since
 from containerrun.plan import fingerprint
 from containerrun.plan.assume import with_assumptions
 from containerrun.plan.bind import Binding, Facts
@@ -87,7 +86,7 @@ def _with_its_shards(
 
 def _warn_of_what_is_lost(origin: RunDir, plan: Plan, findings: Findings) -> None:
     old, history = origin.plan, read_history(origin)
-    if old.config.snapshot and (files := snapshot.altered(origin)):
+    if old.config.snapshot and (files := snapshot.lost(origin)):
         findings.warn(f"cannot restore {printable(some(files))}: changed in {origin.code} since it was frozen.")
     if any(isinstance(event, events.CodeDiffers | events.Changed) for event in history.events):
         findings.warn(
@@ -105,8 +104,7 @@ def _warn_of_what_is_lost(origin: RunDir, plan: Plan, findings: Findings) -> Non
     for stage in () if old.is_remote else old.stages:
         before = text_of(origin.packages(stage.name))
         with passed_over(Error):
-            script = before and probe_script(Binding(old, stage, origin.facts(1, stage.name)))
-            if script and (changes := package_changes(before, list_packages(LocalMachine(), script))):
+            if before and (changes := changes_since(before, Binding(old, stage, origin.facts(1, stage.name)))):
                 findings.warn(f"cannot restore Python's packages: {some(changes)}. See {origin.packages(stage.name)}.")
 
 

@@ -24,7 +24,6 @@ from containerrun.driver.stage import StageRun
 from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable
 from containerrun.finalize.promotion import seen_shards
 from containerrun.gpu import cards
-from containerrun.nodes.machines.local import LocalMachine
 from containerrun.nodes.task_files import make_task
 from containerrun.plan import preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts
@@ -239,7 +238,7 @@ class Attempt:
         if trainer_of(stage).needs_master_ipv4(binding.trainer_argv(binding.scope(), 0, 0)):
             address = self._executor.ipv4(binding.facts.master_addr)
             binding.facts = binding.facts._replace(master_addr=address)
-        self._packages.begin(binding, (self._executor.other_hosts() or [LocalMachine()])[0])
+        self._packages.begin(binding, self._executor)
         is_first = all(start.is_build for start in history.stages.values())
         wants_meta = is_first or (stage == plan.main_stage and stage.name not in history.stages)
         running = self._stage_run(binding, create.meta_text(binding, {}) if wants_meta else "")

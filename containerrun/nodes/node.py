@@ -19,6 +19,7 @@ from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task import Task, bare_task, taken_gpus
+from containerrun.nodes.task_files import ranks_secrets
 from containerrun.plan.model import Plan
 from containerrun.plan.shards import Progress
 from containerrun.record import events, requests
@@ -190,7 +191,7 @@ class Node:
         if machine := self.sync_machine:
             self._send(machine, task)
         runtime = self.runtime(task.runtime)
-        task.process, task.endpoint = runtime.start(task, secrets), runtime.endpoint
+        task.process, task.endpoint = runtime.start(task, ranks_secrets(self.plan.config, secrets)), runtime.endpoint
 
     def find_supervisor(self, task: Task) -> None:
         """For a task whose start was cut short before we knew its process."""

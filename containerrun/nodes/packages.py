@@ -1,19 +1,21 @@
-"""Which Python a stage runs on the host, and which packages that has."""
+"""Which Python a stage runs on the host, and which packages that has. No line of the user's is run to find out."""
 
 import re
 from shlex import quote
 
 from containerrun.config.placeholders import Late
 from containerrun.nodes.machines.base import Machine
-from containerrun.plan.bind import Binding
+from containerrun.nodes.machines.local import LocalMachine
+from containerrun.plan.bind import BASH, Binding, Process
 from containerrun.plan.model import launcher_of
+from containerrun.record.layout import TaskFolder
+from containerrun.trainers.in_rank.stacks import FOLDER_VARIABLE
 
 _PYTHON = re.compile(r"""(?:^|[\s;&|(])((?:[\w.~/+-]*/)?python[\d.]*)(?=\s|$)""")
 _STARTS_PYTHON = re.compile(r"\b(torchrun|accelerate|deepspeed)\b|\.py\b")
-# Of a prelude, only what chooses the environment is run again: the rest may copy data or start a server.
-_CHOOSES_ENVIRONMENT = re.compile(
-    r"(?m)^\s*(?:source|\.|eval|export|module|ml|(?:conda|mamba|micromamba) activate|\w*PATH=\S*)(?:[ \t].*)?$"
-)
+_PYTHON_COMMAND = r"(^|[ /])(python[0-9.]*|torchrun|accelerate|deepspeed)( |$)|\.py( |$)"
+_SETS_UP = r"(source|\.|eval|export|cd|module|ml|conda|mamba|micromamba|workon) "
+_CHOOSES_ENVIRONMENT = re.compile(rf"(^|[\s;&|({{]){_SETS_UP}|PATH=")
 _MARK = "# python "
 # By the folders' names, which takes a tenth of the time of importlib.metadata.
 _PROBE = f"""
@@ -30,26 +32,66 @@ for name in sorted(found):
 """
 
 
-def probe_script(binding: Binding) -> str | None:
-    """Shell lines that print the list. None for a stage in a container, whose image says, or one that is not Python."""
-    stage, scope = binding.stage, binding.scope(rank=0, local_rank=0, node_rank=0)
-    if stage.runtime_kind.is_container:
+def _interpreter(binding: Binding) -> str | None:
+    """As a shell word. None for a stage in a container, whose image says, or one that is not Python."""
+    stage = binding.stage
+    if stage.runtime_kind.is_container or stage.is_build:
         return None
-    words = [] if stage.shell else binding.words(scope, "command")
+    words = [] if stage.shell else binding.words(binding.scope(rank=0, local_rank=0, node_rank=0), "command")
     text = stage.shell or " ".join(words)
     if words and re.fullmatch(r"python[\d.]*", words[0].rpartition("/")[2]):
-        python = quote(words[0])
-    elif named := _PYTHON.search(text):
-        python = named[1]
-    elif _STARTS_PYTHON.search(text) or launcher_of(stage).node_argv([], binding.topology(0)):
-        python = '"$(command -v python || command -v python3)"'
+        return quote(words[0])
+    if named := _PYTHON.search(text):
+        return named[1]
+    if _STARTS_PYTHON.search(text) or launcher_of(stage).node_argv([], binding.topology(0)):
+        return '"$(command -v python || command -v python3)"'
+    return None
+
+
+def is_asked_in_rank(binding: Binding) -> bool:
+    """Whether the stage's own lines may choose the environment, so that only its own shell can tell."""
+    stage = binding.stage
+    return bool((stage.prelude.strip() or _CHOOSES_ENVIRONMENT.search(stage.shell)) and _interpreter(binding))
+
+
+def answer_file(folder: TaskFolder) -> str:
+    return str(folder.path / "packages")
+
+
+def asking_in_rank(binding: Binding, folder: TaskFolder, process: Process) -> tuple[Process, dict[str, str]]:
+    """The process, made to fill `answer_file` just before it starts Python, and the files that this takes."""
+    stage, script = binding.stage, str(folder.path / "packages.sh")
+    ask = f"unset {FOLDER_VARIABLE}; cr_list=$({_interpreter(binding)} -c {quote(_PROBE)})"
+    write = f'printf "%s\\n" "$cr_list" >{quote(answer_file(folder))}'
+    lines = [f"cr_list_packages() {{ ({ask} && {write}) </dev/null >/dev/null 2>&1 || :; }}"]
+    if _CHOOSES_ENVIRONMENT.search(stage.shell):
+        # bash runs this trap before each command. It goes off once, at the first that starts Python.
+        # It leaves the user's BASH_REMATCH and $_ as they were.
+        starts = "([[ $cr_next =~ $cr_starts_python && ! $cr_next =~ $cr_sets_up ]])"
+        fire = "trap - DEBUG; cr_list_packages"
+        trap = f'{{ cr_next=$BASH_COMMAND cr_last=$_; if {starts}; then {fire}; fi; : "$cr_last"; }} 2>/dev/null'
+        lines += [f"cr_sets_up={quote(f'^{_SETS_UP}')} cr_starts_python={quote(_PYTHON_COMMAND)}"]
+        arm = f'[ -z "${{BASH_VERSION-}}" ] || trap {quote(trap)} DEBUG'
     else:
-        return None
+        arm = "cr_list_packages"
+    # On the same line as what follows the prelude, so that errors keep their line numbers.
+    prelude, argv = f"{stage.prelude}\n" if stage.prelude.strip() else "", list(process.argv)
+    argv[len(BASH)] = f"{prelude}. {quote(script)}; {arm}; {argv[len(BASH)].removeprefix(prelude)}"
+    return process._replace(argv=argv), {script: "\n".join([*lines, ""]), answer_file(folder): ""}
+
+
+def _probe_script(binding: Binding, python: str) -> str:
+    scope = binding.scope(rank=0, local_rank=0, node_rank=0)
     env = {name: value for name, value in binding.environment(scope, 0).items() if not isinstance(value, Late)}
-    setup = [line for line in _CHOOSES_ENVIRONMENT.findall(f"{stage.prelude}\n{stage.shell}") if line[-1] != "\\"]
-    lines = "\n".join([*setup, f"exec {python} -c {quote(_PROBE)}"])
     exports = " ".join(f"{name}={quote(value)}" for name, value in env.items())
-    return f"cd {quote(binding.view.workspace)} && env {exports} bash -c {quote(lines)} </dev/null 2>/dev/null"
+    ask = quote(f"exec {python} -c {quote(_PROBE)}")
+    return f"cd {quote(binding.view.workspace)} && env {exports} sh -c {ask} </dev/null 2>/dev/null"
+
+
+def probe_script(binding: Binding) -> str | None:
+    """Shell lines that print the list, for a stage that is not asked in its rank."""
+    python = _interpreter(binding)
+    return _probe_script(binding, python) if python else None
 
 
 def list_packages(machine: Machine, script: str) -> str:
@@ -58,11 +100,22 @@ def list_packages(machine: Machine, script: str) -> str:
     return _MARK + rest if mark else ""
 
 
-def package_changes(before: str, after: str) -> list[str]:
-    def versions(text: str) -> dict[str, str]:
-        lines = text.replace(_MARK, "python==", 1).splitlines()
-        return dict(line.partition("==")[::2] for line in lines)
+def _versions(text: str) -> dict[str, str]:
+    return dict(line.partition("==")[::2] for line in text.replace(_MARK, "python==", 1).splitlines())
 
-    old, new = versions(before), versions(after)
-    changed = [name for name in old | new if old.get(name) != new.get(name)]
+
+def package_changes(before: str, after: str, *, removed: bool = True) -> list[str]:
+    old, new = _versions(before), _versions(after)
+    changed = [name for name in (old | new if removed else new) if old.get(name) != new.get(name)]
     return [f"{name} {old.get(name, 'none')} -> {new.get(name, 'none')}" for name in changed]
+
+
+def changes_since(before: str, binding: Binding) -> list[str]:
+    """How this machine's packages differ from a stage's record, with the stage not running."""
+    if not is_asked_in_rank(binding):
+        script = probe_script(binding)
+        return package_changes(before, list_packages(LocalMachine(), script)) if script else []
+    python = _versions(before).get("python", "").partition(" ")[2]
+    now = list_packages(LocalMachine(), _probe_script(binding, quote(python)))
+    # The stage's own lines may add folders to Python's path, so what is missing without them may not be gone.
+    return package_changes(before, now, removed=False)

@@ -3,8 +3,10 @@
 from pathlib import Path
 from shlex import join, quote
 
+from containerrun.config.schema import Run
 from containerrun.gpu.cards import Gpu
 from containerrun.nodes.inherited import start_function
+from containerrun.nodes.packages import asking_in_rank, is_asked_in_rank
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.stack_requests import stack_files, stacks_folder
 from containerrun.nodes.task import Task, bare_task
@@ -61,6 +63,15 @@ def build_argv(binding: Binding) -> list[str]:
     )
 
 
+def _only_for_notify(config: Run) -> list[str]:
+    return [name for name in config.notify if name not in config.pass_env]
+
+
+def ranks_secrets(config: Run, secrets: dict[str, str]) -> dict[str, str]:
+    """The URLs of `notify` are the driver's own, and go to no node or container."""
+    return {name: value for name, value in secrets.items() if name not in _only_for_notify(config)}
+
+
 def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str], list[str]]:
     """The variables that we set for every process, and shell lines for those that depend on the image."""
     env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -72,6 +83,8 @@ def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str],
     defaults = list(runtime_class(binding.stage.runtime).shell_defaults)
     if binding.stage.launcher == "per-rank" and binding.stage.ranks_per_node > 1:
         defaults.append('export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"')
+    if withheld := _only_for_notify(binding.plan.config):  # on the host they would be inherited
+        defaults.append(join(["unset", *withheld]))
     return env, defaults
 
 
@@ -103,6 +116,10 @@ def make_task(run: RunDir, binding: Binding, node: int, gpus: list[Gpu], image: 
             processes.append(launcher._replace(argv=[*launcher.argv, *supervise, "worker", inside(folder.path)]))
             values |= {"ranks": "", "launcher": "1", "log": inside(run.launcher_log(stage, node))}
             values |= {"own_python": "1"} if own_python else {}
+        if node == binding.plan.nodes_of(binding.stage)[0] and is_asked_in_rank(binding):
+            first = -1 if launcher else 0
+            processes[first], files = asking_in_rank(binding, folder, processes[first])
+            task.files |= files
         if launcher_of(binding.stage).starts_ranks and binding.facts.sync_dir:
             task.folders = [binding.facts.sync_dir]
 

@@ -42,7 +42,7 @@ def test_a_retry_and_the_ending_are_told_and_no_url_is_recorded(project, service
     project.write("secrets.env", f"BROKEN={url}/broken-{KEY}")
     project.add_run(
         "job",
-        shell='[ "$CR_ATTEMPT" = 2 ] || exit 7; echo "step 3/3 | loss 2.5"',
+        shell='env; [ "$CR_ATTEMPT" = 2 ] || exit 7; echo "step 3/3 | loss 2.5"',
         retries=1,
         retry_delay=0,
         env_file="secrets.env",
