@@ -182,8 +182,13 @@ class Start:
         self._refuse_if_unsound(draft.findings, scheduler, gpus)
         scheduler.get_images(latest.history.images, self._progress)
         with self._reserved(scheduler, gpus, latest) as queued, self._last_look(found.plan, latest):
+            # Submitted first, so that a refusal leaves the record as it was. The job waits to find its id there.
+            revised = RunDir(run.path)
+            revised.plan = found.revision.plan
+            submitted = scheduler.submit(revised)
             revision.apply(run, found.revision, found.secrets)
-            launch.resume(run, scheduler, found.secrets, [self._turn], queued)
+            launch.reopen(run, scheduler, queued)
+            launch.hand_to_driver(run, submitted, scheduler, found.secrets, [self._turn], queued)
         return run
 
     def _refuse_if_unsound(self, findings: Findings, scheduler: Scheduler, gpus: GpuRequest) -> None:

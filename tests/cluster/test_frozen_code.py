@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import pytest
 from support.frozen import commit
@@ -71,3 +72,34 @@ def test_a_job_at_its_time_limit_finishes_by_the_command_that_status_prints(proj
     project.ok(*shlex.split(re.search(r"to continue: +containerrun (.*)", project.ok("status").stdout)[1]))
     assert project.log() == "frozen\n"
     assert [(event["key"], event["after"]) for event in project.events("changed")] == [("slurm.time", "2")]
+
+
+@pytest.mark.on("login")
+def test_a_resume_that_slurm_refuses_keeps_none_of_its_changes(project):
+    project.add_run("job", command="false", slurm={"time": 5})
+    project.run("up", "job").expect(1)
+    plan = (project.run_dirs()[0] / "plan.json").read_bytes()
+    # As a limit on submitted jobs does, which is reached between the check and the submission.
+    project.script(project.bin / "sbatch", 'case "$*" in *--test-only*) exec /usr/bin/sbatch "$@";; esac; exit 1')
+    assert project.run("up", "job", "--resume", "--set", "slurm.time=9").code
+    assert (project.run_dirs()[0] / "plan.json").read_bytes() == plan and not project.events("changed")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"prelude": "source setup.sh", "command": "python -c pass"},
+        {
+            "shell": ". ./setup.sh && [[ ab =~ a(b) ]] && test ${BASH_REMATCH[1]} = b && [ $_ = b ] && python -c pass | cat"
+        },
+    ],
+)
+def test_packages_are_those_of_the_ranks_own_shell_whose_lines_run_once(project, keys):
+    project.script("own/python", f'PYTHONPATH=own exec {sys.executable} "$@"')
+    project.write("own/mine-1.0.dist-info/METADATA")
+    project.write("setup.sh", "echo ran >>count; PATH=$PWD/own:$PATH")
+    project.add_run("job", **keys)
+    project.ok("up", "job")
+    assert "mine==1.0" in (project.run_dirs()[0] / "packages.txt").read_text().split()
+    assert (project.dir / "count").read_text() == "ran\n"
+    assert "Python's packages" not in project.ok("rerun", "job").stderr
