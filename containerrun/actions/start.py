@@ -14,6 +14,7 @@ from containerrun.actions.stop import settle
 from containerrun.backends.base import Scheduler
 from containerrun.config.file import read_config
 from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
+from containerrun.gpu import nvml
 from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.log import passed_over
 from containerrun.plan.draft import Draft
@@ -147,6 +148,7 @@ class Start:
         self.draft = preflight.new_draft(request, Findings(), self._progress)
         return self.draft, self.draft.plan()
 
+    @nvml.kept_open()
     def _try(self) -> RunDir:
         draft, plan = self._draft(self._request)
         self._take_turn()
