@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from chaos_suite import trainer
-from chaos_suite.cases import FAULTS, MOMENTS, PLACES, Case, draw
+from chaos_suite.cases import FAULTS, MOMENTS, PLACES, TRAINERS, Case, draw
 from chaos_suite.rig import Rig
 from chaos_suite.runner import Report, run_case
 
@@ -27,9 +27,10 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     add = parser.add_argument
-    add("--runs", type=_count, default=500, help="how many cases to draw (500)")
-    add("--seed", type=int, default=1, help="what they are drawn from (1)")
-    add("--only", metavar="CASE", nargs="+", default=[], help="case numbers; or a place, fault or moment to keep")
+    add("--runs", type=_count, default=500, help="how many cases to draw from each seed (500)")
+    add("--seed", type=int, nargs="+", default=[1], help="what they are drawn from (1)")
+    add("--first", type=_count, default=1, metavar="CASE", help="leave out the cases before this one")
+    add("--only", metavar="CASE", nargs="+", default=[], help="case numbers; or a place, fault, moment or trainer")
     add("--jobs", type=_count, default=8, help="cases at once, each on a test bed of its own at $TESTBED_DIR-N (8)")
     add("--evidence", type=Path, metavar="DIR", help="where failed cases are kept ($TESTBED_DIR-evidence)")
     return parser
@@ -38,32 +39,46 @@ def _parser() -> argparse.ArgumentParser:
 def _chosen(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[Case]:
     numbers = [int(word) for word in options.only if word.isdecimal()]
     words = {word for word in options.only if not word.isdecimal()}
-    if unknown := words - {*PLACES, *FAULTS, *MOMENTS}:
-        parser.error(f"--only {min(unknown)}: give a number, or one of {', '.join([*PLACES, *FAULTS, *MOMENTS])}")
-    cases = [draw(options.seed, number) for number in numbers or range(1, options.runs + 1)]
-    return [case for case in cases if words <= {case.place, case.fault, case.moment}] or parser.error("no such case")
+    known = [*PLACES, *FAULTS, *MOMENTS, *TRAINERS]
+    if unknown := words.difference(known):
+        parser.error(f"--only {min(unknown)}: give a number, or one of {', '.join(known)}")
+    # The seeds take turns, so that an interrupted pass has some of each.
+    cases = [
+        draw(seed, number) for number in numbers or range(options.first, options.runs + 1) for seed in options.seed
+    ]
+    kept = [case for case in cases if words <= {case.place, case.fault, case.moment, case.trainer}]
+    return kept or parser.error("no such case")
 
 
 def _run_all(cases: list[Case], jobs: int, base: str, evidence: Path) -> list[Report]:
-    reference, reports = trainer.prepare(), []
-    # Those that wait for a timeout go first, so that none is left to run alone at the end.
-    waiting = deque(sorted(cases, key=lambda case: case.fault != "lose-node"))
+    """An interrupt ends it early, with the cases that had finished by then."""
+    references = {name: getattr(trainer, name)() for name in {case.trainer for case in cases}}
+    waiting, reports = deque(cases), []
+
+    def work_until_a_violation(rig: Rig) -> None:
+        with suppress(IndexError):
+            while case := waiting.popleft():
+                reports.append(report := run_case(case, rig, references[case.trainer], evidence))
+                verdict = f"VIOLATION: {report.violation}" if report.violation else report.state
+                sys.stderr.write(f"[{len(reports)}/{len(cases)}] {case} ({report.seconds:.1f} s): {verdict}\n")
+                if report.violation:
+                    return
 
     def work(job: int) -> None:
-        with Rig(Path(f"{base}-{job}")) as rig, suppress(IndexError):
-            rig.start()
-            while True:
-                reports.append(report := run_case(waiting.popleft(), rig, reference, evidence))
-                verdict = f"VIOLATION: {report.violation}" if report.violation else report.state
-                line = f"[{len(reports)}/{len(cases)}] {report.case} ({report.seconds:.1f} s): {verdict}\n"
-                sys.stderr.write(line)
+        while waiting:
+            with Rig(Path(f"{base}-{job}")) as rig:
+                rig.start()
+                work_until_a_violation(rig)
 
     with ThreadPoolExecutor(jobs) as pool:
         try:
             list(pool.map(work, range(min(jobs, len(cases)))))
+        except KeyboardInterrupt:
+            sys.stderr.write("Interrupted. The cases under way will end first, and are not counted.\n")
         finally:
             waiting.clear()
-    return reports
+            finished = list(reports)
+    return finished
 
 
 def _table(reports: list[Report]) -> str:
@@ -76,7 +91,8 @@ def _table(reports: list[Report]) -> str:
 
     head = ["fault", *PLACES, "all", "missed", "endings"]
     rows = [row(fault, mine) for fault in FAULTS if (mine := [one for one in reports if one.case.fault == fault])]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *rows, row("all", reports)))
+    rows += [row("all", reports), row("of them, PyTorch", [one for one in reports if one.case.trainer == "torch"])]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *rows))
 
 
 def main() -> int:
@@ -93,11 +109,12 @@ def main() -> int:
     violations = sorted(one for one in reports if one.violation)
     print(_table(reports))
     seconds = time.monotonic() - began
-    print(f"\n{len(reports)} runs of seed {options.seed}, {len(violations)} violations, {seconds:.0f} s.")
-    for one in violations:
-        print(f"\n{one.case}\n  {one.violation.splitlines()[0]}\n  evidence: {evidence}/case-{one.case.number}")
-        print(f"  again: scripts/chaos --seed {options.seed} --only {one.case.number}")
-    return 1 if violations else 0
+    seeds = f"seed{'s' * (len(options.seed) > 1)} {', '.join(map(str, options.seed))}"
+    print(f"\n{len(reports)} runs of {seeds}, {len(violations)} violations, {seconds:.0f} s.")
+    for case, *_, violation in violations:
+        print(f"\n{case}\n  {violation.splitlines()[0]}\n  evidence: {evidence}/case-{case.seed}-{case.number}")
+        print(f"  again: scripts/chaos --seed {case.seed} --only {case.number}")
+    return 1 if violations else 130 if len(reports) < len(cases) else 0
 
 
 if __name__ == "__main__":

@@ -5,14 +5,13 @@ import signal
 from support import wait_until
 
 from chaos_suite.faults import HEALTHY, Blow, failed, missed
-from chaos_suite.trainer import RANKS
 from chaos_suite.trial import PATIENCE_S, Trial
 
 
 def bad_card(trial: Trial) -> Blow:
     """A rank is held, as one on a failed card would be. The program's own Xid must harm nothing."""
     trial.start()
-    rank, state = trial.dice.randrange(RANKS), trial.dice.choice(["lost", "ecc", "xid=79", "xid=48", "xid=31"])
+    rank, state = trial.dice.choice(trial.ranks), trial.dice.choice(["lost", "ecc", "xid=79", "xid=48", "xid=31"])
     if not ((victim := trial.rank(rank)) and victim.freeze()):
         return missed()
     node = trial.node_of(rank)
@@ -28,7 +27,7 @@ def bad_card(trial: Trial) -> Blow:
     wait_until(lambda: trial.events("attempt_ended"), "the fault to end the attempt", PATIENCE_S)
     blamed = {"cause": "gpu-fault", "gpu": taken["uuids"][place], "node": node}
     endings = [failed("gpu", **blamed), *[failed("signal", rank=rank, **blamed)] * dies]
-    return Blow(endings, mend=lambda: trial.bed.testbed("up"))
+    return Blow(endings, mend=trial.rig.mend_cards)
 
 
 STRIKES = {"bad-card": bad_card}

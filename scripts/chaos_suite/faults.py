@@ -13,7 +13,6 @@ from typing import Any
 
 from support import Result, wait_until
 
-from chaos_suite.trainer import RANKS
 from chaos_suite.trial import NAME, PATIENCE_S, Trial
 from chaos_suite.victims import Process
 
@@ -42,6 +41,8 @@ class Blow:
     runs: int = 1
     away: list[str] = field(default_factory=list)
     """Nodes that nothing can reach or tidy until the fault is mended."""
+    slurm_is_behind: bool = False
+    """Slurm's own slurmstepd, and its listing of the job, stay until the fault is mended."""
     cuts_a_log: bool = False
     mend: Callable[[], object] = lambda: None
 
@@ -55,7 +56,7 @@ def frozen(process: Process | None) -> Process | None:
 
 
 def _all_started(trial: Trial) -> bool:
-    return all(trial.printed(rank) for rank in range(RANKS))
+    return all(trial.printed(rank) for rank in trial.ranks)
 
 
 def none(trial: Trial) -> Blow:
@@ -79,7 +80,7 @@ def rank(trial: Trial) -> Blow:
     if trial.case.moment == "build" and (compiler := frozen(trial.compiler())):
         compiler.send(signal.SIGKILL)
         return Blow([failed("build")])
-    one, sibling = trial.dice.randrange(RANKS), trial.dice.randrange(RANKS)
+    one, sibling = trial.dice.choice(trial.ranks), trial.dice.choice(trial.ranks)
     number = trial.dice.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM])
     if not (victim := frozen(trial.watch_for(lambda: trial.rank(one)))):
         return missed()
@@ -92,7 +93,7 @@ def rank(trial: Trial) -> Blow:
 
 def supervisor(trial: Trial) -> Blow:
     trial.start()
-    one = 0 if trial.case.moment == "build" else trial.dice.randrange(RANKS)
+    one = 0 if trial.case.moment == "build" else trial.dice.choice(trial.ranks)
     node, whole = trial.node_of(one), trial.dice.random() < 0.3
     if not (found := trial.watch_for(lambda: trial.supervisor(node))):
         return missed()
@@ -119,10 +120,12 @@ def driver(trial: Trial) -> Blow:
 def driver_and_rank(trial: Trial) -> Blow:
     """With no containerrun process alive, a crash must still stop its node."""
     trial.start()
-    one = trial.dice.randrange(RANKS)
+    one = trial.dice.choice(trial.ranks)
     if not (victim := frozen(trial.rank(one))):
         return missed()
-    frozen(trial.rank(sibling := one ^ 1))
+    # Only the driver can carry a stop to a node that shares no files.
+    if trial.node_of(sibling := one ^ 1) == trial.node_of(one) or not trial.unshared:
+        frozen(trial.rank(sibling))
     trial.up.kill()
     boss = trial.driver()
     assert boss and boss.send(signal.SIGKILL), "a run is training, and has no driver"
@@ -147,7 +150,7 @@ def dockerd(trial: Trial) -> Blow:
     trial.start()
     node, soon_back = trial.dice.choice(trial.nodes).name, trial.dice.random() < 0.3
     training = _all_started(trial)
-    trial.bed.kill_docker(node)
+    trial.bed.testbed("kill-docker", node)
     trial.note(f"killed dockerd on {node}; all ranks had started: {training}; it is soon back: {soon_back}")
     endings = [HEALTHY] if training else [HEALTHY, refused(69), failed("start"), failed("node_lost")]
     if soon_back:
@@ -165,7 +168,7 @@ def cut(trial: Trial) -> Blow:
     """A cut that ends within node_timeout harms nothing."""
     trial.start()
     case, node = trial.case, trial.nodes[_remote_node(trial)].name
-    trial.bed.cut(node)
+    trial.bed.testbed("cut", node)
     trial.note(f"cut {node} off")
     if case.moment == "training" and case.place != "slurm" and trial.dice.random() < 0.5:
         if trial.watch_for(lambda: trial.events("unreachable")):
@@ -208,7 +211,7 @@ def disk(trial: Trial) -> Blow:
 
 def _with_the_run_held(trial: Trial, *words: str) -> tuple[Result, bool]:
     """Run a command, and keep the run from finishing until it returns. Also says whether that was in time."""
-    one, command = trial.dice.randrange(RANKS), trial.project.start(*words)
+    one, command = trial.dice.choice(trial.ranks), trial.project.start(*words)
     held = trial.watch_for(lambda: frozen(trial.rank(one)), during=command)
     result = trial.finish(command)
     if held:
@@ -223,7 +226,7 @@ def down(trial: Trial) -> Blow:
     if result.code == 2 and not known:
         return missed()
     result.expect(0)
-    assert not [rank for rank in range(RANKS) if trial.rank(rank)], "`down` returned with ranks still running"
+    assert not [rank for rank in trial.ranks if trial.rank(rank)], "`down` returned with ranks still running"
     return Blow([STOPPED] if held or trial.case.moment != "teardown" else [STOPPED, HEALTHY])
 
 

@@ -1,14 +1,12 @@
 """One job's test bed, with a small tmpfs that all its hosts see."""
 
 import shutil
-import signal
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 from support import Bed
-
-from chaos_suite import victims
+from support.gpus import Gpus
 
 
 class Rig(ExitStack):
@@ -17,9 +15,9 @@ class Rig(ExitStack):
         self.bed = Bed(folder)
         self.root = folder.with_name(f"{folder.name}-work")
         self.disk = self.root / "disk"
-        self.image = ""
         self.start_up_s: dict[str, float] = {}
         """By place: how long `up` last took to make its run directory."""
+        self._images: dict[str, str] = {}
 
     def start(self) -> None:
         self.disk.mkdir(parents=True)
@@ -30,13 +28,24 @@ class Rig(ExitStack):
         self.callback(self.bed.testbed, "down")
         self.callback(self.bed.close)
         self.bed.testbed("up")
-        self.image = self.bed.image("gcc")
+
+    def image(self, name: str) -> str:
+        if name not in self._images:
+            self._images[name] = self.bed.image(name)
+        return self._images[name]
+
+    def mend_cards(self) -> None:
+        """As a reboot would. `testbed up` does this too, among much else."""
+        for node in self.bed.nodes:
+            for state in self.bed.host(node).path("/etc/testbed-gpu-state").iterdir():
+                state.unlink()
+            for gpu in Gpus(self.bed.host(node)).all():
+                for note in Path("/tmp/containerrun-gpus/faults").glob(f"{gpu.uuid}*"):
+                    note.unlink()
 
     def clear(self) -> None:
         self.bed.restore()
-        for process in (one for node in self.bed.nodes for one in victims.processes(self.bed.host(node))):
-            if " ".join(process.argv) == victims.HALF_STARTED_CONTAINER:
-                process.send(signal.SIGKILL)
+        self.mend_cards()
         for path in (*self.disk.iterdir(), *self.root.iterdir()):
             if path.is_file():
                 path.unlink()

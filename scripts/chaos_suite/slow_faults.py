@@ -8,8 +8,8 @@ from functools import wraps
 
 from support import wait_until
 
+from chaos_suite import faults
 from chaos_suite.faults import HEALTHY, Blow, failed, frozen, missed
-from chaos_suite.trainer import RANKS
 from chaos_suite.trial import NAME, PATIENCE_S, Trial
 
 _PAST_A_LEASE_S = 25
@@ -19,7 +19,7 @@ def with_a_rank_held(strike: Callable[[Trial], Blow]) -> Callable[[Trial], Blow]
     @wraps(strike)
     def held_and_struck(trial: Trial) -> Blow:
         trial.start()
-        if not (held := frozen(trial.rank(trial.dice.randrange(RANKS)))):
+        if not (held := frozen(trial.rank(trial.dice.choice(trial.ranks)))):
             return missed()
         blow = strike(trial)
         held.send(signal.SIGCONT)
@@ -54,7 +54,7 @@ def frozen_driver(trial: Trial) -> Blow:
 
 def hang(trial: Trial) -> Blow:
     trial.start()
-    rank = trial.dice.randrange(RANKS)
+    rank = trial.dice.choice(trial.ranks)
     return Blow([failed("stall", rank=rank)]) if frozen(trial.rank(rank)) else missed()
 
 
@@ -67,7 +67,7 @@ def truncated_log(trial: Trial) -> Blow:
 @with_a_rank_held
 def offline(trial: Trial) -> Blow:
     """The launching machine loses its network for longer than node_timeout."""
-    trial.bed.cut("login")
+    trial.bed.testbed("cut", "login")
     time.sleep(_PAST_A_LEASE_S)
     trial.bed.reconnect("login")
     return Blow([HEALTHY])
@@ -77,7 +77,12 @@ def controller(trial: Trial) -> Blow:
     trial.start()
     with trial.bed.controller_down():
         time.sleep(trial.dice.uniform(1, _PAST_A_LEASE_S))
-    return Blow([HEALTHY])
+
+    def slurm_catches_up() -> None:
+        """slurmstepd sleeps for a minute before it reports a step's end again to a controller that was down."""
+        wait_until(lambda: not trial.has_slurm_steps(), "slurmstepd to report the job's end", PATIENCE_S)
+
+    return Blow([HEALTHY], slurm_is_behind=True, mend=slurm_catches_up)
 
 
 @with_a_rank_held
@@ -89,9 +94,16 @@ def whole_seconds(_: Trial) -> Blow:
 @with_a_rank_held
 def file_server(trial: Trial) -> Blow:
     assert trial.file_server
+    seconds = 60 if trial.dice.random() < 0.3 else trial.dice.uniform(1, _PAST_A_LEASE_S)
+    trial.note(f"the file server pauses for {seconds:.0f} s")
     with trial.file_server.paused():
-        time.sleep(trial.dice.uniform(1, _PAST_A_LEASE_S))
+        time.sleep(seconds)
     return Blow([HEALTHY])
+
+
+def caching(trial: Trial) -> Blow:
+    """Each host remembers missing names for a minute. That shows when one host has news for another."""
+    return trial.dice.choice([faults.none, faults.rank, faults.down, faults.supervisor])(trial)
 
 
 @with_a_rank_held
@@ -113,4 +125,5 @@ STRIKES: dict[str, Callable[[Trial], Blow]] = {
     "controller": controller,
     "whole-seconds": whole_seconds,
     "file-server": file_server,
+    "caching": caching,
 }

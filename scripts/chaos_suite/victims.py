@@ -10,9 +10,6 @@ from typing import NamedTuple
 
 from support import Host
 
-HALF_STARTED_CONTAINER = "runc init"
-"""Docker's own process, which it leaves blocked for good if it is killed while it starts a container."""
-
 
 class Process(NamedTuple):
     folder: Path
@@ -50,7 +47,7 @@ class Process(NamedTuple):
         """Whether it has stopped, and so cannot have ended by itself."""
         self.send(signal.SIGSTOP)
         while (state := self._state()) not in ("T", None):
-            time.sleep(0.001)
+            time.sleep(0.003)
             self.send(signal.SIGSTOP)
         return state == "T"
 

@@ -1,5 +1,6 @@
 """Creating, looking at and removing containers, through docker-py."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,13 +10,14 @@ import docker
 import docker.constants
 from docker.models import containers
 
-from containerrun.errors import Findings
+from containerrun.errors import Findings, Refusal
 from containerrun.nodes.runtimes.base import Leftover
 from containerrun.nodes.runtimes.docker.engine import Engine
 from containerrun.nodes.runtimes.docker.request import ORIGIN_LABEL, OUR_OPTIONS, RUN_DIR_LABEL, UID_LABEL, origin
 from containerrun.text import suggestion
 
 _OPTIONS = {*containers.RUN_CREATE_KWARGS, *containers.RUN_HOST_CONFIG_KWARGS, "ports", "network"}
+_LONGEST_CREATE_SECONDS = 60
 
 
 @contextmanager
@@ -48,9 +50,25 @@ def check_options(options: dict[str, Any], findings: Findings) -> None:
 
 
 class ContainerEngine(Engine):
-    def create(self, request: dict[str, Any], **more: Any) -> None:
+    def create(self, request: dict[str, Any], **more: Any) -> str:
         with self.errors("create the container"):
-            self.api.create_container(**_api_arguments(request, self.api.api_version), **more)
+            return str(self.api.create_container(**_api_arguments(request, self.api.api_version), **more)["Id"])
+
+    def await_creation(self, request: dict[str, Any]) -> None:
+        """Return once a container of this name is listed: one that was being created, or else the one asked for here.
+
+        Docker goes on to create a container whose client has been killed, and lists it only when that is done. But it
+        reserves the name at the start, so asking for the same name tells whether one is on its way.
+        """
+        deadline = time.monotonic() + _LONGEST_CREATE_SECONDS
+        while not self.state(request["name"]) and time.monotonic() < deadline:
+            try:
+                self.create(request)
+                return
+            except Refusal as error:
+                if error.status != 409:
+                    raise
+            time.sleep(0.05)
 
     def state(self, name: str) -> dict[str, Any]:
         """Empty for a container that is gone."""
