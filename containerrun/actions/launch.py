@@ -116,14 +116,6 @@ def reopen(run: RunDir, scheduler: Scheduler, queued: events.Queued | None = Non
     _open(run, events.Resumed, scheduler, queued)
 
 
-def resume(
-    run: RunDir, scheduler: Scheduler, secrets: dict[str, str], private: list[int], queued: events.Queued | None = None
-) -> None:
-    submitted = scheduler.submit(run)  # first, so that a refusal leaves the record as it was
-    reopen(run, scheduler, queued)
-    hand_to_driver(run, submitted, scheduler, secrets, private, queued)
-
-
 def make_run_root(run_root: str) -> None:
     try:
         Path(run_root).mkdir(parents=True, exist_ok=True)
