@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from containerrun.backends.base import Allocation, Executor
 from containerrun.config.schema import Stage
+from containerrun.driver.gpu_check import CardReports
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun, node_lost
 from containerrun.driver.stall import StallWatch
@@ -148,6 +149,16 @@ class StallCheck(Check):
         return failed(failure) if (failure := self._watch.failure()) else None
 
 
+class GpuCheck(Check):
+    """A card that a stage uses has failed."""
+
+    def __init__(self, run: RunDir) -> None:
+        self._reports = CardReports(run)
+
+    def look(self, turn: Turn) -> Outcome | None:
+        return failed(failure) if (failure := self._reports.failure(turn.stages)) else None
+
+
 def all_checks(run: RunDir, executor: Executor, signals: Signals, allocation: Allocation) -> list[Check]:
     """In order: the first that has an outcome decides."""
     return [
@@ -159,4 +170,5 @@ def all_checks(run: RunDir, executor: Executor, signals: Signals, allocation: Al
         TimeoutCheck(run.plan),
         TimeLimitCheck(run.plan, allocation),
         StallCheck(),
+        GpuCheck(run),
     ]

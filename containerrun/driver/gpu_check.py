@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from containerrun.analysis import hints
 from containerrun.backends.base import Executor
-from containerrun.driver.checks import Check, Turn
 from containerrun.driver.stage import StageRun
 from containerrun.gpu import samples
 from containerrun.gpu.cards import Gpu
@@ -92,8 +91,8 @@ def _likely_card(run: RunDir, stage: StageRun) -> str:
     return "No card stands out, so look at the data, the network and the machine's other work."
 
 
-class GpuCheck(Check):
-    """A card that a stage uses has failed. One that is slow, or a run that has become so, earns a warning."""
+class CardReports:
+    """Of one attempt. A card that is slow, or a run that has become so, earns a warning."""
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
@@ -114,9 +113,9 @@ class GpuCheck(Check):
             change = "steps have become much slower: {1:.3g}s each, where they took {0:.3g}s".format(*slow)
             self._warn_once(f"{change}. {_likely_card(self._run, stage)}")
 
-    def look(self, turn: Turn) -> Outcome | None:
+    def failure(self, running: list[StageRun]) -> Failure | None:
         run = self._run
-        stages = [stage for stage in turn.stages if run.plan.config.gpu_health and stage.stage.gpus]
+        stages = [stage for stage in running if run.plan.config.gpu_health and stage.stage.gpus]
         for stage in stages:
             self._time_steps(stage)
         if not stages or time.monotonic() < self._next_look:
@@ -127,7 +126,7 @@ class GpuCheck(Check):
                 if notice.kind == Noticed.WARNING:
                     self._warn_once(f"{_place(run, task.node, notice.gpu)}: {notice.text}.")
                 elif notice.kind == Noticed.FAULT and notice.is_about(task.gpus):
-                    return failed(_blamed_on(run, task.node, notice, None, task.stage))
+                    return _blamed_on(run, task.node, notice, None, task.stage)
         return None
 
 

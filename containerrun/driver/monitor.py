@@ -9,7 +9,7 @@ from containerrun.analysis import hints
 from containerrun.backends.base import Allocation, Executor
 from containerrun.driver.checks import TrainingCheck, Turn, all_checks
 from containerrun.driver.culprit import TimeoutInquiry
-from containerrun.driver.gpu_check import GpuCheck, with_gpu_fault
+from containerrun.driver.gpu_check import with_gpu_fault
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Unreachable
@@ -34,7 +34,7 @@ class AttemptOver(Exception):
 class Monitor:
     def __init__(self, run: RunDir, executor: Executor, signals: Signals, allocation: Allocation) -> None:
         self._run, self._executor, self._signals, self._allocation = run, executor, signals, allocation
-        self._checks = [*all_checks(run, executor, signals, allocation), GpuCheck(run)]
+        self._checks = all_checks(run, executor, signals, allocation)
         self.stages: list[StageRun] = []
         self._is_active = self._announced = False
 

@@ -2,18 +2,73 @@
 
 import time
 from concurrent.futures import Future
+from shlex import join
 from threading import Thread
 
 from containerrun import log
 from containerrun.analysis.hangs import AutoStall
 from containerrun.analysis.stacks import Stacks
 from containerrun.driver.culprit import take_stacks, with_culprit
-from containerrun.driver.silence import WARNING_SECONDS, StallDetector
 from containerrun.driver.stage import StageRun
+from containerrun.errors import Error
 from containerrun.finalize import notify
+from containerrun.nodes.machines.base import Machine
 from containerrun.record import event_log, events
+from containerrun.record.layout import PRIVATE, RunDir
 from containerrun.record.states import Failure
 from containerrun.text import duration
+
+_WARNING_SECONDS = 1800
+_LOOKS = 10
+_HELD_UP_SECONDS = 5
+
+
+class _FileSilence:
+    """Silence is the whole run's: llm.c's other ranks print nothing, and a hung NCCL call shows 100% GPU use.
+
+    Files are compared with an earlier look, and never with a clock: a file server's may be far off.
+    """
+
+    def __init__(self, run: RunDir) -> None:
+        self._run = run
+        self._files: list[str | None] | None = None
+        self._heard_at = self._looked_at = self._awake_at = time.monotonic()
+        self._cost = 0.0
+
+    def heard(self) -> None:
+        self._heard_at = self._looked_at = self._awake_at = time.monotonic()
+        self._files = None
+
+    def _now(self) -> float:
+        """Whatever held us up, a file server or a suspended job, may have held up the ranks. That is not silence."""
+        before, self._awake_at = self._awake_at, time.monotonic()
+        if self._awake_at - before > _HELD_UP_SECONDS:
+            self._heard_at = self._awake_at - (before - self._heard_at)
+        return self._awake_at
+
+    def _signature(self, machine: Machine, folders: list[str]) -> str | None:
+        run = self._run
+        ours = [word for name in (PRIVATE, run.events.name, "gpu_metrics*.csv") for word in ("-name", name, "-o")]
+        find = ["find", "-H", str(run.path), *folders, "(", *ours[:-1], ")", "-prune", "-o", "-type", "f"]
+        try:
+            return machine.sh(f"{join(find)} -exec stat -c '%y %s %n' {{}} + 2>/dev/null | sort | cksum", timeout=60)
+        except Error:
+            return None
+
+    def has_lasted(self, seconds: float, machines: list[Machine], folders: list[str]) -> bool:
+        """Files are looked at only while the logs are silent. `folders` are watched as well as the run directory."""
+        now = self._now()
+        is_due = now - self._heard_at >= seconds
+        # However many files there are, looking takes at most a tenth of the time.
+        if not is_due and now - self._looked_at < max(seconds / _LOOKS, self._cost * _LOOKS):
+            return False
+        files = [self._signature(machine, folders) for machine in {node.host: node for node in machines}.values()]
+        self._looked_at = self._now()
+        self._cost = self._looked_at - now
+        if files == self._files:
+            return is_due
+        self._files, self._heard_at = files, self._looked_at
+        return False
 
 
 def _look_in_background(stage: StageRun) -> Future[Stacks]:
@@ -34,7 +89,7 @@ class StallWatch:
     """Of one stage, for as long as it is in the foreground."""
 
     def __init__(self, stage: StageRun) -> None:
-        self.stage, self._files = stage, StallDetector(stage.run)
+        self.stage, self._files = stage, _FileSilence(stage.run)
         self._auto = AutoStall(time.monotonic())
         self._look: Future[Stacks] | None = None
         self._warned = False
@@ -65,7 +120,7 @@ class StallWatch:
         if auto.is_hang(now, look.result(), files_changed=not self._files_are_still_for(0)):
             return True
         log.info("silent for %.0fs, which is not yet a hang", auto.silence(now))
-        if auto.silence(now) > 2 * WARNING_SECONDS:
+        if auto.silence(now) > 2 * _WARNING_SECONDS:
             self._warn(f"nothing was printed for {duration(auto.silence(now))}. `containerrun stacks` shows why.")
         return False
 
@@ -75,8 +130,8 @@ class StallWatch:
             return self._stalled(round(self._auto.silence(time.monotonic()))) if self._auto_finds_a_hang() else None
         if limit:
             return self._stalled(limit) if self._files_are_still_for(limit) else None
-        if limit is None and not self._warned and self._files_are_still_for(WARNING_SECONDS):
-            message = f"nothing was printed or written for {duration(WARNING_SECONDS)}"
+        if limit is None and not self._warned and self._files_are_still_for(_WARNING_SECONDS):
+            message = f"nothing was printed or written for {duration(_WARNING_SECONDS)}"
             self._warn(f"{message}. Set stall_timeout to end a run that hangs.")
         return None
 
