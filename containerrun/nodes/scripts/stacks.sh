@@ -54,6 +54,16 @@ has_settled() {
     [ "$size" -gt "$start" ] && [ "$size" = "$earlier" ]
 }
 
+# A stopped process takes a signal in whichever thread wakes first, and only the main one has a stack to give.
+# sh cannot signal one thread, but the process's own Python can.
+signal_main_thread() {
+    python=$(readlink "/proc/$pid/exe")
+    case ${python##*/} in
+        python*) "$python" -I -S -c "import ctypes, signal, sys; sys.exit(ctypes.CDLL(None).tgkill($pid, $pid, signal.SIGURG))" && return ;;
+    esac
+    kill -URG "$pid"
+}
+
 # Only a process that still has our file open is signalled. A rank's processes share it, and so take turns.
 ask_by_signal() {
     # shellcheck disable=SC2012 # one process reads all the links
@@ -65,7 +75,7 @@ ask_by_signal() {
         R | S) kill -URG "$pid" && patiently has_settled ;;
         # A stopped process must run for a moment to answer, so it is asked only when the attempt is over, and
         # after the others have answered.
-        T) [ -z "$is_final" ] || { sleep 1 && kill -URG "$pid" && kill -CONT "$pid" && patiently has_settled; } ;;
+        T) [ -z "$is_final" ] || { sleep 1 && signal_main_thread && kill -CONT "$pid" && patiently has_settled; } ;;
     esac
     tail -c "+$((start + 1))" "$dump"
     echo
