@@ -1,14 +1,18 @@
 """Where a run's held time went. docs/metrics.md says what each part means."""
 
 import math
+import re
 import statistics
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from containerrun.nodes.stack_requests import COLLECTIVE_TIMEOUT
 from containerrun.record import events
 from containerrun.record.history import AttemptRecord
+from containerrun.record.journal import read_journals
+from containerrun.record.layout import RunDir
 from containerrun.record.states import Failure
 from containerrun.record.steps import PAUSE_SECONDS, Mark, read_marks
 from containerrun.report.attempts import AttemptSpan
@@ -86,7 +90,18 @@ class _Stint:
         return resumed if resumed and 0 <= lowest - resumed <= self.stride else max(0, lowest - self.stride)
 
 
-def _stints(record: AttemptRecord, span: AttemptSpan, marks: dict[tuple[int, str], list[Mark]]) -> list[_Stint]:
+def _began_to_stop(run: RunDir, attempt: int, stage: str, earliest: float, ended: float) -> float:
+    """A rank's failure is recorded only after the teardown, but the supervisors noted when that began.
+
+    Their clocks are not the driver's, so they are believed only as far as the stage's grace.
+    """
+    noted = min((journal.stopped_at for journal in read_journals(run, attempt, stage).values()), default=ended)
+    return min(ended, max(noted, earliest, ended - run.plan.stage(stage).grace))
+
+
+def _stints(
+    run: RunDir, record: AttemptRecord, span: AttemptSpan, marks: dict[tuple[int, str], list[Mark]]
+) -> list[_Stint]:
     """A stage that was ended by the attempt's failure lasts until that was decided, and not through the teardown."""
     stints = []
     for at, event in enumerate(record.later):
@@ -101,6 +116,8 @@ def _stints(record: AttemptRecord, span: AttemptSpan, marks: dict[tuple[int, str
             has_finished = isinstance(end, events.StageEnded) and end.succeeded
             own = marks.get((span.number, event.stage), [])
             until = min(span.end, end.seconds) if end else span.end
+            if end and span.failure and not has_finished:
+                until = _began_to_stop(run, span.number, event.stage, own[-1].time if own else event.seconds, until)
             stints.append(_Stint(event, until, own, None if has_finished else span.failure))
     return stints
 
@@ -142,8 +159,10 @@ def _redone(stint: _Stint, later: list[_Stint], saves: list[events.CheckpointSav
 
 
 def _has_hung(failure: Failure | None) -> bool:
-    """A stall, or a collective's timeout, which names where the awaited rank stood."""
-    return bool(failure and (failure.kind == "stall" or failure.where))
+    """A stall, or a collective's timeout. That shows in the awaited rank's place, or in torch's line in the message."""
+    if not failure:
+        return False
+    return bool(failure.kind == "stall" or failure.where or re.search(COLLECTIVE_TIMEOUT, failure.message))
 
 
 def _add_stage(seconds: dict[str, float], stints: list[_Stint], status: Status, stage: str) -> None:
@@ -212,7 +231,8 @@ def read_goodput(status: Status, spans: list[AttemptSpan]) -> Goodput:
     for record, span, following in zip(status.history.attempts, spans, [*spans[1:], None], strict=False):
         pause = _pause_after(record, span, following, status)
         held += span.seconds + pause
-        stints = [stint for stint in _stints(record, span, marks) if not plan.stage(stint.started.stage).background]
+        stints = _stints(status.run, record, span, marks)
+        stints = [stint for stint in stints if not plan.stage(stint.started.stage).background]
         seconds["startup"] += max(0.0, (stints[0].started.seconds if stints else span.end) - span.start)
         teardown = max(0.0, span.end - stints[-1].end) if stints and following else 0
         seconds["restart"] += pause + teardown
