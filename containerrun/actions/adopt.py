@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
+from containerrun.actions import old_driver, run_environment
 from containerrun.actions.detach import detach
 from containerrun.backends.registry import scheduler_for
 from containerrun.config.secrets import read_secrets
@@ -50,11 +51,16 @@ def _adopt(run: RunDir) -> None:
         history = status.history
         if not is_orphan(status):
             return
-        if history.driver and not history.driver.is_local:
-            # From here a driver that has died looks the same as one that is cut off, and there must never be two.
-            raise Error(f"only {history.driver.host} can tell whether the old one is dead. Run this command there.")
+        assert history.driver
+        old_driver.check_it_is_dead(run, history.driver)
         secrets = _secrets(run, history)
+        run_environment.restore(run, history)
+        lock.renew()
         scheduler.get_images(history.images, lambda _: None)  # in the driver, an error in this would end the run
+        lock.renew()
+        holder = lock.holder()
+        if not (holder and holder.is_local and holder.pid == os.getpid()) or read_history(run).driver != history.driver:
+            return  # a pull took so long that another host has broken the lock
         write_scripts(run)  # an earlier release may have written them
         detach(partial(drive, run, scheduler, secrets, adopted=True), run.driver_log, [])
         scheduler.hand_over()

@@ -7,12 +7,15 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import pairwise
 
 from containerrun.log import passed_over
-from containerrun.record import event_log, heartbeat, requests
+from containerrun.record import event_log, events, heartbeat, requests
 from containerrun.record.layout import RunDir
+from containerrun.record.processes import ProcessId
 
 _MISSING_BEATS = 6
+_HELD_UP_SECONDS = 3
 
 
 class Signals:
@@ -43,10 +46,20 @@ class Signals:
             return isinstance(error, FileNotFoundError)
         return False
 
+    def _was_replaced(self) -> bool:
+        started = [event for event in event_log.read(self._run) if isinstance(event, events.DriverStarted)]
+        own = ProcessId.of(os.getpid())
+        return any(old.process == own and new.adopted for old, new in pairwise(started))
+
     def _beat(self) -> None:
         """For readers on other hosts, which cannot see this process."""
-        missing = 0
+        missing, beat_at = 0, time.monotonic()
         while True:
+            before, beat_at = beat_at, time.monotonic()
+            # One that was frozen out of sight, as in a paused container, has looked dead. It must touch nothing more.
+            with passed_over(OSError):
+                if beat_at - before > _HELD_UP_SECONDS and self._was_replaced():
+                    os._exit(0)
             with passed_over(OSError):
                 heartbeat.beat(self._run)
             with passed_over(OSError):

@@ -72,6 +72,7 @@ class RunDir:
     progress = _File(PRIVATE, "progress.json")
     steps = _File(PRIVATE, "steps.tsv")
     heartbeat = _File(PRIVATE, "heartbeat")
+    search_paths = _File(PRIVATE, "search_paths.json")
     stop_request = _File(PRIVATE, "stop")
     closing_lock = _File(PRIVATE, "closing.lock")
     reserve = _File(PRIVATE, "reserve")

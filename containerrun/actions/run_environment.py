@@ -1,0 +1,44 @@
+"""The environment that a run was started in, for a driver that adopts it. None of its secrets is on any disk."""
+
+import os
+
+from containerrun.nodes.runtimes.base import RUN_VARIABLE
+from containerrun.record import events, search_paths
+from containerrun.record.history import History
+from containerrun.record.layout import RunDir
+from containerrun.record.processes import read_proc
+
+# These lead into a login session, and the one that started the run may be over.
+_OF_THE_SESSION = ("SSH_AUTH_SOCK", "KRB5CCNAME")
+
+
+def _of_a_supervisor(run: RunDir, history: History) -> dict[str, str]:
+    """A supervisor that runs here with no container has inherited all of it."""
+    for (stage, _), task in () if run.plan.is_remote else history.tasks.items():
+        if task.process and not run.plan.stage(stage).runtime_kind.is_container:
+            entries = os.fsdecode(read_proc(task.process.pid, "environ")).split("\0")
+            if task.process.is_alive:  # asked afterwards, as its pid may have gone to another
+                return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+    return {}
+
+
+def _with_stored_paths(run: RunDir) -> dict[str, str]:
+    stored = search_paths.read(run)
+    # The driver itself needs ssh, which may be elsewhere on this machine.
+    folders = os.pathsep.join(filter(None, [stored.get("PATH"), os.environ.get("PATH", os.defpath)])).split(os.pathsep)
+    merged = {**os.environ, **stored, "PATH": os.pathsep.join(dict.fromkeys(folders))}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def restore(run: RunDir, history: History) -> None:
+    """Make it this process's own. The secrets stay as the adopting command has them."""
+    if found := _of_a_supervisor(run, history):
+        started = history.last(events.DriverStarted)
+        secrets = (started and started.secret_names) or []
+        for name in (RUN_VARIABLE, *secrets):
+            found.pop(name, None)
+        found |= {name: os.environ[name] for name in (*secrets, *_OF_THE_SESSION) if name in os.environ}
+    else:
+        found = _with_stored_paths(run)
+    os.environ.clear()
+    os.environ.update(found)
