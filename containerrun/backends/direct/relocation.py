@@ -36,10 +36,12 @@ def _with_host(plan: Plan, rank: int, host: str) -> Plan:
     return replace(plan, config=replace(config, hosts=hosts, spare_hosts=spares))
 
 
-def _why_unfit(plan: Plan, host: str) -> str:
+def _why_unfit(plan: Plan, host: str, checkpoint: str = "") -> str:
     machine = SshMachine(host, "")
     try:
         machine.sh("true")
+        if checkpoint and machine.sh(f"[ -e {quote(checkpoint)} ] || echo no"):
+            return f"it cannot see the checkpoint {checkpoint}"
         if plan.config.gpus:
             gpu_candidates(machine, plan.config, plan.config.gpus)
     except Unreachable:
@@ -55,13 +57,19 @@ def _why_unfit(plan: Plan, host: str) -> str:
     return ""
 
 
-def with_spares(plan: Plan, findings: Findings) -> Plan:
-    """Before a run starts: spares in the place of the hosts that are down, or that have too few good cards."""
+def with_spares(plan: Plan, findings: Findings, checkpoint: str) -> Plan:
+    """Before a run starts or resumes: spares in the place of hosts that are down, or have too few good cards."""
     config = plan.config
     if not (config.hosts and config.spare_hosts) or plan.node_rank is not None:
         return plan
     reasons = in_parallel(partial(_why_unfit, plan), config.hosts)
-    spares = (host for host in config.spare_hosts if not _why_unfit(plan, host))
+
+    def will_do(spare: str) -> bool:
+        if why_not := _why_unfit(plan, spare, checkpoint):
+            findings.warn(f"spare_hosts: {spare} will not do: {why_not}.")
+        return not why_not
+
+    spares = filter(will_do, config.spare_hosts)
     for rank, why in enumerate(reasons):
         if why and not (rank == 0 and config.master_addr) and (spare := next(spares, None)):
             findings.warn(f"hosts: {spare} takes the place of {config.hosts[rank]}: {why}.")

@@ -14,12 +14,13 @@ from containerrun.backends.direct.executor import DirectExecutor
 from containerrun.backends.direct.host_checks import check_nodes
 from containerrun.backends.direct.node_set import NodeSet, machine_for
 from containerrun.config.schema import Run, Stage
-from containerrun.errors import Error, Findings
+from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu import nvml
 from containerrun.gpu.cards import GpuRequest, GpusBusy, Wanted
 from containerrun.gpu.claims import Claims
 from containerrun.gpu.line import Need
 from containerrun.log import passed_over
+from containerrun.nodes.machines.ssh import SshMachine
 from containerrun.nodes.node import Node, gpu_candidates
 from containerrun.nodes.runtimes.base import Image, check_same_images
 from containerrun.nodes.task import Task, active_tasks
@@ -46,7 +47,13 @@ class DirectScheduler(Scheduler):
 
     @classmethod
     def count_gpus(cls, config: Run, *, by_hand: bool) -> int:
-        return gpu_candidates(machine_for(config, 0, by_hand, ""), config, "all")[1]
+        try:
+            return gpu_candidates(machine_for(config, 0, by_hand, ""), config, "all")[1]
+        except Unreachable:
+            for spare in config.spare_hosts:  # one of which will take the first host's place
+                with passed_over(Error):
+                    return gpu_candidates(SshMachine(spare, ""), config, "all")[1]
+            raise
 
     @property
     def hosts(self) -> list[str]:
@@ -60,8 +67,8 @@ class DirectScheduler(Scheduler):
             settings |= self._nodes.first.runtime(stage.runtime).cron_settings()
         return settings
 
-    def with_spares(self, findings: Findings) -> Plan:
-        return relocation.with_spares(self.plan, findings)
+    def with_spares(self, findings: Findings, checkpoint: str = "") -> Plan:
+        return relocation.with_spares(self.plan, findings, checkpoint)
 
     def check(self, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
         check_nodes(self._nodes, gpus, scans, findings, lenient=lenient)
