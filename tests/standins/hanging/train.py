@@ -1,6 +1,6 @@
 """Data-parallel training on gloo, with a rank that goes wrong on request. It resumes from its run directory.
 
-FAULTS names one fault for each attempt, which strikes at step 3.
+FAULTS names one fault for each attempt, which strikes in the third step that the attempt takes.
 The file quietATTEMPT appears in the run directory just before a stall, so that a test can keep a slow start alive.
 """
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ["CR_ATTEMPT"])
 FAULT = [*os.environ.get("FAULTS", "").split(), *[""] * ATTEMPT][ATTEMPT - 1]
-CULPRIT, STEPS, BAD_STEP = 2, 6, 3
+CULPRIT, STEPS, BAD_STEP = 2, 16, 2 * ATTEMPT + 1
 SAVED = os.path.join(os.environ["CR_RUN_DIR"], f"saved{RANK}.pt")  # the nodes may not share it
 
 
@@ -44,8 +44,6 @@ if os.path.exists(SAVED):
 steps = range(first, STEPS + 1)
 group = dist.new_group()
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
-if first == BAD_STEP:
-    go_quiet()
 for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=1), strict=True):
     while strikes("spin", step): pass  # spin # fmt: skip # noqa: E701
     if strikes("stop", step):
@@ -66,7 +64,8 @@ for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampl
     dist.barrier()  # skip
     if step == BAD_STEP - 1:
         go_quiet()
-    torch.save((model.state_dict(), step + 1), SAVED)
+    if step < BAD_STEP or not FAULT:  # a rank that is continued lets all go on, until they are stopped one by one
+        torch.save((model.state_dict(), step + 1), SAVED)
     if RANK == 0:
         print(f"step {step}/{STEPS} | loss {loss.item():.4f}", flush=True)
 print("weights", hashlib.sha256(repr([weight.tolist() for weight in model.parameters()]).encode()).hexdigest())
