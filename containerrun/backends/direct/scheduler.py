@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -32,8 +31,6 @@ from containerrun.record.layout import RunDir
 from containerrun.record.processes import this_host
 from containerrun.record.states import State
 from containerrun.trainers.files import Files
-
-_CREATE_SECONDS = 3
 
 
 class DirectScheduler(Scheduler):
@@ -201,10 +198,14 @@ class DirectScheduler(Scheduler):
 
     def cleanup(self, run: RunDir, history: History) -> None:
         executor = self.executor(run)
-        executor.attach(active_tasks(run, history))
-        # Docker goes on to create a container whose client has been killed, and lists it only when that is done.
-        if history.images and (start := history.last(events.StageStarted)):
-            time.sleep(min(_CREATE_SECONDS, max(0, start.seconds + _CREATE_SECONDS - time.time())))
+        executor.attach(tasks := active_tasks(run, history))
+        for task in tasks:
+            # The driver may have died while its container was being created.
+            if not task.process and (image := history.images.get(self.plan.stage(task.stage).image_name)):
+                node = self._nodes[task.node]
+                task.image = image.ids.get(node.host_name, image.id)
+                with passed_over(Error):
+                    node.runtime(task.runtime).forestall(task)
         executor.close()
 
     def shell_node(self) -> Node:
