@@ -140,6 +140,10 @@ class Runtime(ABC):
     def kill(self, task: Task) -> None:
         self.machine.sweep(f"CONTAINERRUN_JOB={task.name}")
 
+    def forestall(self, task: Task) -> None:
+        """For a task whose starter was killed: return once `remove_containers` can miss no container of it."""
+        return None
+
     def remove_containers(self, uid: str, *, wait: bool) -> None:
         """Remove the run's containers. Without `wait`, one that has stopped may be left to remove itself."""
         return None

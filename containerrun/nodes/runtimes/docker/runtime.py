@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
+from shlex import quote
 from typing import TYPE_CHECKING, Any
 
 from containerrun.config.schema import Stage
@@ -57,6 +58,8 @@ class DockerRuntime(Runtime):
     shell_defaults = ('[ -w "${HOME-}" ] || export HOME=/tmp',)
     _asked_at = -math.inf
     _engine_at_start: object = None
+    _half_started: tuple[str, ...] = ()
+    """The ids of containers that were created and could not be started."""
 
     @classmethod
     def check_settings(cls, plan: Plan, findings: Findings) -> None:
@@ -195,11 +198,14 @@ class DockerRuntime(Runtime):
         return self.request_for(run_dir, task.image, task.mounts, [gpu.uuid for gpu in task.gpus])
 
     def _launch(self, task: Task, request: dict[str, Any]) -> None:
+        container = ""
         try:
-            self.engine.create(request, stop_timeout=math.ceil(task.grace) + 5)
+            container = self.engine.create(request, stop_timeout=math.ceil(task.grace) + 5)
             with self.engine.errors("start the container"):
                 self.engine.api.start(request["name"])
         except Error as error:
+            if container:
+                self._half_started += (container,)
             # A create that timed out may still have happened.
             with passed_over(Error):
                 self.engine.remove(request["name"], wait=True)
@@ -263,7 +269,21 @@ class DockerRuntime(Runtime):
         super().kill(task)
         self.engine.remove(self._name(task), wait=True)
 
+    def forestall(self, task: Task) -> None:
+        self.engine.await_creation(self._request(task, task.run_dir) | {"name": self._name(task), "command": ["true"]})
+
+    def _kill_half_started(self) -> None:
+        """An engine that dies while it starts a container leaves `runc init` blocked for good, even after a restart.
+
+        That process has none of our variables yet, but its cgroup is named after the container.
+        """
+        for container in self._half_started:
+            members = f"grep -lsF {quote(container)} /proc/[0-9]*/cgroup | cut -d/ -f3"
+            self.machine.sh(f'for pid in $({members}); do kill -KILL "$pid" 2>/dev/null; done; true')
+        self._half_started = ()
+
     def remove_containers(self, uid: str, *, wait: bool) -> None:
+        self._kill_half_started()
         with self.engine.errors("list containers"):
             found = self.engine.api.containers(all=True, filters={"label": f"{UID_LABEL}={uid}"})
         for container in found:
