@@ -42,8 +42,3 @@ def is_private(root: str, name: str) -> bool:
         if mode & needed != needed:
             return True
     return False
-
-
-def is_sensitive(root: str, name: str) -> bool:
-    """Whether the file `name`, relative to `root`, is private or looks secret."""
-    return looks_secret(name) or is_private(root, name)
