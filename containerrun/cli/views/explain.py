@@ -60,7 +60,10 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
         failure.kind in ("stall", "timeout") or failure.cause in (hints.GPU_MEMORY, hints.HOST_MEMORY)
     )
     if not (failure and hit_a_limit):
-        return [("to continue", resume_command(run))]
+        # --resume alone would run the frozen code again, mistake and all.
+        frozen = run.plan.config.snapshot and failure and failure.kind in ("exit", "signal", "build")
+        mended = start_command(run.plan, "up", "--resume", "--new-code") if frozen else None
+        return [("to continue", resume_command(run)), ("after an edit", mended)]
     limit = raised_limit(status)
     changed = start_command(run.plan, "up", "--resume", *(["--set", limit] if limit else ["--allow-changes"]))
     if limit and failure.cause == hints.TIME_LIMIT:
