@@ -25,5 +25,6 @@ def command(run: str | None, as_json: bool) -> None:
         result(stack_report.as_text(stacks, is_hung=False))
     if any(rank.main.name.startswith("python") and not rank.where and rank.main.state in "RS" for rank in stacks.ranks):
         Messages().warn(
-            "a Python rank gave no stack. That needs `stacks = true`, and a PYTHONPATH that is only added to."
+            "a Python rank gave no stack. That needs `stacks = true`, Python 3.7 or later without -I, -E or -S, "
+            "and a PYTHONPATH that is only added to."
         )
