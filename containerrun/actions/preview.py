@@ -18,7 +18,7 @@ from containerrun.plan.advice import advice
 from containerrun.plan.bind import Binding, Facts, late
 from containerrun.plan.checkpoint_use import first_to_resume
 from containerrun.plan.draft import Draft
-from containerrun.plan.model import FORMAT, Plan, Request, trainer_of
+from containerrun.plan.model import JSON_FORMAT, Plan, Request, trainer_of
 from containerrun.plan.shards import Progress, Scan
 from containerrun.record.states import State
 from containerrun.status.model import Status
@@ -76,7 +76,7 @@ def _describe(
 ) -> Json:
     config = plan.config
     return {
-        "format": FORMAT,
+        "format": JSON_FORMAT,
         **plan.identity._asdict(),
         "workspace": config.workspace,
         "snapshot": config.snapshot,

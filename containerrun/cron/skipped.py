@@ -15,7 +15,7 @@ from containerrun.log import passed_over
 from containerrun.plan.bind import Facts
 from containerrun.plan.draft import Draft
 from containerrun.plan.make import load_secrets
-from containerrun.plan.model import FORMAT, Identity, Plan
+from containerrun.plan.model import JSON_FORMAT, Identity, Plan
 from containerrun.record import events, index, links
 from containerrun.record.layout import text_of, write_whole
 from containerrun.record.states import Failure
@@ -63,7 +63,7 @@ def report_refusal(identity: Identity, draft: Draft | None, message: str) -> str
     problem = send(plan, Notice(f"{identity} was refused", message, "failure"), secrets)
     if not plan.config.on_failure:
         return problem
-    status = dict.fromkeys(JSON_KEYS) | {"format": FORMAT, "name": plan.name, "tag": plan.tag, "promoted": False}
+    status = dict.fromkeys(JSON_KEYS) | {"format": JSON_FORMAT, "name": plan.name, "tag": plan.tag, "promoted": False}
     status |= {"state": "failed", "failure": asdict(Failure("start", message)), "ended_at": events.now()}
     plan, nothing = replace(plan, previous_checkpoint=""), Facts(*[""] * len(Facts._fields))
     return run_hook(plan, "on_failure", nothing, status, secrets, sys.stderr.fileno()) or problem

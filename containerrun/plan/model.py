@@ -11,7 +11,10 @@ from containerrun.launchers.registry import LAUNCHERS
 from containerrun.trainers.base import Assumed, Trainer
 from containerrun.trainers.registry import trainer_named
 
-FORMAT = 1
+FORMAT = 2
+"""The newest run directory that we read. record/formats.py decides which a run is written as."""
+JSON_FORMAT = 1
+"""Of what `status --json` and `plan --json` print."""
 
 
 def digest(data: str | bytes, length: int = 16) -> str:
@@ -51,7 +54,7 @@ class Request(NamedTuple):
 class Plan(Struct, frozen=True, kw_only=True):
     """In `config`, paths are absolute, each stage has all its keys, and a run without stages has one."""
 
-    format: int = FORMAT
+    format: int = 1
     uid: str
     file: str
     name: str

@@ -25,6 +25,7 @@ from containerrun.plan.selection import Selection
 from containerrun.plan.shards import Scan, is_pinned
 from containerrun.plan.source import Source, SourceFile, is_code, list_source
 from containerrun.record import event_log, events, index, restore, snapshot
+from containerrun.record.formats import write_plan as write_plan
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, text_of, write_whole
 from containerrun.text import printable
@@ -139,11 +140,6 @@ def write_record(run: RunDir, planned: Planned) -> None:
         write_shards(run, planned.scans, planned.shard_table)
         write_seen(run, planned.selection)
     write_plan(run, planned.plan)
-
-
-def write_plan(run: RunDir, plan: Plan) -> None:
-    write_whole(run.plan_file, msgspec.json.format(msgspec.json.encode(plan, enc_hook=str)) + b"\n")
-    del run.plan  # from here on, the plan is the one that any reader gets
 
 
 def write_host_meta(run: RunDir, container: str) -> None:

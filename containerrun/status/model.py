@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from containerrun import errors
 from containerrun.analysis.error_lines import relevant_lines
 from containerrun.analysis.progress import Snapshot, current_progress, parser_for
+from containerrun.plan.model import JSON_FORMAT
 from containerrun.record import events
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
@@ -136,7 +137,7 @@ class Status:
     def as_json(self) -> dict[str, Any]:
         run, history, progress = self.run, self.history, self.progress
         return {
-            "format": run.plan.format,
+            "format": JSON_FORMAT,
             "name": run.plan.name,
             "tag": run.plan.tag,
             "id": run.id,
