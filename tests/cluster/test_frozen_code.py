@@ -89,9 +89,7 @@ def test_a_resume_that_slurm_refuses_keeps_none_of_its_changes(project):
     "keys",
     [
         {"prelude": "source setup.sh", "command": "python -c pass"},
-        {
-            "shell": ". ./setup.sh && [[ ab =~ a(b) ]] && test ${BASH_REMATCH[1]} = b && [ $_ = b ] && python -c pass | cat"
-        },
+        {"shell": ". ./setup.sh && [[ ab =~ a(b) ]] && test ${BASH_REMATCH[1]} = b && [ $_ = b ] && python -V | cat"},
     ],
 )
 def test_packages_are_those_of_the_ranks_own_shell_whose_lines_run_once(project, keys):
