@@ -15,12 +15,31 @@ mode=$1 folder=$2
 shift 2
 export LC_ALL=C
 
-io() {
+count_io() {
     total=0
-    while read -r key value; do
-        case $key in rchar: | wchar:) total=$((total + value)) ;; esac
-    done <"/proc/$1/io"
-    echo "io $total"
+    for counted; do
+        while read -r key value; do
+            case $key in rchar: | wchar:) total=$((total + value)) ;; esac
+        done <"$counted/io"
+    done
+}
+
+# Under NCCL every rank asks torch's store once a second, in a hang too, so what its server reads is left out.
+io() {
+    whole=/proc/$1
+    set --
+    for thread in "$whole"/task/*; do
+        if read -r thread_name <"$thread/comm" && [ "$thread_name" = pt_tcpstore_uv ]; then set -- "$@" "$thread"; fi
+    done
+    for _ in 1 2 3 4 5; do # until no request came in between
+        count_io "$@"
+        served=$total
+        count_io "$whole"
+        own=$((total - served))
+        count_io "$@"
+        [ "$total" != "$served" ] || break
+    done
+    echo "io $own"
 }
 
 # family PID: it and its descendants, parents first.
