@@ -242,8 +242,8 @@ class Scheduler(ABC):
     def cron_settings(self) -> dict[str, Any]:
         """What it takes from the environment, and must be the same under cron."""
 
-    def with_spares(self, findings: Findings) -> Plan:
-        """The plan, with spare machines in the place of those that are down or have bad cards."""
+    def with_spares(self, findings: Findings, checkpoint: str = "") -> Plan:
+        """The plan, with spares in the place of machines that are down or have bad cards. They see `checkpoint`."""
         return self.plan
 
     @abstractmethod

@@ -20,7 +20,7 @@ from containerrun.log import passed_over
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.plan.make import load_secrets
 from containerrun.plan.model import trainer_of
-from containerrun.record import event_log, events, shared_code
+from containerrun.record import event_log, events, search_paths, shared_code
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import ProcessId
@@ -74,6 +74,8 @@ def drive(
         allocation = scheduler.allocation(run)
         names = sorted(secrets) if secrets or run.plan.config.env_file or run.plan.config.pass_env else None
         event_log.append(run, events.DriverStarted(ProcessId.of(os.getpid()), adopted, names))
+        if scheduler.tasks_outlive_driver and not adopted:
+            search_paths.write(run)
         started()
         if shares_code and not adopted:
             shared_code.unshare(run)
