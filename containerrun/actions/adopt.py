@@ -52,7 +52,7 @@ def _adopt(run: RunDir) -> None:
         if not is_orphan(status):
             return
         assert history.driver
-        old_driver.check_it_is_dead(run, history.driver)
+        old_driver.check_it_is_dead(run, history.driver, scheduler.hosts)
         secrets = _secrets(run, history)
         run_environment.restore(run, history)
         lock.renew()

@@ -14,7 +14,7 @@ _WATCHED_BEATS = 4
 
 def _lives_on_its_host(driver: ProcessId, hosts: list[str]) -> bool | None:
     """None if that machine cannot be asked. It may be one of the run's `hosts`, which ssh knows by another name."""
-    for host in dict.fromkeys([driver.host, *hosts]):
+    for host in dict.fromkeys([driver.host, *filter(None, hosts)]):
         machine = SshMachine(host, "")
         try:
             with passed_over(Error):
@@ -25,7 +25,7 @@ def _lives_on_its_host(driver: ProcessId, hosts: list[str]) -> bool | None:
     return None
 
 
-def check_it_is_dead(run: RunDir, driver: ProcessId) -> None:
+def check_it_is_dead(run: RunDir, driver: ProcessId, hosts: list[str]) -> None:
     """Raises Error unless it is. Silence alone proves nothing: a driver that is cut off or frozen may go on."""
     here = ProcessId.of(os.getpid())
     if driver.is_local and (driver.boot_id, driver.namespace) == (here.boot_id, here.namespace):
@@ -34,7 +34,7 @@ def check_it_is_dead(run: RunDir, driver: ProcessId) -> None:
         # This machine has rebooted since, or the driver is in a container or on a machine that has the same name.
         lives = pulse.changes(run.heartbeat, _WATCHED_BEATS * heartbeat.SECONDS)
     else:
-        lives = _lives_on_its_host(driver, run.plan.config.hosts)
+        lives = _lives_on_its_host(driver, hosts)
     if lives is None:
         raise Error(
             f"only {driver.host} can tell whether the old one is dead, and ssh does not reach it. "
