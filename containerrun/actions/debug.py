@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from containerrun.actions.own_command import Say, command_argv
 from containerrun.actions.shell import Session, open_session, plan_for_shell
+from containerrun.backends.registry import scheduler_for
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Stage
 from containerrun.driver import build_cache
@@ -34,6 +35,8 @@ class DebugOptions(NamedTuple):
     under: list[str]
     """Words before the command, such as `gdb --args`."""
     share: bool
+    typed: list[str]
+    """The whole command line, for a scheduler that must run it again on one of its nodes."""
 
 
 def _named_stage(plan: Plan, name: str | None) -> Stage:
@@ -113,7 +116,11 @@ def _build(session: Session, scratch: RunDir, binding: Binding, progress: Progre
 def debug(request: Request, options: DebugOptions, progress: Progress, say: Say, warn: Say) -> int:
     """The command's exit code. `${run_dir}` is a folder of its own, which is removed at the end."""
     plan = plan_for_shell(request, progress)
+    if plan.config.snapshot and plan.is_remote:
+        warn(f"debug takes no snapshot: it runs what {plan.config.hosts[0]} has in {plan.config.workspace}.")
     plan = _as_one_rank(plan, _named_stage(plan, options.stage))
+    if (code := scheduler_for(plan).on_a_node(options.typed, say)) is not None:
+        return code
     stage = _named_stage(plan, options.stage)
     scratch = RunDir(Path(plan.config.run_root, f".debug-{plan.uid}"))
     scratch.plan = plan

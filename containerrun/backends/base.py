@@ -325,6 +325,10 @@ class Scheduler(ABC):
     def cleanup(self, run: RunDir, history: History) -> None:
         """Remove what the driver would have, had it lived."""
 
+    def on_a_node(self, words: list[str], say: Callable[[str], None]) -> int | None:
+        """If `shell_node` must first be asked for, run this command of ours there, and return its exit code."""
+        return None
+
     @abstractmethod
     def shell_node(self) -> Node:
         """Where `shell` opens."""

@@ -2,6 +2,9 @@
 
 import re
 
+import pexpect
+import pytest
+
 MARKUP = "</td></svg><script>alert(1)</script>$\\bad{x}$"
 
 
@@ -28,6 +31,18 @@ def test_debug_builds_and_reads_the_terminal_in_a_container(project, bed):
     terminal.sendline("7")
     assert terminal.wait() == 7
     assert list((project.root / "outside").iterdir()) == []
+
+
+@pytest.mark.on("login", user="alice")
+@pytest.mark.parametrize("place", [{"hosts": ["node1", "node2"]}, {"slurm": {"time": 5}, "nodes": 2}], ids=min)
+def test_debug_reads_the_terminal_on_a_node(project, place):
+    show = 'echo "$RANK/$WORLD_SIZE $(hostname) $CUDA_VISIBLE_DEVICES?"; read -r n; exit $n'
+    project.add_run("job", gpus=2, shell=show, **place)
+    terminal = project.terminal("debug", "job")
+    terminal.expect(r"0/1 node\d GPU-[\w-]+\?")
+    terminal.sendline("7")
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == 7
 
 
 def test_a_patterns_report_ranks_the_runs_and_keeps_their_text_as_text(new_project, tmp_path_factory):

@@ -32,6 +32,9 @@ _RIVALS = {
     "--no-requeue": ("--requeue",),
 }
 _NOT_ONE_JOB = ("--wrap", "--array", "--wait", "--test-only", "--clusters", "--quiet", "--help", "--usage", "--version")
+_CHOOSES_A_NODE = re.compile(
+    "--(partition|account|qos|time|constraint|reservation|exclude|exclusive|gres|gpus.*|cpus-per-.*|mem(-per-.*)?)"
+)
 _VARIABLE_NAMES = {"--time": "TIMELIMIT", "--mem": "MEM_PER_NODE", "--array": "ARRAY_INX"}
 
 Flags = dict[str, str | None]
@@ -173,3 +176,9 @@ def batch_script(plan: Plan, run_dir: str, log: str, driver: list[str] | None = 
     """`driver` starts the run's own copy of containerrun, once it has one."""
     argv = [*(driver or [sys.executable, "-m", DRIVER]), run_dir]
     return script_text(directives(request_of(plan, log)), [f"exec {join(argv)}"])
+
+
+def interactive_flags(plan: Plan) -> list[str]:
+    """The part of the request that says what kind of node is wanted, for srun."""
+    request = request_of(plan, "").items()
+    return [flag if value is None else f"{flag}={value}" for flag, value in request if _CHOOSES_A_NODE.fullmatch(flag)]

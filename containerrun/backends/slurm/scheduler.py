@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from shlex import join
 from typing import Any
 
 from containerrun import log
@@ -25,6 +26,7 @@ from containerrun.backends.slurm.batch_script import (
     DRIVER,
     batch_script,
     check_request,
+    interactive_flags,
     overriding_variables,
     request_of,
 )
@@ -302,6 +304,14 @@ class SlurmScheduler(Scheduler):
         executor = self.executor(run)
         for task in active_tasks(run, history):  # a container outlives a job that was killed
             executor.stop(task)
+
+    def on_a_node(self, words: list[str], say: Callable[[str], None]) -> int | None:
+        if not self.queues and "SLURMD_NODENAME" in os.environ:
+            return None
+        flags = interactive_flags(self.plan) if self.queues else ["--overlap"]
+        argv = ["srun", "--nodes=1", "--ntasks=1", "--export=ALL", "--mpi=none", *flags, *["--pty"] * has_terminal()]
+        say(f"Asking Slurm for a node: {join(argv)}")
+        return run_here([*argv, sys.executable, "-m", "containerrun", *words], {})
 
     def shell_node(self) -> Node:
         if self.queues:

@@ -1,4 +1,5 @@
 import shlex
+import sys
 
 import click
 
@@ -30,7 +31,7 @@ def command(
     It builds first, records no run, and exits with the command's code. What is written to ${run_dir} is removed.
     """
     try:
-        settings = DebugOptions(stage, shlex.split(under), allow_busy_gpus)
+        settings = DebugOptions(stage, shlex.split(under), allow_busy_gpus, sys.argv[1:])
     except ValueError:
         raise Error("--under: a quote is never closed. Close it, or put a backslash before it.") from None
     messages = Messages()
