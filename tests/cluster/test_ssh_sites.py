@@ -1,6 +1,7 @@
 """ssh as sites have it: a .bashrc that prints, a jump host, a slow link, and a launching machine that goes offline."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -59,20 +60,34 @@ def test_a_backlog_of_logs_delays_no_stop_and_is_not_lost(project, bed):
     assert [project.log(rank) for rank in range(4)] == [log.read_text() for log in theirs]
 
 
-def test_a_launcher_that_goes_offline_fails_no_run_and_down_stops_what_is_left(project, bed):
-    """One silent host cannot be told from a lost one, so that run fails, and its ranks are strays."""
-    copies = [bed.make_private(node, project.dir) for node in bed.nodes]
+def test_a_launcher_that_goes_offline_fails_no_run(project, bed):
+    for node in bed.nodes:
+        bed.make_private(node, project.dir)
     project.add_run("both", hosts=["node1", "node2"], node_timeout="2s", shell="echo ready; sleep infinity")
     project.add_run("one", hosts=["node1"], node_timeout="6s", shell=HOLD)
     for name in ("both", "one"):
         project.ok("up", name, "-d")
         project.wait_for_log("ready", run_dir=project.run_dir(name))
     bed.cut("login")
-    project.wait_for_state("failed", "one")
-    assert project.status("both")["state"] == "unreachable"
+    project.wait_for_state("unreachable", "one")
+    time.sleep(8)  # only time can show that node_timeout does not run
+    assert [project.status(name)["state"] for name in ("both", "one")] == ["unreachable"] * 2
     bed.reconnect("login")
-    project.wait_for_state("running", "both")
-    project.ok("down", "both")
-    assert "Stopped the ranks that were left on node1" in project.ok("down", "one").stderr
-    assert (copies[0] / "stopped").exists()
+    for name in ("both", "one"):
+        project.wait_for_state("running", name)
+        project.ok("down", name)
+    project.assert_nothing_left()
+
+
+def test_a_single_host_is_lost_while_others_answer_and_down_stops_what_is_left(project, bed):
+    copy = bed.make_private("node1", project.dir)
+    project.add_run("job", hosts=["node1"], node_timeout="1s", shell=HOLD)
+    project.ok("up", "job", "-d")
+    project.wait_for_log("ready")
+    bed.cut("node1")
+    wait_until(lambda: project.host.run("ssh", "node2", "true") and project.events("ended"), "the run to end")
+    assert project.status()["failure"]["kind"] == "node_lost"
+    bed.reconnect("node1")
+    assert "Stopped the ranks that were left on node1" in project.ok("down", "job").stderr
+    assert (copy / "stopped").exists()
     project.assert_nothing_left()

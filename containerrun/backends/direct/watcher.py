@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from containerrun.errors import Error, Unreachable
 from containerrun.log import passed_over
-from containerrun.nodes.machines import own_network
+from containerrun.nodes.machines.channel import NoNetwork
+from containerrun.nodes.machines.own_network import OwnNetwork
 from containerrun.nodes.machines.ssh import POLL_PATIENCE
 from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task
@@ -41,6 +42,7 @@ class Watcher:
         """The tasks that were gone when the node came back."""
         self.silent_since: float | None = None
         self._pinged_at = self._answered_at = self._excused_at = 0.0
+        self._network, self._is_offline = OwnNetwork(), False
         self._is_behind = False
         self._nudge, self._closed = threading.Event(), False
         _open.append(self)
@@ -72,7 +74,7 @@ class Watcher:
     def _we_seem_cut_off(self, since: float) -> bool:
         """Several hosts that all fall silent are likelier to be well, and this machine offline."""
         if not (others := [watcher for watcher in list(_open) if watcher.host != self.host]):
-            return own_network.is_offline()
+            return self._is_offline
         return not any(other._answered_at > since + _POLL_SECONDS and not other.silent_since for other in others)
 
     @property
@@ -146,9 +148,11 @@ class Watcher:
             with passed_over(Error, OSError, ValueError):
                 try:
                     self._look()
-                except Unreachable:
+                except Unreachable as error:
+                    self._is_offline = self._network.seems_down() or isinstance(error, NoNetwork)
                     self.silent_since = self.silent_since or began
                 else:
+                    self._network.works()
                     was_pinged = not self.has_answered
                     self.silent_since, self._answered_at = None, began
                     if was_pinged:

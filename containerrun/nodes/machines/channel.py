@@ -43,11 +43,16 @@ class _TurnedAway(Unreachable):
     """An sshd hung up before its greeting, as a busy one does."""
 
 
+class NoNetwork(Unreachable):
+    """ssh found no way out of this machine's network, or no name server. That says nothing of the host."""
+
+
 def unreachable(host: str, complaints: bytes) -> Unreachable:
     why = " ".join(os.fsdecode(complaints).split()).rstrip(".") or "no answer"
     # ssh says the same of a host that its jump host cannot reach, after "open failed".
     is_busy = re.search("(kex|ssh)_exchange_identification", why) and "open failed" not in why
-    kind = _TurnedAway if is_busy else Unreachable
+    is_ours = re.search("Network is unreachable|Temporary failure in name resolution", why)
+    kind = NoNetwork if is_ours else _TurnedAway if is_busy else Unreachable
     return kind(f"cannot reach {host}: {why}. `ssh {host} true` must work with no prompt.").about(host)
 
 
