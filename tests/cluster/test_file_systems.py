@@ -8,6 +8,8 @@ from support import wait_until
 from support.mounts import FileServer, whole_seconds
 from support.slurm import slurm, submit, wait_for_job
 
+from containerrun.record import requests
+
 pytestmark = pytest.mark.on("login")
 
 UNTIL_GO = "echo ready; until [ -e go ]; do sleep 0.2; done"
@@ -42,28 +44,45 @@ def test_a_pause_a_suspension_and_whole_seconds_end_no_lease(project, bed, serve
         keys = {"slurm": {"requeue": False}, "shell": UNTIL_GO}
         project.add_run("paused", run_root=str(server.mount / "runs"), stall_timeout="15s", **keys | {"shell": TALKS})
         project.add_run("coarse", run_root=str(coarse / "runs"), **keys)
-        project.add_run("suspended", runtime="docker", image=bed.image("busybox"), run_root="here", **keys)
-        job = [submit(project, name) for name in ("paused", "coarse", "suspended")][-1]
-        for runs in (server.export / "runs", project.host.path(coarse / "runs"), project.dir / "here"):
+        keys |= {"runtime": "docker", "image": bed.image("busybox"), "run_root": "here"}
+        project.add_run("suspended", **keys)
+        # Its container has a /dev/shm of its own, and the pipe in its run directory cannot be made.
+        apart = {"docker": {"options": {"shm_size": "8m"}}, "slurm": {"requeue": False, "options": ["--hold"]}}
+        project.add_run("pipeless", **keys | apart)
+        jobs = [submit(project, name) for name in ("paused", "coarse", "suspended", "pipeless")][2:]
+        task = project.run_dir("pipeless") / ".containerrun/attempt1/train/node0"
+        (task / "lease.pipe").mkdir(parents=True)
+        slurm(project, "scontrol", "release", jobs[1])
+        for runs in (server.export / "runs", project.host.path(coarse / "runs")):
             wait_for_ready(runs)
-        slurm(project, "scontrol", "suspend", job)
-        wait_for_job(project, job, "SUSPENDED")
+        wait_for_ready(project.dir / "here", 2)
+        renewals = set()  # the first is from before the container started
+        wait_until(lambda: renewals.add((task / "lease").read_text()) or len(renewals) > 1)
+        slurm(project, "scontrol", "suspend", ",".join(jobs))
+        for job in jobs:
+            wait_for_job(project, job, "SUSPENDED")
         with server.paused():
             time.sleep(LONGER_THAN_THE_LEASE + 2)  # Slurm takes two seconds to suspend a task
             assert "suspended" in project.status("suspended")["reason"]
-        slurm(project, "scontrol", "resume", job)
+        assert "stopping" not in (task / "journal").read_text()
+        slurm(project, "scancel", jobs[1])  # Slurm kills a suspended job outright
+        wait_until(lambda: "stopping" in (task / "journal").read_text(), "the container to notice")
+        slurm(project, "scontrol", "resume", jobs[0])
         project.write("go")
         for name in ("paused", "coarse", "suspended"):
             project.ok("wait", name)
 
 
-def test_a_stop_is_heard_by_nodes_that_remember_missing_names(project, server):
-    shell = "trap 'echo saved; exit' TERM; echo ready; while :; do sleep 0.2; done"
+def test_a_signal_and_a_stop_are_heard_by_nodes_that_remember_missing_names(project, server):
+    shell = "trap 'echo warned' USR2; trap 'echo saved; exit' TERM; echo ready; while :; do sleep 0.2; done"
     project.add_run("job", run_root=str(server.mount / "runs"), nodes=2, slurm={}, shell=shell)
     submit(project, "job")
     wait_for_ready(server.export / "runs", 2)
-    project.ok("down", "job")
     run = server.export / "runs/latest"
+    # As the driver does near the time limit. Both supervisors have looked for this name, and found it missing.
+    requests.ask_to_signal(run / ".containerrun/attempt1/train/signal", "USR2")
+    wait_until(lambda: all("warned" in (run / f"rank{rank}.log").read_text() for rank in (0, 1)))
+    project.ok("down", "job")
     assert project.status("job")["state"] == "stopped"
     journals = [journal.read_text() for journal in run.glob(".containerrun/attempt1/*/node*/journal")]
     assert ["stopping request" in journal for journal in journals] == [True, True]
@@ -89,8 +108,13 @@ def test_a_write_error_in_the_record_harms_no_rank_and_loses_no_event(project):
 def test_a_hung_run_root_holds_up_no_command_about_another_run(project, server):
     project.add_run("hung", run_root=str(server.mount / "runs"), shell=UNTIL_GO)
     project.add_run("well", shell=UNTIL_GO, keep=1)
+    project.add_run("brief", command="false", keep=1, run_root="brief")
     project.ok("up", "hung", "-d")
+    project.run("up", "brief").expect(1)
     with server.paused():
+        project.run("up", "brief").expect(1)
+        assert f"{server.mount}/runs does not answer" in project.run("prune", "brief").expect(69).stderr
+        assert len(list(project.dir.glob("brief/2*"))) == 2
         project.ok("up", "well", "-d")
         listed = project.ok("ps", "--json")
         assert [run["name"] for run in listed.json()] == ["well"]
@@ -98,6 +122,8 @@ def test_a_hung_run_root_holds_up_no_command_about_another_run(project, server):
         project.ok("down", "well")
     project.write("go")
     project.ok("wait", "hung")
+    project.run("up", "brief").expect(1)
+    assert len(list(project.dir.glob("brief/2*"))) == 1
 
 
 @pytest.mark.on("node2")

@@ -6,7 +6,7 @@ rewrites a file: for the driver on another node, and for a supervisor that the p
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,20 +30,39 @@ def renew(folder: TaskFolder) -> None:
         pulse.write(folder.lease)
 
 
-@contextmanager
-def held(task: Task) -> Iterator[None]:
-    """The pipe stays open until this process ends."""
-    renew(task.folder)
-    made = None
-    # supervise.sh looks in the same places. Some file systems have no pipes.
-    for path in (task.folder.path / "lease.pipe", Path(f"/dev/shm/containerrun-{task.name}.lease")):
+def _hold_pipe(path: Path) -> None:
+    """It stays open until this process ends. It gets its name last, as the supervisor may be looking for it."""
+    os.mkfifo(new := path.with_suffix(".new"), 0o600)
+    os.write(os.open(new, os.O_RDWR), b"held\n")
+    new.rename(path)
+
+
+def _in_memory(task: Task) -> str:
+    return f"/dev/shm/containerrun-{task.name}.lease"
+
+
+def _hand_in(task: Task) -> None:
+    """A container may have a /dev/shm of its own, and so may the job."""
+    if task.process:
+        theirs = Path(f"/proc/{task.process.pid}/root{_in_memory(task)}")
         with passed_over(OSError):
-            os.mkfifo(path, 0o600)
+            if not theirs.parent.samefile("/dev/shm"):
+                _hold_pipe(theirs)
+
+
+@contextmanager
+def held(task: Task) -> Iterator[Callable[[], None]]:
+    """Gives a function to call once the task has started."""
+    renew(task.folder)
+    made, beside = None, task.folder.path / "lease.pipe"
+    # supervise.sh looks in the same places. Some file systems have no pipes.
+    for path in (beside, Path(_in_memory(task))):
+        with passed_over(OSError):
+            _hold_pipe(path)
             made = path
-            os.write(os.open(path, os.O_RDWR), b"held\n")
             break
     try:
-        yield
+        yield lambda: None if made == beside else _hand_in(task)
     finally:
         if made:
             with passed_over(OSError):

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -65,12 +66,13 @@ def prepare(run: RunDir, node: Node, master: str, *, holds: bool) -> Report:
     return Report(node.rank, os.uname().nodename, node.gpus, node.images, address, ports)
 
 
-def run_task(run: RunDir, node: Node, task: Task) -> str:
+def run_task(run: RunDir, node: Node, task: Task, started: Callable[[], None]) -> str:
     """Returns what went wrong beneath the supervisor, if anything."""
     stop_requested: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
     watch = watch_here(run, task)
     node.start(task, read_secrets(run.plan.config))
+    started()
     sample = partial(node.machine.sample, task.gpus)
     sampler = Sampler(run.gpu_metrics(node.rank), sample, run.plan.config.metrics_interval) if task.gpus else None
     renewed, stopped = 0.0, False
@@ -117,8 +119,8 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
         folder = run.task(int(attempt), word, node.rank)
         try:
             task = msgspec.json.decode(folder.spec.read_bytes(), type=Task)
-            with lease.held(task):
-                problem = run_task(run, node, task)
+            with lease.held(task) as started:
+                problem = run_task(run, node, task, started)
         except (Error, OSError) as error:
             problem = str(error)
         lease.end(folder, problem and f"on {os.uname().nodename}: {problem}")

@@ -150,21 +150,29 @@ cr_tick() { while sleep 1 3>&-; [ -e "/proc/$cr_loop_pid" ]; do cr_tell tick; do
 cr_time_grace() { sleep "$cr_grace" 3>&- && cr_tell kill; }
 cr_time_lease() { sleep "$cr_lease" 3>&- && cr_tell kill; }
 
+# The task can put a pipe into a container's own /dev/shm only once the container runs.
+cr_await_pipe() {
+    while [ -e "/proc/$cr_loop_pid" ]; do
+        for cr_pipe in "$cr_job/lease.pipe" "/dev/shm/containerrun-$cr_name.lease"; do
+            [ ! -p "$cr_pipe" ] || return 0
+        done
+        sleep 1 3>&-
+    done
+    return 1
+}
+
 # The pipe ends when the job's task dies. Its one line proves that it is the task's own, and that it is held.
 cr_watch_lease() {
-    for cr_pipe in "$cr_job/lease.pipe" "/dev/shm/containerrun-$cr_name.lease"; do
-        [ -p "$cr_pipe" ] || continue
-        # shellcheck disable=SC2094 # opening it only to read would wait for a writer
-        exec 4<>"$cr_pipe" 5<"$cr_pipe" 4>&-
-        rm -f "$cr_pipe"
-        read -r _ <&5 || return
-        cr_tell held
-        read -r _ <&5
-        # Outside a container, whatever killed the task is about to kill us, and is the better cause.
-        sleep 1 3>&-
-        cr_tell unleased
-        return
-    done
+    cr_await_pipe || return
+    # shellcheck disable=SC2094 # opening it only to read would wait for a writer
+    exec 4<>"$cr_pipe" 5<"$cr_pipe" 4>&-
+    rm -f "$cr_pipe"
+    read -r _ <&5 || return
+    cr_tell held
+    read -r _ <&5
+    # Outside a container, whatever killed the task is about to kill us, and is the better cause.
+    sleep 1 3>&-
+    cr_tell unleased
 }
 
 # With no pipe, the lease ends when its file has not changed for so long. Ticks pile up while a file server pauses, so
