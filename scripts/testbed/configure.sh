@@ -37,7 +37,7 @@ configure_slurm() {
     for i in {0..7}; do [[ -e $DIR/gpu/gpu$i ]] || mknod "$DIR/gpu/gpu$i" c 1 3; done
     echo "Name=gpu File=$DIR/gpu/gpu[0-7] Flags=nvidia_gpu_env" >"$etc/slurm/gres.conf"
     cat >"$etc/slurm/slurm.conf" <<CONF
-ClusterName=testbed
+ClusterName=${TESTBED_CLUSTER:-testbed}
 SlurmctldHost=login
 SlurmUser=root
 StateSaveLocation=/var/spool/slurmctld
@@ -67,6 +67,10 @@ PartitionName=urgent Nodes=ALL MaxTime=INFINITE PriorityTier=2 PreemptMode=OFF
 PartitionName=warning Nodes=ALL MaxTime=INFINITE GraceTime=60
 PartitionName=cancelling Nodes=ALL MaxTime=INFINITE PreemptMode=CANCEL
 CONF
+    if [[ ${TESTBED_NO_GRES:-} ]]; then
+        sed -i '/^GresTypes=/d; s/ Gres=gpu:8//' "$etc/slurm/slurm.conf"
+        rm "$etc/slurm/gres.conf"
+    fi
 }
 
 configure_programs() {

@@ -5,15 +5,33 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support import CHECKOUT, wait_until
+from support import CHECKOUT, Bed, Project, wait_until
 from support.slurm import job_state, slurm, submit
 
 pytestmark = pytest.mark.on("login")
 HELD = {"options": ["--hold"]}
 UNTIL_GO = "echo ready; until [ -e go ]; do sleep 0.1; done"
+
+
+@pytest.fixture
+def far(bed, tmp_path, monkeypatch):
+    """A project on a second cluster, which has the same files, one node, and no GPU GRES."""
+    other = Bed(bed.folder.with_name(f"{bed.folder.name}-far"))
+    other.nodes = ("node1",)
+    with ExitStack() as undo:
+        undo.callback(other.testbed, "down")
+        undo.callback(other.close)
+        with monkeypatch.context() as patch:
+            patch.setenv("TESTBED_CLUSTER", "far")
+            patch.setenv("TESTBED_NO_GRES", "1")
+            other.testbed("up", "1")
+        project = Project(tmp_path / "far", other.host("login"), other)
+        undo.callback(project.close)
+        yield project
 
 
 def edit_submission(run_dir, **fields):
@@ -51,6 +69,27 @@ def test_a_job_that_is_not_provably_the_runs_is_left_alone(project):
     assert job_state(project, job) == "CANCELLED"
 
 
+def test_a_second_cluster_that_schedules_no_gpus(project, far):
+    """Its runs share no card, and the first cluster can neither judge nor stop them."""
+    far.add_run("job", gpus=2, shell=f"echo $CUDA_VISIBLE_DEVICES; {UNTIL_GO}", on_failure="touch told", slurm={})
+    assert "does not schedule GPUs" in far.ok("up", "job", "-d").stderr
+    submit(far, "job", "--tag", "second")
+    for run_dir in far.run_dirs():
+        far.wait_for_log("ready", run_dir=run_dir)
+    cards = ",".join(far.log(0, run_dir).split()[0] for run_dir in far.run_dirs())
+    assert len(set(cards.split(","))) == 4
+
+    run_dir = far.run_dir("job")
+    status = project.status(run_dir)
+    assert status["state"] == "unreachable" and "on the cluster far" in status["reason"]
+    assert "was not stopped" in project.run("down", run_dir).expect(69).stderr
+    far.write("go")
+    for name in ("job", "job:second"):
+        far.ok("wait", name)
+    assert project.status(run_dir)["state"] == "succeeded"
+    assert not (far.dir / "told").exists()
+
+
 def test_a_controller_that_is_down_costs_no_retry(project, bed):
     project.add_run("job", stages=[{"name": "a", "shell": UNTIL_GO}, {"name": "b", "command": "echo b"}], slurm={})
     quick = bed.host("login").path("/etc/slurm/slurm.conf").read_text() + "MessageTimeout=3\n"
@@ -74,11 +113,12 @@ def test_up_works_in_array_tasks_and_submits_from_inside_them(project):
 
 
 def test_a_sites_cpus_for_each_gpu_apply_where_it_has_them(project):
-    project.add_run("job", gpus=2, command="true", slurm={"partition": "llmc"} | HELD)
+    project.add_run("job", gpus=2, command="printenv SLURM_CPUS_ON_NODE", slurm={"partition": "llmc"})
     slurm(project, "scontrol", "update", "PartitionName=llmc", "JobDefaults=DefCpuPerGPU=4")
     try:
         changes = ("gpus=2", "slurm.partition=main", "slurm.cpus_per_node=3", "gpus=0")
         scripts = [project.ok("plan", "job", "--json", "--set", change).json()["batch_script"] for change in changes]
+        assert project.ok("up", "job").stdout == "8\n"
     finally:
         slurm(project, "scontrol", "reconfigure")
     assert ["--cpus-per-task" in script for script in scripts] == [False, True, True, True]
