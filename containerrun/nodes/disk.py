@@ -1,11 +1,13 @@
 """Whether a folder can be written in, and has room."""
 
+from pathlib import Path
 from shlex import quote
 
 from containerrun.errors import Error
 from containerrun.nodes.machines.base import Machine
 from containerrun.plan import suggested
 from containerrun.plan.model import Plan
+from containerrun.record import links
 from containerrun.text import size
 
 _ENOUGH_TO_RECORD = 1 << 18
@@ -23,6 +25,8 @@ def check_run_root(machine: Machine, plan: Plan, least: int = _ENOUGH_TO_RECORD)
     root, wanted = plan.config.run_root, plan.config.min_free_disk
     if (free := free_bytes(machine, root)) is None:
         raise Error(f"run_root: cannot write in {root}. Choose another run_root, or mend its permissions.")
+    if not machine.host:
+        links.check_replaceable(Path(root), plan.identity)
     if free < max(wanted or least, _ENOUGH_TO_RECORD):
         what = f"min_free_disk: it is {size(wanted)}, but" if wanted else "run_root: no space:"
         prune = suggested.command(plan.file, "prune", "--checkpoints")

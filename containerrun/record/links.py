@@ -1,6 +1,7 @@
 """The `latest` and `promoted` links beside the run directories. They never cross identities."""
 
 import os
+import stat
 from pathlib import Path
 
 from containerrun.errors import Error
@@ -60,15 +61,30 @@ def replace_link(link: Path, target: str, run: RunDir) -> None:
     temporary.replace(link)
 
 
-def point(kind: str, run: RunDir) -> None:
-    identity = run.plan.identity
-    link, fallback = _names(run.path.parent, kind, identity)
+def _to_write(root: Path, kind: str, identity: Identity) -> Path:
+    link, fallback = _names(root, kind, identity)
     owner = (target := _target(link)) and identity_of(target)
     # A runs.toml that has been moved leaves its links to the same name in the new one.
-    if (owner and owner != identity and (owner[1:] != identity[1:] or os.path.exists(owner.file))) or (
-        link.exists() and not link.is_symlink()
-    ):
-        link = fallback
-    else:
+    if owner and owner != identity and (owner[1:] != identity[1:] or os.path.exists(owner.file)):
+        return fallback
+    return fallback if link.exists() and not link.is_symlink() else link
+
+
+def check_replaceable(root: Path, identity: Identity) -> None:
+    """In a folder with the sticky bit, as shared scratch space has, only its owner may replace a link."""
+    if not (root.exists() and root.stat().st_mode & stat.S_ISVTX):
+        return
+    for link in (_to_write(root, kind, identity) for kind in (LATEST, PROMOTED)):
+        if link.is_symlink() and os.geteuid() not in (0, root.stat().st_uid, link.lstat().st_uid):
+            raise Error(
+                f"run_root: {link} is another user's, and the folder's sticky bit keeps you from replacing it. "
+                "Use a --tag or a run_root of your own."
+            )
+
+
+def point(kind: str, run: RunDir) -> None:
+    root, identity = run.path.parent, run.plan.identity
+    link, fallback = _to_write(root, kind, identity), _names(root, kind, identity)[1]
+    if link != fallback:
         fallback.unlink(missing_ok=True)
     replace_link(link, run.id, run)
