@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from shlex import join
 
 from containerrun import errors
 from containerrun.actions.adopt import adopt, is_orphan
@@ -11,6 +12,7 @@ from containerrun.actions.strays import stop_strays
 from containerrun.cli.messages import Messages
 from containerrun.cli.views.explain import hook_problem
 from containerrun.record.layout import RunDir
+from containerrun.record.provenance import original_of
 from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
@@ -75,6 +77,9 @@ def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
             if status.is_live:
                 messages.progress(f"stopping {status.run.label}")
                 messages.say(f"{status.run.label} {stop(observer, status.run).state}.")
+            elif not status.history.outcome and (original := original_of(status.run)):
+                fix = f"To stop the original, run `{join(['containerrun', 'down', str(original)])}`."
+                messages.say(f"Nothing was stopped: {status.run.path} is a copy, made while its run was live. {fix}")
             else:
                 messages.say(f"{status.run.label} had already ended: {settle(observer, status).state}.")
                 for line in stop_strays(status):
