@@ -45,7 +45,8 @@ steps = range(first, STEPS + 1)
 group = dist.new_group()
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
 for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=1), strict=True):
-    while strikes("spin", step): pass  # spin # fmt: skip # noqa: E701
+    spins = strikes("spin", step)
+    while spins: pass  # spin # fmt: skip # noqa: E701
     if strikes("stop", step):
         os.kill(os.getpid(), signal.SIGSTOP)  # stop
     if (FAULT, step) == ("deadlock", BAD_STEP):
