@@ -10,6 +10,7 @@ from containerrun.actions.preflight import check_site
 from containerrun.actions.revision import Revision, revise
 from containerrun.analysis.checkpoints import Checkpoints
 from containerrun.backends.base import Scheduler
+from containerrun.backends.registry import scheduler_for
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import Wanted
@@ -85,6 +86,11 @@ def check_resume(latest: Status, draft: Draft, now: Plan, progress: Progress, *,
     """`now` is what runs.toml gives today, with the run's own overrides. Problems go to the draft's findings."""
     findings, gpus = draft.findings, now.config.gpus
     revision = revise(latest.run, latest.history, draft, now)
+    if not findings.problems:
+        saved = latest.history.checkpoint
+        revision = revision._replace(
+            plan=scheduler_for(revision.plan).with_spares(findings, saved.path if saved else "")
+        )
     # As the run will be, once the revision is in its record.
     run, history = RunDir(latest.run.path), fold([*latest.history.events, *filter(None, [revision.stages])])
     run.plan = revision.plan

@@ -1,26 +1,12 @@
 """Bad, busy and slow cards: the test bed's simulated GPUs, through the real pynvml and a simulated nvidia-smi."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 from support import wait_until
-from support.ranks import UNTIL_GO, assert_failure
+from support.ranks import RESUMES, UNTIL_GO, assert_failure, starts
 
 SHOW = 'echo "attempt $CR_ATTEMPT on $(uname -n): $CR_GPU_UUIDS"'
 FIRST_WAITS = f'{SHOW}; [ "$CR_ATTEMPT" != 1 ] || {{ {UNTIL_GO}; exit 1; }}'
 RETRIED = {"shell": FIRST_WAITS, "launcher": "per-node", "retries": 2, "retry_delay": 0, "metrics_interval": 0.5}
-
-
-@pytest.fixture
-def card(bed):
-    """Sets a simulated card's state, and mends them all afterwards."""
-    yield lambda node, index, state: bed.testbed("gpu", node, str(index), state)
-    for node in filter(bed.is_on, bed.nodes):
-        shutil.rmtree(folder := bed.host(node).path("/etc/testbed-gpu-state"))
-        folder.mkdir()
-        for gpu in bed.gpus(node).all():
-            Path("/tmp/containerrun-gpus/faults", gpu.uuid).unlink(missing_ok=True)
 
 
 def taken(project, node=0):
@@ -124,9 +110,32 @@ def test_a_spare_takes_a_hosts_place(project, bed, card, fault):
     if fault == "power-off":
         project.ok("up", "job", "--resume", "--from-stage", "train")
         assert "attempt 3 on node1" in project.log()
+        project.ok("up", "job", "--set", "gpus=all", "--set", "shell=uname -n")
+        assert project.log() == "node1\n"
     if fault == "ecc":
         assert "node1 takes the place of node2" in project.ok("up", "job", "--set", "shell=uname -n").stderr
         assert project.log() == "node1\n"
+        card("node2", 0, "ok")
+        project.ok("up", "job", "--resume", "--from-stage", "train")
+        assert project.log() == "node1\n" * 2
+
+
+@pytest.mark.on("login")
+def test_resume_takes_a_spare_that_sees_the_checkpoint_and_stays_there(project, bed, card):
+    shell = f'{SHOW}; [ "$CR_ATTEMPT" != 1 ] || echo weights >"$CR_RUN_DIR/ckpt_1"; exit 1'
+    keys = {"hosts": ["node2"], "spare_hosts": ["node1"], "launcher": "per-node", **RESUMES}
+    project.add_run("job", gpus=[0], shell=shell, **keys)
+    project.run("up", "job").expect(1)
+    card("node2", 0, "ecc")
+    (bed.make_private("node1", project.dir) / project.run_dirs()[0].relative_to(project.dir) / "ckpt_1").unlink()
+    assert "node1 will not do: it cannot see the checkpoint" in project.run("up", "job", "--resume").expect(2).stderr
+
+    bed.host("node1").path(project.run_dirs()[0] / "ckpt_1").write_text("weights\n")
+    assert "node1 takes the place of node2" in project.run("up", "job", "--resume").expect(1).stderr
+    card("node2", 0, "ok")
+    project.run("up", "job", "--resume").expect(1)
+    assert [event["host"] for event in project.events("gpus")] == ["node2", "node1", "node1"]
+    assert starts(project) == ["", "ckpt_1", "ckpt_1"]
 
 
 @pytest.mark.on("login")
