@@ -53,6 +53,16 @@ class Divergence:
         if val_loss is not None:
             self._val_loss = val_loss
 
+    def add_good_ones(self, losses: list[float], steps: list[int], norm: float | None) -> None:
+        """Training losses that are finite and not 0, and the last gradient norm among them."""
+        self._norm = self._norm if norm is None else norm
+        start, changes = len(losses) - 1, 0
+        while start > 0 and changes < 2:  # nothing is remembered from before the last two values
+            changes += losses[start] != losses[start - 1]
+            start -= 1
+        for loss, step in zip(losses[start:], steps[start:], strict=True):
+            self._add_good(loss, step)
+
     def _clear(self) -> None:
         self.has_been_finite, self._first_bad, self._bad_count = True, None, 0
         self._bad_steps.clear()

@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress, repeat
+from operator import truediv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,11 @@ from containerrun.record.layout import size_of
 from containerrun.record.logs import Follower
 from containerrun.report.series import Series
 from containerrun.status.model import Status
-from containerrun.trainers.lines import MOST_METRICS, ProgressParser, Reading
+from containerrun.trainers.bulk import BulkReader
+from containerrun.trainers.lines import MOST_METRICS, Irregular, ProgressParser, Reading
+from containerrun.trainers.rows import Column, Rows
+
+_BLOCK_BYTES = 1 << 18
 
 
 class Loss(NamedTuple):
@@ -80,6 +86,32 @@ class Stretch:
                 self.metrics[name].add(step, metrics[name])
         self.divergence.add(reading, step)
 
+    def record_rows(self, rows: Rows, steps_of: Callable[[Column], list[int]]) -> None:
+        """As `record` of each. Raises Irregular, with nothing changed."""
+        losses, rates = rows.losses.values, rows.rates.values
+        last = {name: value for name in rows.metric_names if (value := rows.last_metric(name)) is not None}
+        drawn = {name: rows.metric(name) for name in last} if self.draws else {}
+        lowest = min(losses, default=1)
+        if (
+            (lowest <= 0 and 0 in losses)
+            or (rates and not 0 < min(rates) <= max(rates) < 1e18)
+            or not (last.keys() <= self.last_metrics.keys() and math.isfinite(sum(last.values())))
+        ):
+            raise Irregular
+        steps = steps_of(rows.losses)
+        if losses:
+            self.train.last = Loss(steps[-1], losses[-1])
+            if self.train.lowest and lowest < self.train.lowest.value:
+                self.train.lowest = Loss(steps[losses.index(lowest)], lowest)
+        self.rate_count += len(rates)
+        self.token_seconds = sum(map(truediv, repeat(1.0), rates), self.token_seconds)
+        self.last_metrics.update(last)
+        self.divergence.add_good_ones(losses, steps, last.get("grad_norm"))
+        columns = [(self.train.series, rows.losses), (self.rate, rows.rates)] if self.draws else []
+        for series, column in columns + [(self.metrics[name], column) for name, column in drawn.items()]:
+            if column.values:
+                series.extend(steps if column.present is rows.losses.present else steps_of(column), column.values)
+
 
 @dataclass
 class Curves:
@@ -115,45 +147,81 @@ class Curves:
         return {name: value for stretch in self.stretches for name, value in stretch.last_metrics.items()}
 
 
-def _readings(parser: ProgressParser, log: Path, start: int, end: int, final: bool) -> Iterator[Reading]:
-    follower, data = Follower(log, start), b"-"
-    while data:
-        data = follower.read(max(0, min(1 << 18, end - follower.offset)))
-        yield from parser.read_all(progress_lines(follower, data, final=final))
-
-
-def _read_stretch(attempt: int, readings: Iterator[Reading], *, draws: bool) -> Stretch:
+class _StretchReader:
     """Steps that start again within an attempt, as a bar for each epoch does, are counted on."""
-    stretch, printed, before = Stretch(attempt, draws), None, 0
-    held: list[Reading] = []
-    for reading in readings:
+
+    def __init__(self, stretch: Stretch) -> None:
+        self._stretch = stretch
+        self._printed: int | None = None
+        self._before = 0
+        self._held: list[Reading] = []
+
+    def take(self, reading: Reading) -> None:
+        stretch = self._stretch
         has_loss = stretch.train.last is not None
         if reading.loss is None and has_loss and reading.is_aside(stretch.total):
-            continue
+            return
         if reading.step is not None and (reading.loss is not None or reading.is_training):
-            if printed is not None and reading.step < printed and has_loss:
-                before += printed
-            printed = reading.step
-            stretch.step = before + printed
+            if self._printed is not None and reading.step < self._printed and has_loss:
+                self._before += self._printed
+            self._printed = reading.step
+            stretch.step = self._before + reading.step
             stretch.total = reading.total or (stretch.total if has_loss else None)
-        elif reading.step is None and printed is None and reading.loss is not None:
+        elif reading.step is None and self._printed is None and reading.loss is not None:
             stretch.step = (stretch.step or 0) + 1  # no steps are printed, so the losses are counted
         stretch.total = stretch.total or reading.total
-        step = stretch.step if reading.step is None else before + reading.step
+        step = stretch.step if reading.step is None else self._before + reading.step
         if step is None:
             # llm.c validates before it names a step.
             if reading.val_loss is not None or reading.metrics:
-                held = [*held[-MOST_METRICS:], reading]
-            continue
-        while held:
-            stretch.record(max(0, step - 1), held.pop(0))
+                self._held = [*self._held[-MOST_METRICS:], reading]
+            return
+        while self._held:
+            stretch.record(max(0, step - 1), self._held.pop(0))
         if reading.loss is not None and not has_loss:
             stretch.first_step = step
         stretch.record(step, reading)
-    for reading in held:
-        stretch.record(0, reading)
-    if before:
-        stretch.total = None  # it was one epoch's
+
+    def take_rows(self, rows: Rows) -> None:
+        """As `take` of each, where training just goes on."""
+        stretch, printed = self._stretch, rows.steps.values
+        if not stretch.train.lowest or (latest := stretch.step) is None:
+            raise Irregular
+        if any(layout.total and not layout.loss for layout in rows.layouts.values()):
+            are_bars = all(layout.total and not layout.loss for layout in rows.layouts.values())
+            if are_bars and stretch.total not in rows.totals:
+                return  # they are some other bar's
+            if rows.totals != {stretch.total}:
+                raise Irregular
+        total = rows.last(lambda layout: layout.total)
+        goes_on = not printed or (self._printed is not None and printed[0] >= max(2, self._printed))
+        if not goes_on or printed != sorted(printed) or total == 0:
+            raise Irregular
+        if self._printed is None:
+            counted = list(range(latest + 1, latest + 1 + len(rows.lines)))
+            stretch.record_rows(rows, lambda column: list(compress(counted, column.present or counted)))
+            stretch.step = counted[-1]
+            return
+        steps = [self._before + step for step in printed] if self._before else printed
+        stretch.record_rows(rows, lambda column: rows.steps_of(column, steps, latest))
+        if printed:
+            self._printed, stretch.step, stretch.total = printed[-1], steps[-1], int(total) if total else stretch.total
+
+    def finish(self) -> None:
+        for reading in self._held:
+            self._stretch.record(0, reading)
+        if self._before:
+            self._stretch.total = None  # it was one epoch's
+
+
+def read_stretch(stretch: Stretch, parser: ProgressParser, log: Path, start: int, end: int, *, final: bool) -> Stretch:
+    """Fill it from that part of the log. `final`: the part will not grow."""
+    reader, follower, data = _StretchReader(stretch), Follower(log, start), b"-"
+    bulk = BulkReader(parser.fresh(), reader.take, reader.take_rows)
+    while data:
+        data = follower.read(max(0, min(_BLOCK_BYTES, end - follower.offset)))
+        bulk.read(progress_lines(follower, data, final=final))
+    reader.finish()
     return stretch
 
 
@@ -174,7 +242,7 @@ def _stage_curves(status: Status, stage: str, *, draws: bool) -> Curves:
     offsets = [at.get(lead, 0) for _, at in starts]
     size, growing = size_of(log), status.is_live and stage in history.active
     stretches = [
-        _read_stretch(attempt, _readings(parser.fresh(), log, start, end, final=not growing or end < size), draws=draws)
+        read_stretch(Stretch(attempt, draws), parser, log, start, end, final=not growing or end < size)
         for (attempt, _), start, end in zip(starts, offsets, [*offsets[1:], size], strict=True)
     ]
     stretches[-1].has_ended = not growing
@@ -196,8 +264,8 @@ def _stage_curves(status: Status, stage: str, *, draws: bool) -> Curves:
         and failure.rank != lead
     ):
         log = run.rank_log(stage, failure.rank)
-        readings = _readings(parser.fresh(), log, starts[-1][1].get(failure.rank, 0), size_of(log), final=True)
-        elsewhere = _read_stretch(starts[-1][0], readings, draws=False)
+        attempt, start = starts[-1][0], starts[-1][1].get(failure.rank, 0)
+        elsewhere = read_stretch(Stretch(attempt, draws=False), parser, log, start, size_of(log), final=True)
     return Curves(stage, read, sorted(saved), elsewhere)
 
 

@@ -1,6 +1,7 @@
 """A curve of any length, kept in bounded memory."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +58,21 @@ class Series:
             self.width *= 2
             for key, bin_ in old.items():
                 self._bins.setdefault(key // 2, _Bin()).add(bin_.count, bin_.x_sum, bin_.y_sum, bin_.low, bin_.high)
+
+    def extend(self, xs: list[int], ys: list[float]) -> None:
+        """As `add` of each pair. `xs` are in order, and `ys` are finite."""
+        start = 0
+        while start < len(xs):
+            self.add(xs[start], ys[start])  # which makes the bin, and may widen them all
+            key = int(xs[start] // self.width)
+            end = bisect_left(xs, (key + 1) * self.width, start + 1)
+            if values := ys[start + 1 : end]:
+                low, high = min(values), max(values)
+                if max(-low, high) <= _LARGEST:
+                    self._bins[key].add(len(values), sum(xs[start + 1 : end]), sum(values), low, high)
+                else:
+                    end = start + 1
+            start = end
 
     def points(self) -> list[Point]:
         bins = (self._bins[key] for key in sorted(self._bins))

@@ -1,6 +1,7 @@
 """Which numbers of a log line are its step, its losses and its metrics, judged by the words before each."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -52,6 +53,19 @@ class Layout(NamedTuple):
     is_bar: bool = False
     is_plain: bool = False
     """Whether `int` and `float` can take the numbers as they stand, which is much quicker."""
+
+    def moved(self, to: Callable[[int], int]) -> "Layout":
+
+        def move(place: slice) -> slice:
+            return slice(to(place.start), to(place.stop))
+
+        step, total, loss, val_loss, rate = (place and move(place) for place in self[:5])
+        metrics = tuple((name, move(place)) for name, place in self.metrics)
+        return Layout(step, total, loss, val_loss, rate, metrics, self.is_bar, self.is_plain)
+
+
+ALONE = Layout()
+"""Stands for the layout of a line that must be read by itself, and not in a row of others."""
 
 
 class _Field(NamedTuple):

@@ -4,14 +4,17 @@ import glob
 import json
 import os
 import re
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from containerrun.errors import Error
 from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
+from containerrun.trainers.fields import ALONE, Layout
 from containerrun.trainers.files import File, inside
 from containerrun.trainers.hooked import GIVING_CHECKPOINT, HookedReader, hook_files, saved_files
-from containerrun.trainers.lines import Reading
+from containerrun.trainers.lines import Irregular, Reading, usual_layout
 from containerrun.trainers.python_scripts import (
     all_words,
     folder_option,
@@ -22,6 +25,9 @@ from containerrun.trainers.python_scripts import (
     written_folder,
 )
 from containerrun.trainers.wholeness import is_whole
+
+if TYPE_CHECKING:
+    from containerrun.trainers.rows import Rows
 
 _STATE = "trainer_state.json"
 _FLAG = "--resume_from_checkpoint"
@@ -42,9 +48,32 @@ class HuggingFaceReader(HookedReader):
             return super().read_own(line[line.index("{'") :])
         if not (bar := _BAR.match(line)):
             return None
-        given = option(self.words, "max_steps") or ""
-        self._total = int(given) if re.fullmatch(r"[1-9]\d{0,14}", given) else self._total or int(bar[2])
+        self._total = self._given_total or self._total or int(bar[2])
         return Reading(int(bar[1]), self._total) if int(bar[2]) == self._total else None
+
+    @cached_property
+    def _given_total(self) -> int | None:
+        given = option(self.words, "max_steps") or ""
+        return int(given) if re.fullmatch(r"[1-9]\d{0,14}", given) else None
+
+    def own_layout(self, shape: str) -> Layout | None:
+        if "{'loss'" in shape:
+            start = shape.index("{'")
+            layout = usual_layout(shape[start:])
+            return layout.moved(start.__add__) if layout and layout.loss and not layout.step else ALONE
+        if "{'eval_loss'" in shape:
+            return ALONE
+        bar = _BAR.match(shape)
+        return Layout(slice(*bar.span(1)), slice(*bar.span(2)), is_plain=True) if bar else None
+
+    def adapt(self, rows: "Rows") -> bool:
+        if self._is_hooked or not rows.totals:
+            return True
+        known, total = self._given_total or self._total, min(rows.totals)
+        is_training = total == (known or total)
+        if len(rows.totals) > 1 or (not is_training and rows.losses.values):
+            raise Irregular
+        return is_training
 
 
 def _step(state: File, setup: Setup) -> int | None:

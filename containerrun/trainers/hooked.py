@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from containerrun.trainers.base import Setup
+from containerrun.trainers.fields import ALONE, Layout
 from containerrun.trainers.files import File
 from containerrun.trainers.in_rank.rank import GIVE_CHECKPOINT, GREETING, PREFIX, SAVED_LIST
 from containerrun.trainers.lines import LineReader, Reading
@@ -15,6 +16,7 @@ from containerrun.trainers.lines import LineReader, Reading
 GIVING_CHECKPOINT = {GIVE_CHECKPOINT: "1"}
 _NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|nan|inf)"
 _STEP = re.compile(rf"{PREFIX}step (\d{{1,15}})(?:/(\d{{1,15}}))?((?: \| [^|\s]+ {_NUMBER})*)$")
+_VALUE = re.compile(r" \| (\S+) (\S+)")
 
 
 @cache
@@ -44,6 +46,25 @@ class HookedReader(LineReader):
 
     def read_own(self, line: str) -> Reading | None:
         return super().read(line)
+
+    @property
+    def mode(self) -> object:
+        return self._is_hooked
+
+    def layout(self, shape: str) -> Layout | None:
+        if not self._is_hooked:
+            return ALONE if PREFIX in shape else self.own_layout(shape)
+        if not (match := _STEP.search(shape)):
+            return None
+        places = {value[1]: slice(*value.span(2)) for value in _VALUE.finditer(shape, match.start(3))}
+        if any("0" in name for name in places):  # the shape does not tell top1 from top5
+            return ALONE
+        step, total = slice(*match.span(1)), slice(*match.span(2)) if match[2] else None
+        loss, val_loss = places.pop("loss", None), places.pop("val_loss", None)
+        return Layout(step, total, loss, val_loss, metrics=tuple(places.items()), is_plain=True)
+
+    def own_layout(self, shape: str) -> Layout | None:
+        return ALONE
 
 
 def saved_files(setup: Setup) -> list[File] | None:

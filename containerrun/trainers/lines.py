@@ -5,10 +5,13 @@ import re
 import string
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from containerrun import limits
-from containerrun.trainers.fields import layout_of
+from containerrun.trainers.fields import ALONE, Layout, layout_of
+
+if TYPE_CHECKING:
+    from containerrun.trainers.rows import Rows
 
 MOST_METRICS = 32
 _MOST_CHARACTERS = 4096
@@ -79,6 +82,16 @@ def _own_reading(match: re.Match[str]) -> Reading:
     )
 
 
+class Irregular(Exception):
+    """Rows hold something that takes a closer look, so they are read in smaller parts or one by one."""
+
+
+def usual_layout(line: str) -> Layout | None:
+    if line.startswith("wandb:"):  # its summary repeats the last loss, after any error
+        return None
+    return layout_of(line[:_MOST_CHARACTERS].encode().translate(_ZEROED))
+
+
 class LineReader:
     """Reads the usual shapes of line. A trainer's subclass reads its program's own.
 
@@ -101,9 +114,7 @@ class LineReader:
         )
 
     def read(self, line: str) -> Reading | None:
-        if line.startswith("wandb:"):  # its summary repeats the last loss, after any error
-            return None
-        if not (layout := layout_of(line[:_MOST_CHARACTERS].encode().translate(_ZEROED))):
+        if not (layout := usual_layout(line)):
             return None
         step, total, loss, val_loss, rate, places, is_bar, is_plain = layout
         whole, number = _PLAIN if is_plain else _WITH_COMMAS
@@ -119,22 +130,41 @@ class LineReader:
             {name: number(line[place]) for name, place in places} if places else None,
         )
 
+    # The rest only makes a long log quicker to read: see bulk.py. It must agree with `read`.
+
+    @property
+    def mode(self) -> object:
+        """All that `layout` depends on, apart from the line."""
+        return None
+
+    def layout(self, shape: str) -> Layout | None:
+        """Where `read` takes its values from in every line that differs from this one only in its digits.
+
+        None if it would read nothing, and remember nothing. A line that can change the mode is ALONE.
+        """
+        return usual_layout(shape) if type(self) is LineReader else ALONE
+
+    def adapt(self, rows: "Rows") -> bool:
+        """Make the columns what `read` would give. False if it would give nothing. Raises Irregular."""
+        return True
+
 
 class ProgressParser:
     """Reads one log, in order. A `regex` with a `step` group replaces the built-in formats; others add to them."""
 
     def __init__(self, regex: str = "", reader: LineReader | None = None) -> None:
-        self._reader = reader or LineReader([])
+        self.reader = reader or LineReader([])
         self._regex, self._own = regex, re.compile(regex) if regex else None
+        self.has_regex = bool(regex)
         self.is_own_only = bool(self._own and "step" in self._own.groupindex)
         self._expects_sample, self._sample_lines_left = False, 0
 
     def fresh(self) -> "ProgressParser":
         """One like it that has read nothing, for another log or another place in this one."""
-        return ProgressParser(self._regex, type(self._reader)(self._reader.words))
+        return ProgressParser(self._regex, type(self.reader)(self.reader.words))
 
     def _read_with_regex(self, line: str) -> Reading | None:
-        reading = None if self.is_own_only or not self._reader.may_match(line) else self._reader.read(line)
+        reading = None if self.is_own_only or not self.reader.may_match(line) else self.reader.read(line)
         if not (self._own and (match := self._own.search(line))) or (own := _own_reading(match)) == _NOTHING:
             return reading
         if not reading:
@@ -154,31 +184,45 @@ class ProgressParser:
                 yield line
             self._expects_sample = line == "generating:" and not self._sample_lines_left
 
-    def _candidates(self, data: bytes) -> list[str]:
-        """The lines that may be progress, without their colours. Most of a flood of output ends here."""
-        text, own, may_match = data.decode(errors="replace"), self._own, self._reader.may_match
-        has_samples = self._expects_sample or self._sample_lines_left or "generating:" in text
-        if not (own or has_samples or may_match(text)):
+    def _has_samples(self, text: str) -> bool:
+        return bool(self._expects_sample or self._sample_lines_left or "generating:" in text)
+
+    def lines_in(self, data: bytes) -> list[str]:
+        """Without colours and samples. Empty if none can be progress: most of a flood of output ends here."""
+        has_samples = self._has_samples(text := data.decode(errors="replace"))
+        if not (self._own or has_samples or self.reader.may_match(text)):
             return []
         text = _STYLE.sub("", text) if "\x1b" in text else text
         lines = list(filter(None, text.replace("\r", "\n").split("\n")))
-        if max(map(len, lines), default=0) > limits.LOG_LINE_BYTES:
+        if len(text) > limits.LOG_LINE_BYTES and max(map(len, lines), default=0) > limits.LOG_LINE_BYTES:
             lines = [line[: limits.LOG_LINE_BYTES] for line in lines]
-        wanted = (lambda line: own.search(line) or may_match(line)) if own else may_match
-        return list(filter(wanted, self._without_samples(lines) if has_samples else lines))
+        return list(self._without_samples(lines)) if has_samples else lines
 
-    def _read_lines(self, lines: list[str]) -> Iterator[Reading]:
-        return filter(None, map(self._read_with_regex if self._own else self._reader.read, lines))
+    def cleaned(self, data: bytes) -> bytes:
+        """As `lines_in`, but joined by newlines, and not cut. Most text need not be decoded for that."""
+        if self._has_samples(text := data.decode("latin-1")) or "\x1b" in text:
+            return "\n".join(self.lines_in(data)).encode()
+        return data.replace(b"\r", b"\n") if self.reader.may_match(text) else b""
+
+    def _candidates(self, lines: list[str]) -> list[str]:
+        own, may_match = self._own, self.reader.may_match
+        return list(filter((lambda line: own.search(line) or may_match(line)) if own else may_match, lines))
+
+    def _read_candidates(self, lines: list[str]) -> Iterator[Reading]:
+        return filter(None, map(self._read_with_regex if self._own else self.reader.read, lines))
+
+    def read_lines(self, lines: list[str]) -> Iterator[Reading]:
+        return self._read_candidates(self._candidates(lines))
 
     def read(self, line: bytes) -> Reading | None:
         return next(self.read_all(line), None)
 
     def read_all(self, text: bytes) -> Iterator[Reading]:
-        return self._read_lines(self._candidates(text))
+        return self.read_lines(self.lines_in(text))
 
     def skim(self, text: bytes) -> Iterator[Reading]:
         """Like `read_all`, but leaves out the middle of a long row of lines that differ only in finite figures."""
-        lines, kept, start = self._candidates(text), list[str](), 0
+        lines, kept, start = self._candidates(self.lines_in(text)), list[str](), 0
         if not lines:
             return iter(())
         for _, alike in groupby("\n".join(lines).encode().translate(None, _FIGURES).split(b"\n")):
@@ -188,4 +232,4 @@ class ProgressParser:
             else:
                 kept += lines[start : start + _EDGE_LINES] + lines[end - _EDGE_LINES : end]
             start = end
-        return self._read_lines(kept)
+        return self._read_candidates(kept)
