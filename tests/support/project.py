@@ -253,14 +253,14 @@ class Project:
         wait_until(lambda: not left(), lambda: "these to go:\n" + "\n".join(left()), timeout_s)
 
     def close(self) -> None:
-        """Stop whatever is live: by `down`, then by pid."""
+        """Stop whatever is live: by `down` on the test bed, where it may hold more than processes, then by pid."""
         for running in self._started:
             running.kill()
         for child in self._terminals:
             child.close(force=True)
         if self.bed:
             self.bed.heal()
-        if self.processes() or self.containers():
+        if self.bed and (self.processes() or self.containers()):
             for down in [self.start("down", folder, cwd=self.root) for folder in self.run_dirs()]:
                 with contextlib.suppress(AssertionError):
                     down.wait(30)
