@@ -28,6 +28,8 @@ class Rig(ExitStack):
         self.callback(self.bed.testbed, "down")
         self.callback(self.bed.close)
         self.bed.testbed("up")
+        # OpenSSH's default key exchange is two thirds of a connection's cost.
+        (self.bed.folder / "home/.ssh/config").write_text("KexAlgorithms curve25519-sha256\n")
 
     def image(self, name: str) -> str:
         if name not in self._images:
