@@ -7,7 +7,7 @@ MOMENTS = ("start-up", "launch", "build", "training", "teardown")
 _ONCE_LAUNCHED = MOMENTS[1:]
 
 # The weights keep the dear places and the faults that wait for a timeout to a part of the whole.
-PLACES = {"host": 6, "docker": 6, "ssh": 3, "ssh-unshared": 3, "slurm": 2}
+PLACES = {"host": 12, "docker": 6, "ssh": 2.5, "ssh-unshared": 2.5, "slurm": 2}
 _SEVERAL_NODES = ("ssh", "ssh-unshared", "slurm")
 _DIRECT = ("host", "docker", "ssh", "ssh-unshared")
 

@@ -17,7 +17,7 @@ from chaos_suite.trial import NAME, Trial
 EXIT_CODES = {"succeeded": 0, "failed": 1, "lost": 1, "stopped": 130}
 _CLAIMS = Path("/tmp/containerrun-gpus")
 _BED_PROGRAMS = re.compile(
-    r"(\S*/)?(tini -s|sleep infinity|flock -no|munged|cron|sshd|slurmd|dockerd|containerd|bindfs)|$"
+    r"(\S*/)?(tini -s|sleep infinity|flock -no|munged|cron|sshd|slurmd|dockerd|containerd |bindfs)|$"
 )
 _SLURMS_OWN = re.compile(r"process on \w+: slurmstepd|Slurm job ")
 _TIDY_S = 45

@@ -13,6 +13,7 @@ from typing import Any
 
 from support import Result, wait_until
 
+from chaos_suite import victims
 from chaos_suite.trial import NAME, PATIENCE_S, Trial
 from chaos_suite.victims import Process
 
@@ -146,6 +147,16 @@ def cli(trial: Trial) -> Blow:
     return Blow([HEALTHY] if handed_over else [HEALTHY, LOST, {"state": "none"}], cli_killed=True)
 
 
+def _restart_docker(trial: Trial, node: str) -> None:
+    """A Docker that was killed in a start forgets that shim, which is its own daemon and which only root can end."""
+    trial.bed.start_docker(node)
+    shims = [one for one in victims.processes(trial.bed.host(node)) if "containerd-shim" in one.argv[0]]
+    known = {container["Id"] for container in trial.bed.docker(node).api.containers(all=True)}
+    for shim in shims:
+        if "-id" in shim.argv and not known.intersection(shim.argv):
+            trial.note(f"ended a shim that Docker has forgotten: {shim.send(signal.SIGKILL)}")
+
+
 def dockerd(trial: Trial) -> Blow:
     trial.start()
     node, soon_back = trial.dice.choice(trial.nodes).name, trial.dice.random() < 0.3
@@ -154,9 +165,9 @@ def dockerd(trial: Trial) -> Blow:
     trial.note(f"killed dockerd on {node}; all ranks had started: {training}; it is soon back: {soon_back}")
     endings = [HEALTHY] if training else [HEALTHY, refused(69), failed("start"), failed("node_lost")]
     if soon_back:
-        trial.bed.start_docker(node)
+        _restart_docker(trial, node)
         return Blow([*endings, failed("signal"), failed("build")])  # a dockerd that starts stops what it finds running
-    return Blow(endings, away=[node], mend=lambda: trial.bed.start_docker(node))
+    return Blow(endings, away=[node], mend=lambda: _restart_docker(trial, node))
 
 
 def _remote_node(trial: Trial) -> int:

@@ -36,6 +36,8 @@ class Trial:
         names = ["node1"] if case.place in ("host", "docker") else ["node1", "node2"]
         self.nodes = [self.bed.host(name) for name in names]
         self.project = Project(rig.root, self.nodes[0] if len(names) == 1 else self.bed.host("login"), self.bed)
+        # A copy, so that an edit to the checkout disturbs no case. The system's Python also starts faster than most.
+        self.project.program = self.bed.public_bin / "containerrun"
         self.run_root = (rig.disk if case.fault == "disk" else self.project.dir) / "runs"
         self.unshared = case.place == "ssh-unshared"
         self.diary: list[str] = []
