@@ -7,17 +7,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from support import Bed
 from support.paths import provide
 
-from bench_suite import phases, reading, starting, watching
-from bench_suite.figures import table
+from bench_suite import experiments, goodput, goodput_tables, healing, phases, reading, starting, watching
+from bench_suite.figures import TABLE_HEAD, as_row
+from bench_suite.training import template
 from bench_suite.workspace import Workspace
 
 ROWS = {
+    "restart": healing.restart,
+    "blame": healing.blame,
+    "step-time": healing.step_time,
+    "sweep": experiments.sweep,
+    "queue": experiments.queue,
+    "snapshot": experiments.snapshot,
     "launch": starting.launch,
     "profile": phases.profile,
     "crash": starting.crash,
@@ -28,17 +37,21 @@ ROWS = {
     "throughput": watching.throughput,
     "shards": starting.shards,
     "big-log": reading.big_log,
+    "long-log": reading.long_log,
     "old-runs": reading.old_runs,
     "imports": reading.imports,
 }
 _NEED_PEERS = {"launch", "crash", "memory"}
+_NEED_TORCH = {"restart", "blame", "step-time", *_NEED_PEERS}
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    add = parser.add_argument
-    add("--only", metavar="ROW", nargs="+", choices=ROWS, default=list(ROWS), help=f"any of {', '.join(ROWS)}")
+    add, rows, names = parser.add_argument, ["goodput", *ROWS], list(goodput.CONTENDERS)
+    add("--only", metavar="ROW", nargs="+", choices=rows, default=rows, help=f"any of {', '.join(rows)}")
     add("--rounds", type=int, default=7, help="samples behind each median (7)")
+    add("--seed", type=int, default=1, help="of goodput's trace of faults (1)")
+    add("--contenders", metavar="NAME", nargs="+", choices=names, default=names, help=f"of goodput: {', '.join(names)}")
     add("--in-folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rounds < 1:
@@ -47,31 +60,32 @@ def _options() -> argparse.Namespace:
 
 
 def _measure(options: argparse.Namespace) -> int:
-    figures, load = [], os.getloadavg()[0]
+    """Each row is printed as soon as it is measured, and one that fails does not stop the rest."""
+    code, load = 0, os.getloadavg()[0]
+    print(TABLE_HEAD, flush=True)
     with closing(Workspace(options.in_folder)) as space:
-        for row in dict.fromkeys(options.only):
+        for row in filter(ROWS.__contains__, dict.fromkeys(options.only)):
             began = time.monotonic()
-            figures += (new := list(ROWS[row](space, options.rounds)))
-            print(f"{row} ({time.monotonic() - began:.0f} s): {'; '.join(one.ours for one in new)}", file=sys.stderr)
-    print(table(figures))
+            try:
+                for figure in ROWS[row](space, options.rounds):
+                    print(as_row(figure), flush=True)
+            except Exception:
+                traceback.print_exc()
+                code = 1
+            print(f"{row} took {time.monotonic() - began:.0f} s", file=sys.stderr)
     print(f"\nMedians of {options.rounds} rounds on {os.cpu_count()} cores; load average {load:.1f} at the start.")
-    return 0
+    return code
 
 
-def _on_a_node(options: argparse.Namespace) -> int:
-    """Start this program again on node1. A bed that was up already stays up."""
-    bed = Bed(Path(os.environ.get("TESTBED_DIR") or f"/tmp/bench-{os.getpid()}").resolve())
+@contextmanager
+def _bed(suffix: str = "", *nodes: str) -> Iterator[tuple[Bed, Path]]:
+    """With a folder to work in. A bed that was up already stays up."""
+    bed = Bed(Path((os.environ.get("TESTBED_DIR") or f"/tmp/bench-{os.getpid()}").rstrip("/") + suffix).resolve())
     was_up = bed.is_on("login")
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         try:
-            bed.testbed("up")
-            bed.testbed("load", "gcc")
-            if _NEED_PEERS.intersection(options.only):
-                bed.testbed("load", "python", "node1")
-                for peer in ("torch", "compose"):
-                    provide(peer)  # here, as the node has no network
-            argv = [sys.executable, "-m", "bench_suite", *sys.argv[1:], "--in-folder", folder]
-            return subprocess.run(bed.host("node1").wrap(argv, Path("/"))).returncode
+            bed.testbed("up", *nodes)
+            yield bed, Path(folder)
         finally:
             if was_up:
                 bed.restore()
@@ -79,10 +93,41 @@ def _on_a_node(options: argparse.Namespace) -> int:
                 bed.testbed("down")
 
 
+def _goodput(options: argparse.Namespace) -> int:
+    """From outside the nodes, since some lose their power. Its many nodes are a bed of their own."""
+    contenders = list(dict.fromkeys(options.contenders))
+    with _bed("-goodput", str(goodput.nodes_for(contenders))) as (bed, folder):
+        results, is_whole = goodput.measure(bed, folder, contenders, options.seed)
+        targets = map(as_row, goodput_tables.targets(results, template()["node_timeout"]))
+        tables = goodput_tables.measured(results), goodput_tables.projected(results), "\n".join([TABLE_HEAD, *targets])
+        print(*tables, sep="\n\n", end="\n\n", flush=True)
+    return int(not is_whole)
+
+
+def _on_a_node(options: argparse.Namespace) -> int:
+    """Start this program again on node1."""
+    with _bed() as (bed, folder):
+        bed.testbed("load", "gcc")
+        if _NEED_TORCH.intersection(options.only):
+            provide("torch")  # here, as the node has no network
+        if _NEED_PEERS.intersection(options.only):
+            bed.testbed("load", "python", "node1")
+            provide("compose")
+        argv = [sys.executable, "-m", "bench_suite", *sys.argv[1:], "--in-folder", str(folder)]
+        return subprocess.run(bed.host("node1").wrap(argv, Path("/"))).returncode
+
+
+def _main(options: argparse.Namespace) -> int:
+    if options.in_folder:
+        return _measure(options)
+    code = _goodput(options) if "goodput" in options.only else 0
+    return (_on_a_node(options) if ROWS.keys() & options.only else 0) or code
+
+
 if __name__ == "__main__":
     given = _options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        sys.exit(_measure(given) if given.in_folder else _on_a_node(given))
+        sys.exit(_main(given))
     except KeyboardInterrupt:
         sys.exit(130)

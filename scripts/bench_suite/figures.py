@@ -41,7 +41,13 @@ def at_most(limit: float, what: str, seconds: float, base: str, base_seconds: fl
     return Figure(what, f"{ms(seconds)} ({ratio:.2f}x)", beside, f"at most {limit:g}x", ratio <= limit)
 
 
-def table(figures: Iterable[Figure]) -> str:
-    rows = [["what", "containerrun", "beside", "target", "holds"], ["---"] * 5]
-    rows += [[*figure[:-1], {True: "yes", False: "**no**", None: ""}[figure.holds]] for figure in figures]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+TABLE_HEAD = markdown(["what", "containerrun", "beside", "target", "holds"], [])
+
+
+def as_row(figure: Figure) -> str:
+    holds = {True: "yes", False: "**no**", None: ""}[figure.holds]
+    return f"| {' | '.join([*figure[:-1], holds])} |"

@@ -1,7 +1,9 @@
 """The rows on the commands that read the record."""
 
 import os
+import random
 import re
+import resource
 import shutil
 import time
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from bench_suite.workspace import RANKS, Workspace
 
 _LOG_BYTES = 5 * 10**9
 _OLD_RUNS = 2000
+_LONG_LOG_BYTES = 300 * 10**6
 
 
 def _seconds(space: Project, *words: str, **options: object) -> float:
@@ -42,6 +45,35 @@ def big_log(space: Workspace, rounds: int) -> Iterator[Figure]:
     for words in (["logs", "--tail", "20"], ["status"]):
         took = medians(3 * rounds, {name: partial(_seconds, space, *words, name) for name in ("small", "large")})
         yield at_most(1.5, f"`{' '.join(words)}` on a 5 GB log", took["large"], "on 100 lines", took["small"])
+    log.unlink()
+
+
+def _write_long_log(log: Path) -> None:
+    """Lines as llm.c prints them, each with a step and a loss of its own."""
+    rest = "(+0.10z)| norm 0.2749 (+0.10z)| lr 3.00e-04 | 100.00 ms | 45.0% bf16 MFU | 44478 tok/s"
+    step = size = 0
+    with log.open("w") as file:
+        while size < _LONG_LOG_BYTES:
+            step += 1
+            size += file.write(f"step {step:4}/9999999 | loss {3 + random.random():.6f} {rest}\n")
+
+
+def _cpu_seconds(space: Project, *words: str) -> float:
+    def used() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    before = used()
+    _seconds(space, *words)
+    return used() - before
+
+
+def long_log(space: Workspace, _rounds: int) -> Iterator[Figure]:
+    log = _failed_run(space, "long", 100) / "rank0.log"
+    space.ok("report", "long")  # matplotlib makes its font cache once
+    _write_long_log(log)
+    for command in ("metrics", "report"):
+        used = _cpu_seconds(space, command, "long")
+        yield Figure(f"`{command}` on a 300 MB log", f"{used:.1f} CPU-seconds", "", "at most 5", used <= 5)
     log.unlink()
 
 

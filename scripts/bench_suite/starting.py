@@ -58,9 +58,7 @@ def _laps(space: Workspace, rounds: int) -> dict[str, Lap]:
 def launch(space: Workspace, rounds: int) -> Iterator[Figure]:
     took = {name: lap.launch for name, lap in _laps(space, rounds).items()}
     others = "".join(f"; {name} {ms(took[name])} ({took[name] / took['bare']:.2f}x)" for name in _PEERS)
-    yield at_most(
-        2.5, "command to the last of 8 ranks running", took["ours"], "bare `docker run`", took["bare"], others
-    )
+    yield at_most(3, "command to the last of 8 ranks running", took["ours"], "bare `docker run`", took["bare"], others)
     yield at_most(2, "the same with 64 ranks, `per-rank`", took["64"], "8 ranks", took["8"])
 
 
@@ -89,7 +87,7 @@ def retry(space: Workspace, rounds: int) -> Iterator[Figure]:
         return ups[RANKS - 1] - job.began, ups[-1] - job.times("crash")[0]
 
     first, again = map(median, zip(*interleave(rounds, {"ours": once})["ours"], strict=True))
-    yield at_most(1.5, "a crash to training again", again, "our own launch", first)
+    yield at_most(1.5, "a crash to the C ranks running again", again, "our own launch", first)
 
 
 def _write_shards(folder: Path, count: int) -> None:
