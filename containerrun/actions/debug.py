@@ -117,7 +117,7 @@ def debug(request: Request, options: DebugOptions, progress: Progress, say: Say,
     """The command's exit code. `${run_dir}` is a folder of its own, which is removed at the end."""
     plan = plan_for_shell(request, progress)
     if plan.config.snapshot and plan.is_remote:
-        warn(f"debug takes no snapshot: it runs what {plan.config.hosts[0]} has in {plan.config.workspace}.")
+        warn(f"debug takes no snapshot: it runs what {plan.node_name(0)} has in {plan.config.workspace}.")
     plan = _as_one_rank(plan, _named_stage(plan, options.stage))
     if (code := scheduler_for(plan).on_a_node(options.typed, say)) is not None:
         return code

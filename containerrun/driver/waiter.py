@@ -24,7 +24,7 @@ from containerrun.errors import Error, Findings, Unreachable
 from containerrun.finalize import finalize
 from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.gpu.line import GPU_LINE, Line, Need, Ticket, Waiter
-from containerrun.gpu.nvml import NoDriver
+from containerrun.gpu.nvml import NoDriver, kept_open
 from containerrun.log import passed_over
 from containerrun.plan.make import load_secrets
 from containerrun.record import event_log, events, heartbeat, requests
@@ -109,6 +109,7 @@ class _Wait:
         self._let_the_next_trial_on()
         ticket = self._join(GPU_LINE, needs) if needs else None
         self._started()
+        cost = 0.0
         while True:
             if ticket and ticket.doze(_DOZE_SECONDS):
                 self._pause(0)
@@ -117,13 +118,14 @@ class _Wait:
             gpus = GpuRequest(queued.gpus, queued.share, kept=kept)
             open_to_us = [Need(need.pool.difference(kept), need.count) for need in needs]
             try:
-                if not ticket or (not ticket.waiter.is_blocked_by(kept) and scheduler.may_be_free(open_to_us)):
-                    least = _SLOWEST / 2
-                    if len(needs) > 1:  # unlike reserving, it takes nothing on one host while another is busy
-                        scheduler.check_gpus_are_free(gpus)
-                    with scheduler.reserve(gpus, None):
-                        self._pause(0)  # a stop that has been asked for comes first
-                    break
+                with kept_open():
+                    if not ticket or (not ticket.waiter.is_blocked_by(kept) and scheduler.may_be_free(open_to_us)):
+                        least = _SLOWEST / 2
+                        if len(needs) > 1:  # unlike reserving, it takes nothing on one host while another is busy
+                            scheduler.check_gpus_are_free(gpus)
+                        with scheduler.reserve(gpus, None):
+                            self._pause(0)  # a stop that has been asked for comes first
+                        break
             except GpusBusy:
                 pass
             except (Unreachable, NoDriver) as error:
@@ -131,8 +133,9 @@ class _Wait:
                     event_log.append(self._run, events.Warned(f"it stays in the queue: {error}"))
                 warned = True
                 self._pause(_SECONDS_AFTER_NO_ANSWER)
-            # Where looking is dear, as on a machine with many processes, it is done less often.
-            self._pause(min(_SLOWEST, max(least, 50 * (time.process_time() - began))))
+            # Where looking is dear each time, as on a machine with many processes, it is done less often.
+            cost, before = time.process_time() - began, cost
+            self._pause(min(_SLOWEST, max(least, 50 * min(cost, before))))
         if ticket:
             self.tickets.pop(GPU_LINE).leave()
 

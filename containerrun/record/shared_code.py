@@ -7,11 +7,6 @@ from containerrun.record.layout import RunDir
 from containerrun.record.snapshot import copy_file, link_or_copy, originals, originals_folder, read_manifest
 
 
-def _spare_name(run: RunDir) -> str:
-    (spare := run.private / "next_file").unlink(missing_ok=True)
-    return str(spare)
-
-
 def keep_originals(run: RunDir) -> None:
     """Before the first trial starts. The others take their code from these."""
     originals_folder(run).mkdir(exist_ok=True)
@@ -22,18 +17,20 @@ def keep_originals(run: RunDir) -> None:
 def unshare(run: RunDir) -> None:
     """Give a trial that is about to start its own copy of each file that it shares."""
     originals_folder(run).mkdir(exist_ok=True)
-    spare, code = _spare_name(run), str(run.code)
+    (run.private / "next_file").unlink(missing_ok=True)
+    spare, code = f"{run.private}/next_file", str(run.code)
     for name, original in originals(run, read_manifest(run)).items():
         if os.path.isfile(path := f"{code}/{name}") and os.lstat(path).st_nlink > 1:
             if not os.path.exists(original):
                 link_or_copy(path, original)
             copy_file(path, spare)
-            os.replace(spare, path)
+            os.unlink(path)  # ext4 writes a file to disk at once if it is renamed over another
+            os.rename(spare, path)
 
 
 def share_again(run: RunDir) -> None:
     """Once nothing of the trial runs, give up its copies of the files that it has not changed."""
-    manifest, spare, code = read_manifest(run), _spare_name(run), str(run.code)
+    manifest, code = read_manifest(run), str(run.code)
     for name, original in originals(run, manifest).items():
         try:
             own, kept = os.lstat(path := f"{code}/{name}"), os.lstat(original)
@@ -41,5 +38,5 @@ def share_again(run: RunDir) -> None:
             continue
         looks_alike = (own.st_mode, own.st_size, own.st_mtime_ns) == (kept.st_mode, kept.st_size, kept.st_mtime_ns)
         if looks_alike and own.st_nlink == 1 and hash_file(path) == manifest.files[name]:
-            os.link(original, spare)
-            os.replace(spare, path)
+            os.unlink(path)
+            link_or_copy(original, path)
