@@ -106,7 +106,7 @@ def revise(run: RunDir, history: History, draft: Draft, now: Plan) -> Revision:
     plan = stored
     if changes or now.config != stored.config:
         kept = {name: getattr(stored.config, name) for name in _FIXED}
-        if stored.config.hosts and not any(change.key == "hosts" for change in changes):
+        if stored.is_remote and not any(change.key == "hosts" for change in changes):
             # A spare that took a host's place has the checkpoints, and stays.
             kept |= stored.same_hosts(now.config)
         plan = replace(stored, config=replace(now.config, **kept), environment=stored.environment | now.environment)
