@@ -5,13 +5,8 @@ import subprocess
 import sys
 from functools import partial
 
-from containerrun.actions import old_driver, run_environment
-from containerrun.actions.detach import detach
-from containerrun.backends.registry import scheduler_for
 from containerrun.config.secrets import read_secrets
-from containerrun.driver.main import drive
 from containerrun.errors import Error
-from containerrun.nodes.task_files import write_scripts
 from containerrun.record import events, heartbeat, requests
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
@@ -40,6 +35,13 @@ def _secrets(run: RunDir, history: History) -> dict[str, str]:
 
 
 def _adopt(run: RunDir) -> None:
+    # Here, since `wait` and `attach` import this module, and a whole driver would double their start-up.
+    from containerrun.actions import old_driver, run_environment
+    from containerrun.actions.detach import detach
+    from containerrun.backends.registry import scheduler_for
+    from containerrun.driver.main import drive
+    from containerrun.nodes.task_files import write_scripts
+
     if not (scheduler := scheduler_for(run.plan)).tasks_outlive_driver:
         return
     if run.plan_file.stat().st_uid != os.getuid():
