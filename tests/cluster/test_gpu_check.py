@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 from support import CHECKOUT, wait_until
 from support.paths import provide
 
@@ -36,6 +37,7 @@ def test_the_program_compiles_for_a_real_card(tmp_path):
     assert done.returncode == 1 and hints.explain(done.stderr).cause in ("old-driver", "no-gpus")
 
 
+@pytest.mark.timeout(540)  # the script keeps to 8 minutes by itself
 def test_every_check_runs_on_free_simulated_cards_and_none_passes(project, bed):
     bed.gpus("node1").set(7, pid=1, used_mib=5000)
     bed.gpus("node1").set(6, util=97, used_mib=1234, power_mw=-1)
