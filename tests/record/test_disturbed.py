@@ -1,5 +1,6 @@
 """A record that is truncated, moved, copied, another user's, or started from inside a rank."""
 
+import os
 import shutil
 
 import pytest
@@ -44,7 +45,8 @@ def test_a_copy_cannot_stop_the_original(project):
     project.wait_for_log("up")
     (original,) = project.run_dirs()
     copy = shutil.copytree(original, project.root / "copy" / original.name, ignore=shutil.ignore_patterns("*fifo*"))
-    project.ok("down", str(copy))
+    said = project.ok("down", str(copy)).stderr
+    assert "Nothing was stopped" in said and f"containerrun down {original}" in said
     assert str(original) in project.status(str(copy))["reason"]
     project.write("go")
     project.ok("wait", "job")
@@ -88,3 +90,15 @@ def test_root_leaves_a_hook_to_its_owner(project):
     project.host.output("chown", "-R", "root", run)
     project.run("wait", "job").expect(1)
     assert (project.dir / "hook").read_text() == "root\n"
+
+
+@pytest.mark.on("node1", user="alice")
+def test_another_users_link_in_a_sticky_run_root_is_refused_before_the_run(project, bed):
+    project.add_run("job", command="true", run_root="runs")
+    project.ok("up", "job")
+    (root := project.dir / "runs").chmod(0o1777)
+    for path in (root, root / "latest"):
+        os.lchown(path, bed.host("node1", "bob").account.pw_uid, -1)
+    assert f"{root}/latest is another user's" in project.run("up", "job").expect(2).stderr
+    assert len(project.run_dirs()) == 1
+    project.ok("up", "job", "--tag", "mine")
