@@ -99,6 +99,8 @@ def _toolkit(machine: Machine, engine: ContainerEngine, plans: list[Plan]) -> st
     request: dict[str, Any] = {"image": image, "device_requests": gpus, "network_mode": "none"}
     options = [plan.config.docker.options for plan in plans]
     request |= {key: chosen[key] for chosen in options for key in ("runtime", "userns_mode") if key in chosen}
+    if engine.remaps_users:  # the run's own container is tried apart, and that is where this is reported
+        request["userns_mode"] = "host"
     if not (said := _start_error(engine, request)):
         return "Docker hands out GPUs"
     if engine.is_rootless and "cgroup" in said:
