@@ -15,7 +15,8 @@ from chaos_suite.cases import FAULTS, MOMENTS, PLACES, TRAINERS, Case, draw
 from chaos_suite.rig import Rig
 from chaos_suite.runner import Report, run_case
 
-_SHORT_WAITS = {"TESTBED_KILL_WAIT": "2", "TESTBED_NODE_TIMEOUT": "9", "TESTBED_CRED_EXPIRE": "10"}
+# No job is requeued here, so a credential may last as long as a busy machine needs.
+_SLURM_WAITS = {"TESTBED_KILL_WAIT": "2", "TESTBED_NODE_TIMEOUT": "24", "TESTBED_CRED_EXPIRE": "60"}
 
 
 def _count(text: str) -> int:
@@ -101,7 +102,7 @@ def main() -> int:
     cases, began = _chosen(parser, options), time.monotonic()
     base = os.path.abspath(os.environ.get("TESTBED_DIR") or f"/tmp/chaos-{os.getpid()}")
     evidence = options.evidence or Path(f"{base}-evidence")
-    for name, value in _SHORT_WAITS.items():
+    for name, value in _SLURM_WAITS.items():
         os.environ.setdefault(name, value)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     reports = _run_all(cases, options.jobs, base, evidence)

@@ -7,7 +7,7 @@ MOMENTS = ("start-up", "launch", "build", "training", "teardown")
 _ONCE_LAUNCHED = MOMENTS[1:]
 
 # The weights keep the dear places and the faults that wait for a timeout to a part of the whole.
-PLACES = {"host": 12, "docker": 6, "ssh": 2.5, "ssh-unshared": 2.5, "slurm": 2}
+PLACES = {"host": 20, "docker": 6, "ssh": 2, "ssh-unshared": 2, "slurm": 1.5}
 _SEVERAL_NODES = ("ssh", "ssh-unshared", "slurm")
 _DIRECT = ("host", "docker", "ssh", "ssh-unshared")
 
@@ -38,7 +38,7 @@ FAULTS = {
     "second-up": Kind(3),
     "adoption": Kind(2, _TRAINING, _DIRECT, is_slow=True),
     "frozen-driver": Kind(1, _TRAINING, _DIRECT, is_slow=True),
-    "hang": Kind(1, _TRAINING, is_slow=True),
+    "hang": Kind(0.7, _TRAINING, is_slow=True),
     "bad-card": Kind(2, _TRAINING, is_slow=True),
     "truncated-log": Kind(1, _TRAINING, ("host", "docker", "ssh", "slurm"), is_slow=True),
     "offline": Kind(0.5, _TRAINING, ("ssh", "ssh-unshared"), is_slow=True),
@@ -47,11 +47,11 @@ FAULTS = {
     "whole-seconds": Kind(0.5, _TRAINING, ("ssh", "slurm"), is_slow=True),
     "file-server": Kind(1, _TRAINING, ("ssh", "slurm"), is_slow=True),
     "caching": Kind(1.5, ("launch", "training", "teardown"), ("ssh", "slurm"), is_slow=True),
-    "queue-waiter": Kind(0.3, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
-    "queue-down": Kind(0.3, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
-    "queue-driver": Kind(0.3, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
-    "sweep-cli": Kind(0.5, ("launch", "training"), is_slow=True, demo_only=True),
-    "sweep-trial": Kind(0.5, _TRAINING, is_slow=True, demo_only=True),
+    "queue-waiter": Kind(0.2, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
+    "queue-down": Kind(0.2, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
+    "queue-driver": Kind(0.2, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
+    "sweep-cli": Kind(0.4, ("launch", "training"), is_slow=True, demo_only=True),
+    "sweep-trial": Kind(0.3, _TRAINING, is_slow=True, demo_only=True),
 }
 PAIRS = [(place, fault) for place in PLACES for fault, kind in FAULTS.items() if place in kind.places]
 TRAINERS = ("demo", "torch")

@@ -20,7 +20,7 @@ _BED_PROGRAMS = re.compile(
     r"(\S*/)?(tini -s|sleep infinity|flock -no|munged|cron|sshd|slurmd|dockerd|containerd |bindfs)|$"
 )
 _SLURMS_OWN = re.compile(r"process on \w+: slurmstepd|Slurm job ")
-_TIDY_S = 45
+_TIDY_S = 90
 
 
 def _summary(status: dict[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def truncated_log(trial: Trial) -> Blow:
 def offline(trial: Trial) -> Blow:
     """The launching machine loses its network for longer than node_timeout."""
     trial.bed.testbed("cut", "login")
-    time.sleep(_PAST_A_LEASE_S)
+    time.sleep(40)
     trial.bed.reconnect("login")
     return Blow([HEALTHY])
 

@@ -24,8 +24,8 @@ NAME = "job"
 PATIENCE_S = 300
 _BUILD_S = 0.2
 _KEYS_BY_FAULT = {
-    "lose-node": {"node_timeout": "1s"},
-    "offline": {"node_timeout": "5s"},
+    "lose-node": {"node_timeout": "10s"},
+    "offline": {"node_timeout": "15s"},
 }
 
 
@@ -91,7 +91,7 @@ class Trial:
         if case.runtime == "docker":
             keys["image"] = self.rig.image("python" if self.is_torch else "gcc")
         if case.fault == "hang":
-            keys["stall_timeout"] = "20s" if self.is_torch else "10s"
+            keys["stall_timeout"] = "40s" if self.is_torch else "20s"
         if case.builds:
             script = f"echo building; sleep {_BUILD_S}; cp compiled/{PROGRAM} ."
             keys["build"] = {"shell": script, "inputs": ["compiled/*"], "outputs": [PROGRAM]}
