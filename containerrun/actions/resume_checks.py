@@ -119,4 +119,9 @@ def check_resume(latest: Status, draft: Draft, now: Plan, progress: Progress, *,
                 findings.warn(
                     f"stage {stage.name} goes on from {checkpoint.path}. To start it afresh, start a new run."
                 )
+            if stage.name == history.stage and (history.progress or {}).get("step") and not can_resume(plan, stage):
+                findings.warn(
+                    f"stage {stage.name} is given no checkpoint, so it starts over unless it finds one by itself. "
+                    "To give it one, set checkpoint_glob and resume_args, and add --allow-changes."
+                )
     return Resumption(plan, gpus, scheduler, secrets, scans, chosen, revision, history.finished)
