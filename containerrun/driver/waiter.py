@@ -113,6 +113,7 @@ class _Wait:
         while True:
             if ticket and ticket.doze(_DOZE_SECONDS):
                 self._pause(0)
+                self._join(GPU_LINE, needs)  # the line may have grown so long that we should sleep
                 continue
             began, kept, least = time.process_time(), ticket.kept() if ticket else {}, _QUICKEST
             gpus = GpuRequest(queued.gpus, queued.share, kept=kept)
@@ -135,7 +136,7 @@ class _Wait:
                 self._pause(_SECONDS_AFTER_NO_ANSWER)
             # Where looking is dear each time, as on a machine with many processes, it is done less often.
             cost, before = time.process_time() - began, cost
-            self._pause(min(_SLOWEST, max(least, 50 * min(cost, before))))
+            self._pause(min(_SLOWEST, max(least, 100 * min(cost, before))))
         if ticket:
             self.tickets.pop(GPU_LINE).leave()
 
