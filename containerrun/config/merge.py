@@ -117,7 +117,8 @@ def _apply(table: Table, override: str) -> Table:
     if path[-2:-1] == ["env"] and not isinstance(value, str):
         value = text
     if path[0] not in keys(Run):
-        fix = suggestion(key, [*params, *keys(Run)], f"To add a param, write --set params.{key}=...")
+        known = f"Its params are {', '.join(list(params)[:12])}{', ...' * (len(params) > 12)}. " if params else ""
+        fix = suggestion(key, [*params, *keys(Run)], f"{known}To add a param, write --set params.{key}=...")
         raise Error(f"no such key or param. {f'Did you mean {_homes(key)[0]}?' if _homes(key) else fix}")
     if path[0] == "extends":
         raise Error("extends can be set only in the file.")

@@ -161,3 +161,8 @@ def test_bad_settings_are_refused_by_name(project, keys, args, message):
 def test_a_misspelt_run_is_suggested(project):
     project.add_run("codegpt", command="true")
     assert "Did you mean codegpt?" in project.run("up", "codgpt").expect(2).stderr
+
+
+def test_an_unknown_param_is_answered_with_the_known_ones(project):
+    project.add_run("job", command="true", params={"lr": 0.1, "seed": 1})
+    assert "Its params are lr, seed." in project.run("plan", "job", "--set", "warmup_steps=1").expect(2).stderr

@@ -282,3 +282,8 @@ def test_a_script_that_ignores_its_checkpoint_is_not_sent_to_resume_again(projec
     project.write("mended")
     paste(project, re.search("once mended: +(.*)", said)[1], ".")
     assert f"{project.run_dirs()[0]}/out/checkpoint-20" in project.log()
+
+
+def test_status_says_when_going_on_would_start_again(project):
+    project.add_run("job", shell="echo step 7/10 loss 1.5; exit 3")
+    assert "none is known, so the training would start from its beginning" in project.run("up", "job").expect(1).stderr

@@ -16,6 +16,8 @@ from containerrun.record.states import State
 from containerrun.status.model import Status
 from containerrun.text import duration, printable
 
+_SAMPLING_ROUND_SECONDS = 5
+
 
 def step_text(status: Status) -> str:
     progress = status.progress or {}
@@ -73,7 +75,9 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
 
 
 def last_gpu_sample(run: RunDir, node: int) -> list[str]:
-    """Each GPU's latest row of the node's metrics file."""
+    """The latest row of each GPU that the run still had, from the node's metrics file."""
+    cards = samples.latest(read_end(run.gpu_metrics(node), 1 << 13))
+    newest = max((card.clock for card in cards.values()), default=0)
 
     def shown(value: float | None, unit: str) -> str:
         return "[N/A]" if value is None else f"{value:g} {unit}"
@@ -81,7 +85,8 @@ def last_gpu_sample(run: RunDir, node: int) -> list[str]:
     return [
         f"GPU {number}: {shown(card.use, '%')} used, {shown(card.memory, 'MiB')} of {shown(card.total_memory, 'MiB')}, "
         f"{shown(card.power, 'W')}, {shown(card.temperature, 'C')}"
-        for number, card in samples.latest(read_end(run.gpu_metrics(node), 1 << 13)).items()
+        for number, card in cards.items()
+        if newest - card.clock < _SAMPLING_ROUND_SECONDS
     ]
 
 
@@ -143,7 +148,10 @@ def explain(status: Status) -> str:
         rows += [("" if number else "last sample", line) for number, line in enumerate(sample)]
     rows += [("warning", event.message) for event in history.of_kind(events.Warned)[-3:]]
     rows += [("hook", hook_problem(status)), ("run directory", str(run.path))]
-    rows += _ways_on(status)
+    ways_on = _ways_on(status)
+    if ways_on and step_text(status) and not (status.checkpoint or history.checkpoint or run.plan.from_checkpoint):
+        rows.append(("checkpoint", "none is known, so the training would start from its beginning"))
+    rows += ways_on
     lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]
     if failure:
         lines += ["", failure.message + ("" if failure.message.endswith((".", "!", "?")) else ".")]
