@@ -150,8 +150,7 @@ class Ours(Training):
 
     def __init__(self, project: Project, **keys: Any) -> None:
         super().__init__(project)
-        self.keys = template() | {"env": {}} | keys
-        self.keys["env"] |= self.variables | {"PATH": project.env["PATH"]}
+        self.keys = template() | keys | {"env": self.variables | {"PATH": project.env["PATH"]} | keys.get("env", {})}
         self._blamed = 0
 
     def launch(self) -> None:
