@@ -29,7 +29,7 @@ def _launching(space: Workspace) -> dict[str, float]:
         began = job.began + time.time() - time.monotonic()
     at = {event["event"]: datetime.fromisoformat(event["time"]).timestamp() - began for event in space.events()}
     return {
-        "pre-flight: config, shards, git, NVML, Docker, claims": at["created"],
+        "pre-flight, less what overlaps the imports": at["created"],
         "the record, the driver and the cached build": at["stage_started"],
         "Docker starting the container, and the supervisor its ranks": job.times("up")[-1] - job.began,
     }
