@@ -6,7 +6,6 @@ Beside it is a bell: a FIFO that the holder keeps open. Whoever reads the bell s
 
 import fcntl
 import os
-import pwd
 import select
 import stat
 import time
@@ -20,6 +19,7 @@ import msgspec
 from containerrun.errors import Error
 from containerrun.gpu import claims
 from containerrun.log import passed_over
+from containerrun.users import user_name
 
 GPU_LINE = "queue"
 _LEAST_AWAKE = 2
@@ -86,13 +86,6 @@ def _state_and_start(pid: int) -> tuple[str, str]:
     return "", ""
 
 
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"uid{uid}"
-
-
 def _is_held(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -135,7 +128,7 @@ class Line:
         ):
             if _is_held(file.fileno()):
                 waiter = msgspec.json.decode(file.read(_MOST_BYTES) or b"", type=Waiter)
-                return msgspec.structs.replace(waiter, user=_user(os.fstat(file.fileno()).st_uid))
+                return msgspec.structs.replace(waiter, user=user_name(os.fstat(file.fileno()).st_uid))
             self.remove(name)
         return None
 

@@ -14,7 +14,7 @@ from containerrun.gpu.cards import Gpu, GpuRequest, GpusBusy
 from containerrun.log import passed_over
 from containerrun.nodes import gpu_health
 from containerrun.nodes.machines.base import Machine
-from containerrun.nodes.machines.local import supervised_here, user_name
+from containerrun.nodes.machines.local import supervised_here
 from containerrun.nodes.machines.ssh import POLL_PATIENCE, SshMachine
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Runtime
 from containerrun.nodes.runtimes.registry import runtime_class
@@ -27,6 +27,7 @@ from containerrun.record.history import History
 from containerrun.record.journal import LAUNCHER, read_journal
 from containerrun.record.layout import RunDir, size_of
 from containerrun.record.processes import this_host
+from containerrun.users import user_name
 
 
 def gpu_candidates(machine: Machine, config: Run, wanted: cards.Wanted) -> tuple[list[Gpu], int]:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import pwd
 import shutil
 import signal
 import socket
@@ -18,13 +17,7 @@ from containerrun.gpu.claims import Claims
 from containerrun.nodes.machines.base import Machine, supervised_gpus
 from containerrun.record.processes import ProcessId, all_pids, command_line, read_proc
 from containerrun.trainers.files import LocalFiles
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"uid{uid}"
+from containerrun.users import user_name
 
 
 def _describe(pid: int) -> str:

@@ -16,7 +16,6 @@ from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings, Refusal, Unreachable
 from containerrun.log import passed_over
 from containerrun.nodes.machines.base import Machine
-from containerrun.nodes.machines.local import user_name
 from containerrun.nodes.probes import Finding
 from containerrun.nodes.runtimes.base import RUN_VARIABLE, Image, Leftover, Runtime, Secrets
 from containerrun.nodes.runtimes.docker.loading import import_docker_py
@@ -37,6 +36,7 @@ from containerrun.plan.paths import Mount, host_path
 from containerrun.plan.shards import Progress
 from containerrun.record.journal import read_journal
 from containerrun.record.processes import ProcessId
+from containerrun.users import user_name
 
 if TYPE_CHECKING:
     from containerrun.nodes.runtimes.docker.build import Context
