@@ -57,6 +57,11 @@ patiently() {
     return 1
 }
 
+# or_ended CMD...: true too once the process has ended. It will never answer, and a retry may be waiting.
+or_ended() {
+    "$@" || ! read -r stat <"/proc/$pid/stat" || case ${stat##*) } in Z*) true ;; *) false ;; esac
+}
+
 ask_the_thread() {
     read -r own_rank owner descriptor inode <"$folder/$pid.listens" || return
     # The pid or the descriptor may be something else's by now.
@@ -65,7 +70,8 @@ ask_the_thread() {
     [ "$state" != T ] || return
     true >"$folder/$pid.report"
     echo >"/proc/$pid/fd/$descriptor"
-    patiently test -s "$folder/$pid.report" && echo "report $(cat "$folder/$pid.report")"
+    patiently or_ended test -s "$folder/$pid.report"
+    [ -s "$folder/$pid.report" ] && echo "report $(cat "$folder/$pid.report")"
 }
 
 has_settled() {
@@ -91,10 +97,10 @@ ask_by_signal() {
     dump=$folder/$dump
     start=$(wc -c <"$dump") size=
     case $state in
-        R | S) kill -URG "$pid" && patiently has_settled ;;
+        R | S) kill -URG "$pid" && patiently or_ended has_settled ;;
         # A stopped process must run for a moment to answer, so it is asked only when the attempt is over, and
         # after the others have answered.
-        T) [ -z "$is_final" ] || { sleep 1 && signal_main_thread && kill -CONT "$pid" && patiently has_settled; } ;;
+        T) [ -z "$is_final" ] || { sleep 1 && signal_main_thread && kill -CONT "$pid" && patiently or_ended has_settled; } ;;
     esac
     tail -c "+$((start + 1))" "$dump"
     echo
