@@ -1,5 +1,6 @@
 """Finding the error in a log: which lines show it, and which one line says it."""
 
+import copy
 import re
 import signal
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ _FAR = 60
 """A process that printed so many lines after an error has outlived it."""
 _STEPS_AHEAD = 10
 """So many step lines may follow a fatal error in a shared log, from ranks that have not noticed yet."""
+_LAST_LINES = 200
 
 # As torch, torchrun --tee, mpirun --tag-output and srun --label mark a rank's lines.
 _RANK_PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]:|\[\d+,\d+\]<std\w+>:| {0,3}\d{1,4}:(?= |$))+ ?")
@@ -150,6 +152,15 @@ def _signs_of_health(raw_lines: list[bytes], parser: ProgressParser) -> list[int
     return signs[-2::-1] if is_farewell else signs[::-1]
 
 
+def _latest_signs(raw_lines: list[bytes], parser: ProgressParser) -> list[int]:
+    """Only the last few count, so where the log ends mostly in steps, the rest need not be parsed."""
+    if (skipped := len(raw_lines) - _LAST_LINES) > 0:
+        signs = _signs_of_health(raw_lines[skipped:], copy.deepcopy(parser))
+        if len(signs) > _LAST_LINES // 2:
+            return [skipped + number for number in signs]
+    return _signs_of_health(raw_lines, parser)
+
+
 def _lost_a_peer(block: _Block, lines: list[str]) -> bool:
     known = hints.explain(_text(lines, block.numbers))
     return bool(known and known.cause == hints.PEER_LOST)
@@ -219,7 +230,7 @@ def find_error(data: bytes, parser: ProgressParser | None = None, count: int = 1
     """
     screen = screen_lines(data)[-_READ_LINES:]
     lines = [_without_bar(line) for line in screen]
-    signs = _signs_of_health(data.removesuffix(b"\n").split(b"\n")[-_READ_LINES:], parser or ProgressParser())
+    signs = _latest_signs(data.removesuffix(b"\n").split(b"\n")[-_READ_LINES:], parser or ProgressParser())
     healthy, blocks = signs[0] if signs else 0, _blocks(lines)
     shared = len({block.rank for block in blocks} - {""}) > 1 or any(map(_LAUNCHER_LINE.match, lines[healthy:]))
     shared = shared and not alone
