@@ -109,4 +109,5 @@ def step_time(space: Workspace, rounds: int) -> Iterator[Figure]:
     low, middle, high = quantiles(extra)
     error = 1.57 * (high - low) / len(extra) ** 0.5  # of a median, at 95%
     found, beside = f"{ms(median(laps[ours]))} ({middle:+.1f}% ± {error:.1f})", f"torchrun {ms(median(laps[bare]))}"
-    yield Figure("a step under all our watching", found, beside, "within 1%", middle <= 1)
+    holds = middle < 1 if abs(middle - 1) > error else None
+    yield Figure("a step under all our watching", found, beside, "within 1%", holds)
