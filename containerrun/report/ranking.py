@@ -124,7 +124,8 @@ def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
     if colon and direction not in ("min", "max"):
         raise Error(f"--sort: write {by}:min for the lowest first, or {by}:max for the highest.")
     if by not in known:
-        raise Error(f"--sort: none of these runs has {by}. {suggestion(by, known, 'They have: ' + ', '.join(known))}")
+        have = f"They have: {', '.join(known)}. To read another figure from the log, name it in progress_regex."
+        raise Error(f"--sort: none of these runs has {by}. {suggestion(by, known, have)}")
     highest_first = direction == "max" if colon else by not in names and bool(_MORE_IS_BETTER.search(by))
     having = [entry for entry in entries if entry.value(by) is not None]
 
