@@ -61,7 +61,7 @@ class Recorder(BaseHTTPRequestHandler):
         if "/exec/" in self.path:  # the first output comes in one piece with the headers
             self.wfile.write(b"HTTP/1.1 101 UPGRADED\r\n\r\n\2\0\0\0\0\0\0\5first")
         else:
-            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"ApiVersion": "1.41"}')
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"ApiVersion": "1.41", "Id": "c1"}')
 
     do_POST = do_GET
 
