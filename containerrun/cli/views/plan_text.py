@@ -60,17 +60,29 @@ def _by_turns(words: tuple[str, ...]) -> str:
     return f"{{{','.join(shown if len(shown) <= _MOST_WORDS else [*shown[: _MOST_WORDS - 2], '...', shown[-1]])}}}"
 
 
+def _differences(others: list[list[str]], shown: list[str]) -> str:
+    """The words in which the other commands differ from the one that is shown, each after its flag."""
+    columns = list(zip(*others, strict=True))
+    differing = {place for place, words in enumerate(columns) if set(words) != {shown[place]}}
+    flags = {place - 1 for place in differing if place and re.fullmatch(r"-[^=]+", shown[place - 1])}
+    return " ".join(_by_turns(columns[place]) for place in sorted(differing | flags))
+
+
 def alike_once(commands: list[list[str]]) -> list[tuple[range, str]]:
-    """One line for each series of commands that have as many words, with their places in the list."""
-    lines, start = [], 0
+    """Lines, with the places in the list that each stands for. Of a series with as many words, the last is shown."""
+    lines, end = [], 0
     for _, series in groupby(commands, key=len):
-        alike = list(series)
-        lines.append((range(start, start := start + len(alike)), " ".join(map(_by_turns, zip(*alike, strict=True)))))
+        *others, last = series
+        start, end = end, end + len(others) + 1
+        if others and (differences := _differences(others, last)):
+            lines += [(range(end - 1, end), _line(last)), (range(start, end - 1), f"the same, with {differences}")]
+        else:
+            lines.append((range(start, end), _line(last)))
     return lines
 
 
 def _commands(stage: Json) -> list[str]:
-    lines = [f"launcher: {line} WORKER" for _, line in alike_once(stage["launcher_commands"])]
+    lines = [f"launcher: {line}" for _, line in alike_once([[*argv, "WORKER"] for argv in stage["launcher_commands"]])]
     for places, line in alike_once(stage["commands"]):
         first, last = stage["ranks"][places[0]], stage["ranks"][places[-1]]
         lines.append(f"rank {first}: {line}" if first == last else f"ranks {first}-{last}: {line}")
