@@ -32,8 +32,8 @@ def listing(machine: Machine) -> list[dict[str, Any]]:
     ]
 
 
-def queue(machine: Machine) -> list[dict[str, Any]]:
-    """Those who wait for this machine's cards, first come first. Another host's line cannot be seen from here."""
+def queue(uuids: list[str]) -> list[dict[str, Any]]:
+    """Those who wait here for any of these cards, first come first. Another host's line cannot be seen from here."""
     return [
         {
             "place": place.number,
@@ -42,7 +42,8 @@ def queue(machine: Machine) -> list[dict[str, Any]]:
             "gpus": place.waiter.gpus,
             "waited_seconds": round(max(0.0, time.time() - place.since)),
         }
-        for place in ([] if machine.host else line.waiting())
+        for place in line.waiting()
+        if not place.waiter.cards.isdisjoint(uuids)
     ]
 
 

@@ -28,6 +28,8 @@ def test_a_big_run_has_its_turn_and_only_harmless_runs_pass(new_project):
     assert alice.events("gpus", alice.run_dir("job:aside"))[0]["indexes"] == [2]
     assert [states(alice)[tag] for tag in "ac"] == [("queued", f"number {n} in line for 1 GPU") for n in (2, 4)]
     assert sum("containerrun-queued" in command for command in alice.processes().values()) == 2  # b and c sleep
+    assert [waiter["user"] for waiter in alice.ok("gpus", "--json").json()["queue"]] == ["bob", *["alice"] * 3]
+    assert alice.ok("gpus", "--json", on="node2").json()["queue"] == []
 
     alice.ok("down", "job:b")
     alice.write("gofirst")

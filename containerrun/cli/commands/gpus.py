@@ -24,7 +24,8 @@ def command(clear: str | None, host: str | None, as_json: bool) -> None:
     machine = gpus.machine_named(host)
     if clear is not None:
         Messages().say(gpus.clear(machine, clear))
-    cards, queue = gpus.listing(machine), gpus.queue(machine)
+    cards = gpus.listing(machine)
+    queue = gpus.queue([card["uuid"] for card in cards])
     if as_json:
         result_json({"gpus": cards, "queue": queue})
     else:
