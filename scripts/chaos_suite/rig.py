@@ -23,7 +23,7 @@ class Rig(ExitStack):
         self.disk.mkdir(parents=True)
         self.callback(shutil.rmtree, self.root)
         # Before the hosts boot: they get a copy of the mounts as they are then.
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "chaos", self.disk], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "chaos", self.disk], check=True)
         self.callback(subprocess.run, ["umount", "--lazy", self.disk], check=True)
         self.callback(self.bed.testbed, "down")
         self.callback(self.bed.close)

@@ -145,3 +145,15 @@ def test_a_change_of_host_name_harms_no_run(project, bed, new_project):
             each.ok("wait")
     finally:
         project.host.output("hostname", "node2")
+
+
+def test_a_run_root_too_small_for_the_jobs_program_is_refused(project):
+    (small := project.root / "small").mkdir()
+    project.host.output("mount", "-t", "tmpfs", "-o", "size=1m", "small", small)
+    try:
+        project.add_run("job", run_root=str(small), slurm={}, shell="true")
+        said = project.run("up", "job").expect(2).stderr
+        assert "No space left on device. Make room" in said and len(said) < 600
+        assert project.host.output("find", small, "-name", "2*", "-o", "-name", "partial-*").strip() == ""
+    finally:
+        project.host.output("umount", "--lazy", small)

@@ -38,9 +38,12 @@ def _sources() -> Iterator[Path]:
             yield Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
 
 
+def _files(source: Path) -> list[Path]:
+    return [file for file in (sorted(source.rglob("*")) if source.is_dir() else [source]) if file.is_file()]
+
+
 def _fingerprint(sources: list[Path], main: str) -> str:
-    files = [file for source in sources for file in (sorted(source.rglob("*")) if source.is_dir() else [source])]
-    stats = {file: file.stat() for file in files if "__pycache__" not in file.parts and file.is_file()}
+    stats = {file: file.stat() for source in sources for file in _files(source) if "__pycache__" not in file.parts}
     listing = [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
     return hashlib.sha256(ascii((main, listing)).encode()).hexdigest()[:16]
 
@@ -63,8 +66,12 @@ def _make(copy: Path, sources: list[Path], main: str) -> None:
     partial = copy.with_name(f"partial-{os.urandom(8).hex()}")
     try:
         (partial / "runs").mkdir(parents=True)
+        # Not by copytree, which goes on after a full disk, and turns the errors into text.
         for source in sources:
-            (shutil.copytree if source.is_dir() else shutil.copy2)(source, partial / source.name)
+            for file in _files(source):
+                target = partial / file.relative_to(source.parent)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, target)
         (partial / "__main__.py").write_text(main, encoding="utf-8")
         partial.rename(copy)
     except OSError:
