@@ -135,12 +135,17 @@ def went_on_from_the_newest(trial: Trial, saved: list[Path]) -> None:
 
 def resume_reaches_the_weights(trial: Trial, blow: Blow, state: str) -> None:
     saved = carry_checkpoints_over(trial)
+    # A stop may arrive just as the last rank exits 0.
+    had_trained = any(event["stage"] == "train" and event["succeeded"] for event in trial.events("stage_ended"))
+    starts = len(trial.events("stage_started"))
     trial.run("up", NAME, "--resume").expect(0)
     assert len(trial.run_dirs()) == blow.runs, "--resume made another run directory"
     assert trial.events("ended")[-1]["state"] == "succeeded", "--resume exits 0, and the record does not say succeeded"
     weights_are_reached(trial, logged=state != "succeeded" or trial.case.fault != "disk")
     if state == "succeeded":
         assert not trial.events("resumed"), "a run that had succeeded was trained again"
+    elif had_trained:
+        assert len(trial.events("stage_started")) == starts, "a stage that had finished was started again"
     else:
         went_on_from_the_newest(trial, saved)
 
