@@ -238,7 +238,8 @@ def down(trial: Trial) -> Blow:
         return missed()
     result.expect(0)
     assert not [rank for rank in trial.ranks if trial.rank(rank)], "`down` returned with ranks still running"
-    return Blow([STOPPED] if held or trial.case.moment != "teardown" else [STOPPED, HEALTHY])
+    may_have_finished = not held and trial.case.moment in ("training", "teardown")  # before a rank could be frozen
+    return Blow([STOPPED, HEALTHY] if may_have_finished else [STOPPED])
 
 
 def second_up(trial: Trial) -> Blow:
