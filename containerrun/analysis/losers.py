@@ -45,14 +45,21 @@ def is_judged(step: int, total: int) -> bool:
 
 
 def why_it_loses(own: Points, siblings: list[Points], total: int) -> str | None:
-    """At the latest step that it and enough siblings have all reached, so that being slower is no fault."""
+    """At the latest step that it and enough siblings have all reached, so that being slower is no fault.
+
+    That step may be long past, when the siblings have started late. So what it has shown since can save it.
+    """
     spans = [(points, min(points)[0], max(points)[0]) for points in siblings if points]
+    lowest = min((value for _, value in own), default=math.inf)
+    if all(lowest < _best(points, last) for points, _, last in spans):
+        return None
     for step in sorted({step for step, _ in own if is_judged(step, total)}, reverse=True):
-        there = [points for points, first, last in spans if first <= step <= last]
+        if not (there := [points for points, first, last in spans if first <= step <= last]):
+            continue
+        best, middle = _best(own, step), median(_best(points, step) for points in there)
+        if best <= middle:
+            return None
         if len(there) >= LEAST_SIBLINGS:
-            best, middle = _best(own, step), median(_best(points, step) for points in there)
-            if best <= middle:
-                return None
             return (
                 f"a loser: its best val loss by step {step} was {best:.5g}, "
                 f"and the median of {len(there)} other trials was {middle:.5g}"

@@ -63,7 +63,10 @@ GOOD = [(10, 2.0), (20, 1.0), (50, 0.5)]
         ([(10, 9.0)], [GOOD] * 3, False),  # before a fifth
         ([(10, 0.9), (20, 5.0)], [GOOD] * 3, False),  # its best counts, not its last
         ([(20, 1.1)], [GOOD, GOOD, [(10, 0.1)]], False),  # the third has not come so far
-        ([(20, 1.1), (60, 0.4)], [GOOD[:2]] * 3, True),  # being ahead is no excuse
+        ([(20, 1.1), (60, 1.05)], [GOOD[:2]] * 3, True),  # being ahead is no excuse
+        ([(20, 1.1), (60, 0.4)], [GOOD[:2]] * 3, False),  # it has the best loss of all
+        ([(20, 1.1), (50, 0.4)], [GOOD[:2], GOOD[:2], [*GOOD, (90, 0.1)]], False),  # it has passed the one that led
+        ([(20, 1.1), (50, 0.6)], [GOOD[:2], GOOD[:2], GOOD], True),
         ([(20, 1.1), (50, 0.4)], [GOOD] * 3, False),  # it has caught up
         ([(100, 9.0)], [[*GOOD, (100, 0.1)]] * 3, False),  # it has finished
     ],
