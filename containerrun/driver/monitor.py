@@ -19,7 +19,8 @@ from containerrun.record.layout import RunDir
 from containerrun.record.states import STOPPED, Failure, Outcome, failed
 
 T = TypeVar("T")
-_POLL_SECONDS = 0.35
+# A turn after a sleep costs a millisecond or two, as the caches are cold. The end of a task wakes the driver at once.
+_POLL_SECONDS, _SETTLED_POLL_SECONDS = 0.35, 0.7
 _TEARDOWN_MARGIN = 8
 _SUSPENDED_SECONDS = 30
 
@@ -29,6 +30,13 @@ class AttemptOver(Exception):
 
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
+
+
+def _pause(age: float, *, ranks_started: bool) -> float:
+    """Between turns: short while a stage's ranks start, and longer the older it is."""
+    if ranks_started:
+        return min(max(_POLL_SECONDS, age / 10), _SETTLED_POLL_SECONDS)
+    return min(max(0.004, age / 50), _POLL_SECONDS)
 
 
 class Monitor:
@@ -90,10 +98,9 @@ class Monitor:
                 event_log.append(self._run, events.RanksStarted(stage.name))
 
     def _sleep(self) -> None:
-        # Quick while ranks start, and slower the longer that takes.
         asleep_at = time.monotonic()
-        waits = [(asleep_at - stage.started_at) / 50 for stage in self.stages if not stage.ranks_started]
-        self._signals.sleep(max(0.004, min([_POLL_SECONDS, *waits])), self._executor.wakers())
+        waits = [_pause(asleep_at - stage.started_at, ranks_started=stage.ranks_started) for stage in self.stages]
+        self._signals.sleep(min(waits, default=_POLL_SECONDS), self._executor.wakers())
         # If we were suspended, as Slurm may do, so were the ranks.
         self._is_active |= time.monotonic() - asleep_at > _SUSPENDED_SECONDS
 
