@@ -39,7 +39,9 @@ def _sources() -> Iterator[Path]:
 
 
 def _files(source: Path) -> list[Path]:
-    return [file for file in (sorted(source.rglob("*")) if source.is_dir() else [source]) if file.is_file()]
+    """Also through links to folders, of which some installers make a package."""
+    below = (Path(folder, name) for folder, _, names in os.walk(source, followlinks=True) for name in names)
+    return [file for file in sorted(below) or [source] if file.is_file()]
 
 
 def _fingerprint(sources: list[Path], main: str) -> str:
