@@ -17,6 +17,7 @@ from containerrun.trainers.hooked import GIVING_CHECKPOINT, HookedReader, hook_f
 from containerrun.trainers.lines import Irregular, Reading, usual_layout
 from containerrun.trainers.python_scripts import (
     all_words,
+    count_option,
     folder_option,
     imports,
     option,
@@ -53,8 +54,7 @@ class HuggingFaceReader(HookedReader):
 
     @cached_property
     def _given_total(self) -> int | None:
-        given = option(self.words, "max_steps") or ""
-        return int(given) if re.fullmatch(r"[1-9]\d{0,14}", given) else None
+        return count_option(self.words, "max_steps")
 
     def own_layout(self, shape: str) -> Layout | None:
         if "{'loss'" in shape:

@@ -2,7 +2,6 @@
 
 import glob
 import re
-import zipfile
 from contextlib import suppress
 
 from containerrun.errors import Error
@@ -12,6 +11,7 @@ from containerrun.trainers.hooked import GIVING_CHECKPOINT, HookedReader, hook_f
 from containerrun.trainers.lines import Reading
 from containerrun.trainers.python_scripts import (
     all_words,
+    count_option,
     folder_option,
     imports,
     option,
@@ -19,7 +19,7 @@ from containerrun.trainers.python_scripts import (
     words_of,
     written_folder,
 )
-from containerrun.trainers.torch_archive import top_level_int
+from containerrun.trainers.torch_archive import read_pickle, top_level_int
 from containerrun.trainers.wholeness import is_whole
 
 _PACKAGES = "lightning|pytorch_lightning"
@@ -27,12 +27,10 @@ _BAR = re.compile(r"Epoch (\d{1,9}): +\d+%\|[^|]*\| *(\d{1,12})/(\d{1,12}) \[")
 _FOLDER_KEYS = (r"(.*\.)?dirpath", r"(.*\.)?default_root_dir", r"(.*\.)?(save|output|log)_dir|hydra\.run\.dir")
 # Below a dirpath, a default_root_dir with no logger, lightning_logs, and a default_root_dir.
 _PLACES = ("*.ckpt", "checkpoints/*.ckpt", "*/checkpoints/*.ckpt", "*/*/checkpoints/*.ckpt")
-_LARGEST_PICKLE = 16 << 20
 
 
 def _count(words: list[str], name: str) -> int | None:
-    value = option(words, rf"(.*\.)?{name}") or ""
-    return int(value) if re.fullmatch(r"[1-9]\d{0,14}", value) else None
+    return count_option(words, rf"(.*\.)?{name}")
 
 
 class LightningReader(HookedReader):
@@ -150,14 +148,8 @@ class Lightning(Trainer):
         return found
 
     def refusal(self, checkpoint: Checkpoint, setup: Setup) -> str | None:
-        with (
-            suppress(OSError, zipfile.BadZipFile),
-            setup.files.open(checkpoint.path) as stream,
-            zipfile.ZipFile(stream) as archive,
-        ):
-            for member in archive.infolist():
-                if member.filename.endswith("/data.pkl") and member.file_size < _LARGEST_PICKLE:
-                    pickle = archive.read(member)
-                    if b"pytorch-lightning_version" in pickle and b"optimizer_states" not in pickle:
-                        return "it holds only weights, and Lightning needs the optimizer's state to go on"
+        with suppress(OSError), setup.files.open(checkpoint.path) as stream:
+            pickle = read_pickle(stream)
+            if b"pytorch-lightning_version" in pickle and b"optimizer_states" not in pickle:
+                return "it holds only weights, and Lightning needs the optimizer's state to go on"
         return None

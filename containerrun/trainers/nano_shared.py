@@ -7,7 +7,7 @@ from contextlib import suppress
 from containerrun.trainers.base import Command
 
 
-def words_of(command: Command, script: re.Pattern[str]) -> list[str]:
+def script_words(command: Command, script: re.Pattern[str]) -> list[str]:
     """The command's words. For a `shell` stage, those of its first simple command with a word that matches."""
     text = re.sub(r"\$(?:CR_RUN_DIR\b|\{CR_RUN_DIR\})", "${run_dir}", command.shell.replace("\\\n", " "))
     for part in re.split(r"[\n;|&]|\d?>", text):

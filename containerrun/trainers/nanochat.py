@@ -11,7 +11,8 @@ from containerrun.text import counted
 from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
 from containerrun.trainers.files import File, inside
 from containerrun.trainers.lines import LineReader, Reading
-from containerrun.trainers.nano_shared import as_template, shell_notes, words_of
+from containerrun.trainers.nano_shared import as_template, script_words, shell_notes
+from containerrun.trainers.python_scripts import count_option, option
 from containerrun.trainers.wholeness import is_whole
 
 _FOLDERS = {"base_train": "base_checkpoints", "chat_sft": "chatsft_checkpoints", "chat_rl": "chatrl_checkpoints"}
@@ -27,19 +28,6 @@ _METRICS = {"mfu": "mfu", "bf16_mfu": "mfu", "CORE metric": "core", "ChatCORE": 
 
 def _script(words: list[str]) -> str | None:
     return next((found[1] for found in map(_SCRIPT.search, words) if found), None)
-
-
-def _option(words: list[str], flag: str) -> str | None:
-    value = None
-    for word, following in zip(words, [*words[1:], None], strict=False):
-        if word.partition("=")[0] == flag:
-            value = word.partition("=")[2] if "=" in word else following
-    return value
-
-
-def _count(words: list[str], flag: str) -> int | None:
-    text = _option(words, flag) or ""
-    return int(text) or None if re.fullmatch(r"[0-9]{1,15}", text) else None
 
 
 def _has_meta(file: File, setup: Setup) -> bool:
@@ -107,10 +95,10 @@ class Nanochat(Trainer):
     line_reader = NanochatLines
 
     def recognises(self, command: Command) -> bool:
-        return bool(_script(words_of(command, _SCRIPT))) and "nanochat" in command.source
+        return bool(_script(script_words(command, _SCRIPT))) and "nanochat" in command.source
 
     def assume(self, command: Command) -> Assumed:
-        words = words_of(command, _SCRIPT)
+        words = script_words(command, _SCRIPT)
         if not (script := _script(words)):
             return Assumed(resumes=False)  # such as the tokenizer, in a stage that inherits `trainer`
         env, notes, args = {}, [], []
@@ -120,14 +108,14 @@ class Nanochat(Trainer):
             else:
                 base = os.path.expanduser("~/.cache/nanochat")
                 notes.append(f"Where the ranks have another home, as in a container, set env.{_BASE_DIR}.")
-        tag = _option(words, "--model-tag")
+        tag = option(words, "model_tag")
         if script != "base_train":
             notes.append(f"{script} cannot resume, so a retry starts it again.")
             folder = as_template(os.path.join(base, _FOLDERS[script], tag or ""))
             return Assumed(env=env, checkpoint_folder=folder, notes=notes, resumes=False)
-        folder = os.path.join(base, _FOLDERS[script], tag or f"d{_option(words, '--depth') or 20}")
-        if _option(words, "--save-every") is None:
-            steps = _count(words, "--num-iterations")
+        folder = os.path.join(base, _FOLDERS[script], tag or f"d{option(words, 'depth') or 20}")
+        if option(words, "save_every") is None:
+            steps = count_option(words, "num_iterations")
             args.append(f"--save-every={-(-steps // _SAVES) if steps else _USUAL_SAVE_EVERY}")
             notes.append("nanochat keeps every checkpoint. With --save-every=-1 it saves only at the end.")
         if not command.from_checkpoint and os.path.isdir(os.path.join(command.workspace, folder)):
@@ -145,12 +133,12 @@ class Nanochat(Trainer):
 
     def check(self, argv: list[str], inputs: Inputs) -> None:
         script, ranks = _script(argv), inputs.world_size
-        if script and ranks > 1 and _option(argv, "--device-type") in ("cpu", "mps"):
+        if script and ranks > 1 and option(argv, "device_type") in ("cpu", "mps"):
             inputs.findings.warn(f"command: without GPUs nanochat's {ranks} ranks would each train alone. Use one.")
         if script != "base_train":
             return
-        total = _count(argv, "--total-batch-size")
-        rows, length = _count(argv, "--device-batch-size"), _count(argv, "--max-seq-len")
+        total = count_option(argv, "total_batch_size")
+        rows, length = count_option(argv, "device_batch_size"), count_option(argv, "max_seq_len")
         if total and rows and length and total % (micro := rows * length * ranks):
             inputs.refuse(
                 "batch",
@@ -182,7 +170,7 @@ class Nanochat(Trainer):
         model = whole[step][0]
         if setup.files.glob(f"{escape(folder)}/optim_{step:06}_rank{setup.world_size}.pt"):
             raise Error(f"{path} was written by more than {ranks}, and nanochat resumes only with as many.")
-        if (total := _count(setup.argv, "--num-iterations")) and total <= step:
+        if (total := count_option(setup.argv, "num_iterations")) and total <= step:
             raise Error(
                 f"{model.path} is of step {step}, and --num-iterations={total} counts from step 0. "
                 "To train further, add `-- --num-iterations=N` with a larger N."

@@ -9,7 +9,7 @@ from containerrun.errors import Error
 from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
 from containerrun.trainers.files import File, inside
 from containerrun.trainers.lines import LineReader, Reading
-from containerrun.trainers.nano_shared import as_template, shell_notes, words_of
+from containerrun.trainers.nano_shared import as_template, script_words, shell_notes
 from containerrun.trainers.nanogpt_settings import Settings, last_given
 from containerrun.trainers.torch_archive import top_level_int
 
@@ -64,7 +64,7 @@ class NanoGpt(Trainer):
         return all(mark in command.source for mark in ("configurator.py", "init_from", "ckpt.pt", "val loss", "iter {"))
 
     def assume(self, command: Command) -> Assumed:
-        words = words_of(command, _SCRIPT)
+        words = script_words(command, _SCRIPT)
         settings = Settings(command.workspace, words)
         if "max_iters" not in settings.values and not any(map(_SCRIPT.search, words)):
             return Assumed(resumes=False)  # such as prepare.py or sample.py, in a stage that inherits `trainer`

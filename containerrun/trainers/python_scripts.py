@@ -32,6 +32,12 @@ def option(words: list[str], name: str) -> str | None:
     return value
 
 
+def count_option(words: list[str], name: str) -> int | None:
+    """None unless it is a whole number above 0."""
+    value = option(words, name) or ""
+    return int(value) or None if re.fullmatch(r"[0-9]{1,15}", value) else None
+
+
 def written_folder(source: str, before: str) -> str:
     """A plain path that follows this regular expression in the script; empty if there is none."""
     match = re.search(rf"""\b(?:{before})\s*["']([\w./-]+)["']\s*[,)]""", source)

@@ -43,15 +43,23 @@ def _top_level(pickle: bytes) -> dict[object, object]:
     return {}
 
 
-def top_level_int(stream: BinaryIO, key: str) -> int | None:
-    """`torch.load(stream)[key]`, if that is a whole number. None too for a file that is torn or of another kind."""
+def read_pickle(stream: BinaryIO) -> bytes:
+    """Empty for a file that is torn, of another kind, or past the limit."""
     try:
         with zipfile.ZipFile(stream) as archive:
             member = next(entry for entry in archive.infolist() if entry.filename.partition("/")[2] == "data.pkl")
             if member.file_size > _LARGEST_PICKLE:
-                return None
+                return b""
             with archive.open(member) as pickle:
-                value = _top_level(pickle.read(member.file_size)).get(key)
+                return pickle.read(member.file_size)
     except (OSError, EOFError, ValueError, LookupError, RuntimeError, StopIteration, zipfile.BadZipFile, zlib.error):
+        return b""
+
+
+def top_level_int(stream: BinaryIO, key: str) -> int | None:
+    """`torch.load(stream)[key]`, if that is a whole number. None too for a file that is torn or of another kind."""
+    try:
+        value = _top_level(read_pickle(stream)).get(key)
+    except (ValueError, LookupError):
         return None
     return value if type(value) is int else None
