@@ -47,6 +47,14 @@ def _span(record: AttemptRecord) -> AttemptSpan:
     return span
 
 
+def running_seconds(attempts: list[AttemptSpan]) -> float:
+    return round(sum(attempt.seconds for attempt in attempts), 3)
+
+
+def gpu_hours(attempts: list[AttemptSpan]) -> float:
+    return round(sum(attempt.seconds * sum(attempt.gpus.values()) for attempt in attempts) / 3600, 8)
+
+
 def read_attempts(status: Status) -> list[AttemptSpan]:
     records = status.history.attempts
     spans = list(map(_span, records))

@@ -68,7 +68,6 @@ class Usage:
 
     cards: list[Card]
     together: dict[str, Series]
-    gpu_hours: float
     longest_gap: float
     """Samples further apart than this have a time between them in which nothing was sampled."""
 
@@ -98,7 +97,7 @@ def _zone(status: Status, node: int, first_clock: float) -> float:
 def read_usage(status: Status, attempts: list[AttemptSpan]) -> Usage:
     run, interval = status.run, status.run.plan.config.metrics_interval
     started = seconds_of(status.history.started_at) if status.history.started_at else 0
-    usage = Usage([], {name: Series(interval) for name in FIELDS}, 0, 3 * interval + 5)
+    usage = Usage([], {name: Series(interval) for name in FIELDS}, 3 * interval + 5)
     for node in run.plan.nodes:
         cards: dict[int, Card] = {}
         origin = None
@@ -126,5 +125,4 @@ def read_usage(status: Status, attempts: list[AttemptSpan]) -> Usage:
             for card in cards.values():
                 card.seconds *= held / covered
         usage.cards += [cards[index] for index in sorted(cards)]
-        usage.gpu_hours += held / 3600
     return usage

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from containerrun.config.placeholders import as_text
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
-from containerrun.report.attempts import read_attempts
+from containerrun.report.attempts import gpu_hours, read_attempts, running_seconds
 from containerrun.report.goodput import Goodput, read_goodput
 from containerrun.status.model import Status
 from containerrun.text import suggestion
@@ -101,8 +101,8 @@ def _entry(status: Status, params: dict[str, Any]) -> RankedRun:
     figures = {
         **progress.get("metrics", {}),
         **{name: progress.get(name) for name in ("step", *LOSSES)},
-        "gpu_hours": round(sum(attempt.seconds * sum(attempt.gpus.values()) for attempt in attempts) / 3600, 8),
-        "seconds": round(sum(attempt.seconds for attempt in attempts), 3),
+        "gpu_hours": gpu_hours(attempts),
+        "seconds": running_seconds(attempts),
         "goodput": goodput.fraction,
     }
     return RankedRun(status, params, figures, goodput)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from containerrun.report.attempts import AttemptSpan, read_attempts
+from containerrun.report.attempts import AttemptSpan, gpu_hours, read_attempts, running_seconds
 from containerrun.report.curves import Curves, Loss, Losses, read_curves
 from containerrun.report.goodput import Goodput, read_goodput
 from containerrun.report.gpus import Card, Usage, read_usage
@@ -34,8 +34,8 @@ class Summary:
         return {
             **{key: status[key] for key in ("format", "name", "tag", "id", "run_dir", "state")},
             "attempts": len(self.attempts),
-            "running_seconds": round(sum(attempt.seconds for attempt in self.attempts), 3),
-            "gpu_hours": round(self.usage.gpu_hours, 8),
+            "running_seconds": running_seconds(self.attempts),
+            "gpu_hours": gpu_hours(self.attempts),
             "goodput": self.goodput.as_json(),
             **_gpu_figures(cards),
             "gpus": [_card_json(card) for card in cards],
@@ -43,7 +43,7 @@ class Summary:
         }
 
     def gpu_rows(self) -> list[tuple[str, str]]:
-        cards, hours = self.usage.cards, self.usage.gpu_hours
+        cards, hours = self.usage.cards, gpu_hours(self.attempts)
         rows = [("GPU-hours", f"{hours:,.2f}" if hours >= 1 else _small(hours))] if hours else []
         if not cards:
             return rows
@@ -83,7 +83,7 @@ class Summary:
 
     @property
     def time_text(self) -> str:
-        seconds, count = sum(attempt.seconds for attempt in self.attempts), len(self.attempts)
+        seconds, count = running_seconds(self.attempts), len(self.attempts)
         return duration(seconds) + (f" in {counted(count, 'attempt')}" if count > 1 else "")
 
 
