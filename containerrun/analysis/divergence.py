@@ -8,7 +8,7 @@ from containerrun.record.layout import RunDir
 from containerrun.record.states import Failure
 from containerrun.trainers.lines import Reading
 
-SEVERAL = 5
+_SEVERAL = 5
 
 
 class Divergence:
@@ -86,7 +86,7 @@ class Divergence:
             self._bad_steps.append(reading.step)
         self._first_bad = self._first_bad or reading._replace(step=step)
         self._bad_count += 1
-        if self._bad_count >= max(SEVERAL, 2 * self._refresh_steps + 1):
+        if self._bad_count >= max(_SEVERAL, 2 * self._refresh_steps + 1):
             self._certain = self._first_bad
 
     def verdict(self, *, ended: bool) -> Reading | None:

@@ -7,7 +7,7 @@ from containerrun.trainers.lines import Reading
 
 Points = list[tuple[int, float]]
 """Steps, each with a finite validation loss."""
-LEAST_SIBLINGS = 3
+_LEAST_SIBLINGS = 3
 _LEAST_SHARE = 0.2
 
 
@@ -59,7 +59,7 @@ def why_it_loses(own: Points, siblings: list[Points], total: int) -> str | None:
         best, middle = _best(own, step), median(_best(points, step) for points in there)
         if best <= middle:
             return None
-        if len(there) >= LEAST_SIBLINGS:
+        if len(there) >= _LEAST_SIBLINGS:
             return (
                 f"a loser: its best val loss by step {step} was {best:.5g}, "
                 f"and the median of {len(there)} other trials was {middle:.5g}"

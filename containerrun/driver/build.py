@@ -26,7 +26,7 @@ class Builder:
         self._lock = Lock(Path(plan.config.workspace, ".containerrun-build.lock"))
 
     def make(self, start: Callable[[], StageRun]) -> None:
-        """`start` starts the task that compiles. Raises Over."""
+        """`start` starts the task that compiles. Raises AttemptOver."""
         run = self._run
         if not (cached := self._restore()):
             if not self._lock.take():

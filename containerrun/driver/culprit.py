@@ -17,7 +17,8 @@ from containerrun.nodes.task import Task
 from containerrun.parallel import in_parallel
 from containerrun.plan.model import gives_stacks, launcher_of
 from containerrun.record.journal import LAUNCHER
-from containerrun.record.layout import size_of, write_whole
+from containerrun.record.layout import write_whole
+from containerrun.record.logs import read_end
 from containerrun.record.states import Failure
 
 _TAIL_BYTES = 16384
@@ -52,11 +53,7 @@ def _with_ended_ranks(stage: StageRun, stacks: Stacks) -> Stacks:
 
 
 def _tail(stage: StageRun, rank: int) -> str:
-    log = stage.run.rank_log(stage.name, rank)
-    with passed_over(OSError), log.open("rb") as file:
-        file.seek(max(stage.offsets.get(rank, 0), size_of(log) - _TAIL_BYTES))
-        return os.fsdecode(file.read(_TAIL_BYTES))
-    return ""
+    return os.fsdecode(read_end(stage.run.rank_log(stage.name, rank), _TAIL_BYTES, stage.offsets.get(rank, 0)))
 
 
 def with_culprit(stage: StageRun, failure: Failure, stacks: Stacks) -> Failure:
