@@ -9,9 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
-from support import CHECKOUT
+from support import CHECKOUT, wait_until
 
 ROOT = CHECKOUT
 DEMO = ROOT / "containerrun/templates/demo"
@@ -35,12 +36,12 @@ class Trainer:
     def __init__(self, binary, folder):
         self.binary, self.folder, self.out, self.processes = binary, folder, folder / "out", []
 
-    def start(self, flags="", ranks=2, **knobs):
+    def start(self, flags="", ranks=2, only=None, **knobs):
         sync = tempfile.mkdtemp(dir=self.folder)
         argv = [self.binary, "-i", DEMO / "data/*_train_*.bin", "-j", DEMO / "data/*_val_*.bin", *SMALL.split()]
         argv += ["-pi", "fs", "-pf", sync, "-pn", str(ranks), *flags.split()]
         options = {"cwd": self.folder, "env": knobs, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        started = [subprocess.Popen([*argv, "-pr", str(rank)], text=True, **options) for rank in range(ranks)]
+        started = [subprocess.Popen([*argv, "-pr", str(rank)], text=True, **options) for rank in only or range(ranks)]
         self.processes += started
         return started
 
@@ -199,6 +200,28 @@ def test_a_hung_rank_dies_of_sigterm_and_loses_its_buffered_output(trainer):
         time.sleep(0.01)
     process.terminate()
     assert (process.communicate()[0], process.returncode) == ("", -signal.SIGTERM)
+
+
+def test_a_rank_that_is_suspended_while_the_ranks_meet_goes_on(trainer):
+    def suspend(process):
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+
+    def awaits_an_answer(process):
+        folder = Path(f"/proc/{process.pid}")
+        has_called = any(link.is_socket() for link in (folder / "fd").iterdir() if int(link.name) > 2)
+        return has_called and (folder / "stat").read_text().rpartition(")")[2].split()[0] == "S"
+
+    [first] = trainer.start("-pf .", only=[0])
+    wait_until((trainer.folder / "ncclUniqueId.sync").exists)
+    suspend(first)
+    [second] = trainer.start("-pf .", only=[1])
+    wait_until(lambda: awaits_an_answer(second))
+    suspend(second)
+    second.send_signal(signal.SIGCONT)
+    first.send_signal(signal.SIGCONT)
+    logs = [process.communicate(timeout=60)[0] for process in (first, second)]
+    assert checksum(logs) == checksum(trainer.run())
 
 
 def test_step_ms(trainer):

@@ -37,15 +37,20 @@ static _Noreturn void lost(int peer) {
     exit(1);
 }
 
+// On a socket with a timeout, a call fails with EINTR when its process is suspended and continued.
 static bool send_all(int fd, const void *data, size_t bytes) {
-    for (ssize_t n = 0; bytes > 0; data = (const char *)data + n, bytes -= n)
-        if ((n = send(fd, data, bytes, MSG_NOSIGNAL)) <= 0) return false;
+    for (ssize_t n = 0; bytes > 0; data = (const char *)data + n, bytes -= n) {
+        while ((n = send(fd, data, bytes, MSG_NOSIGNAL)) < 0 && errno == EINTR) {}
+        if (n <= 0) return false;
+    }
     return true;
 }
 
 static bool receive_all(int fd, void *data, size_t bytes) {
-    for (ssize_t n = 0; bytes > 0; data = (char *)data + n, bytes -= n)
-        if ((n = recv(fd, data, bytes, 0)) <= 0) return false;
+    for (ssize_t n = 0; bytes > 0; data = (char *)data + n, bytes -= n) {
+        while ((n = recv(fd, data, bytes, 0)) < 0 && errno == EINTR) {}
+        if (n <= 0) return false;
+    }
     return true;
 }
 
