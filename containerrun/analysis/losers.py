@@ -48,18 +48,21 @@ def why_it_loses(own: Points, siblings: list[Points], total: int) -> str | None:
     """At the latest step that it and enough siblings have all reached, so that being slower is no fault.
 
     That step may be long past, when the siblings have started late. So what it has shown since can save it.
+    The few that get to a step are the better ones, and their median can beat a trial near the top. So a step
+    counts against a trial only if three siblings, or most of them, were ahead there.
     """
     spans = [(points, min(points)[0], max(points)[0]) for points in siblings if points]
     lowest = min((value for _, value in own), default=math.inf)
     if all(lowest < _best(points, last) for points, _, last in spans):
         return None
+    least_ahead = min(_LEAST_SIBLINGS, len(spans) // 2 + 1)
     for step in sorted({step for step, _ in own if is_judged(step, total)}, reverse=True):
-        if not (there := [points for points, first, last in spans if first <= step <= last]):
+        if not (there := [_best(points, step) for points, first, last in spans if first <= step <= last]):
             continue
-        best, middle = _best(own, step), median(_best(points, step) for points in there)
+        best, middle = _best(own, step), median(there)
         if best <= middle:
             return None
-        if len(there) >= _LEAST_SIBLINGS:
+        if len(there) >= _LEAST_SIBLINGS and sum(other < best for other in there) >= least_ahead:
             return (
                 f"a loser: its best val loss by step {step} was {best:.5g}, "
                 f"and the median of {len(there)} other trials was {middle:.5g}"

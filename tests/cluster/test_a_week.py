@@ -14,7 +14,7 @@ gpus = 1
 ranks_per_node = 1
 data = { total_batch_size = 256 }
 params = { max_steps = 40, val_every = 8, checkpoint_every = 40, sample_every = 0 }
-env = { DEMO_STEP_MS = "200" }
+env = { DEMO_STEP_MS = "300" }
 """
 
 
@@ -55,7 +55,7 @@ def test_a_sweep_shares_the_machine_and_stopping_losers_keeps_its_winner(new_pro
     assert set().union(*(cards for *_, cards in first)) == big[2]
     assert max(start for start, *_ in first) <= big[0] <= min(start for start, *_ in second)
 
-    assert (short[0]["params"], short[0]["state"]) == (whole[0]["params"], "succeeded")
+    assert (short[0]["params"], short[0]["state"]) == (whole[0]["params"], "succeeded"), short[0]["reason"]
     assert short[0]["progress"]["val_loss"] == losses[0]
     assert all(row["state"] == "succeeded" or "a loser" in row["reason"] for row in short)
     assert sum(row["progress"]["step"] for row in short) <= 0.75 * sum(row["progress"]["step"] for row in whole)

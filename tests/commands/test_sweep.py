@@ -1,5 +1,7 @@
 """`sweep` without GPUs: its trials, running it again, and the rules that stop trials."""
 
+from itertools import product
+
 import pytest
 from support.frozen import commit
 
@@ -52,6 +54,7 @@ def test_a_bad_grid_is_refused(table, words, message):
 
 
 GOOD = [(10, 2.0), (20, 1.0), (50, 0.5)]
+POOR = [(10, 9.0), (20, 8.0)]
 
 
 @pytest.mark.parametrize(
@@ -69,10 +72,32 @@ GOOD = [(10, 2.0), (20, 1.0), (50, 0.5)]
         ([(20, 1.1), (50, 0.6)], [GOOD[:2], GOOD[:2], GOOD], True),
         ([(20, 1.1), (50, 0.4)], [GOOD] * 3, False),  # it has caught up
         ([(100, 9.0)], [[*GOOD, (100, 0.1)]] * 3, False),  # it has finished
+        ([(50, 0.6)], [GOOD, GOOD, [(50, 0.7)]], True),  # most of a small sweep is ahead
+        ([(50, 0.6)], [GOOD, GOOD, [(50, 0.7)], POOR], False),  # it is third of five
+        ([(50, 0.6)], [GOOD, GOOD, GOOD, *[POOR] * 9], True),  # it is fourth
+        ([(20, 9.0), (50, 0.6)], [GOOD, GOOD, [(20, 1.0), (50, 0.7)], POOR], True),  # it was last at an earlier step
     ],
 )
 def test_the_median_rule(own, siblings, loses):
     assert bool(why_it_loses(own, siblings, 100)) == loses
+
+
+def test_the_demos_winner_is_spared_however_far_its_siblings_have_come():
+    # Validation losses of the demo at steps 8, 16, 24 and 32 of 40. The winner is only third at step 16.
+    winner, *siblings = (
+        list(zip((8, 16, 24, 32), losses, strict=True))
+        for losses in [
+            (3.9153, 3.0980, 2.6844, 2.3967),
+            (3.8593, 3.1474, 2.8879, 2.6852),
+            (4.5860, 3.0946, 3.0487, 2.9764),
+            (4.6160, 3.0660, 2.9926, 2.9164),
+            (4.7450, 4.1626, 3.2153, 3.0609),
+            (4.7712, 4.1881, 3.1936, 3.0480),
+        ]
+    )
+    for own, *counts in product(range(1, 5), repeat=6):
+        shown = [points[:count] for points, count in zip(siblings, counts, strict=True)]
+        assert why_it_loses(winner[:own], shown, 40) is None
 
 
 def test_a_validation_loss_gets_the_step_before_it():
