@@ -93,10 +93,12 @@ def run_task(run: RunDir, node: Node, task: Task, started: Callable[[], None]) -
     if sampler:
         sampler.stop()
     runtime = node.runtime(task.runtime)
-    interruption = "" if stop_requested else runtime.interruption(task)
+    if not stop_requested and (interruption := runtime.interruption(task)):
+        # The engine removes the container once it is up. The driver would not wait that long to hear the cause.
+        return interruption
     with passed_over(Error):
         runtime.kill(task)
-    return interruption
+    return ""
 
 
 def main(mode: str, run_dir: str, attempt: str, word: str) -> None:

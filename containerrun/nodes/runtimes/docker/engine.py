@@ -19,10 +19,12 @@ from docker.context.config import get_context_id
 from docker.transport import unixconn
 
 from containerrun.errors import Error, Refusal, Unreachable
+from containerrun.log import passed_over
 from containerrun.nodes.machines.channel import dial
 
 _DEFAULT_SOCKET = "unix:///var/run/docker.sock"
 _TIMEOUT = 60
+_PING_TIMEOUT = 5  # under Slurm, the driver gives up on a node agent that is silent for 8 seconds
 _BROKEN = (requests.RequestException, urllib3.exceptions.HTTPError, OSError, docker.errors.DockerException)
 
 
@@ -132,6 +134,13 @@ class Engine:
     @property
     def version(self) -> dict[str, Any]:
         return self._connection[1]
+
+    def answers(self) -> bool:
+        """An engine that is starting or stopping may take a connection and say nothing. ssh needs time to log in."""
+        timeout = _TIMEOUT if self.endpoint.startswith("ssh://") else _PING_TIMEOUT
+        with passed_over(Error), self.errors("answer"):
+            return self.api.get(f"{self.api.base_url}/_ping", timeout=timeout).ok
+        return False
 
     @property
     def is_podman(self) -> bool:

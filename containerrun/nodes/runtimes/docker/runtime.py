@@ -234,12 +234,16 @@ class DockerRuntime(Runtime):
         """Something that changes when dockerd restarts: its pid file, as root or rootless."""
         return self.machine.glob("/run/docker.pid") or self.machine.glob("/run/user/*/docker.pid")
 
+    def _is_same_engine(self) -> bool:
+        return self._engine_at_start in (None, self._engine_life())
+
     def interruption(self, task: Task) -> str:
         # An engine stops its containers just as `docker stop` does, but nobody meant the run to end.
         if read_journal(task.folder).stopping != "signal":
             return ""
-        with passed_over(Error), self.engine.errors("answer"):
-            if self.engine.api.ping() and self._engine_at_start in (None, self._engine_life()):
+        with passed_over(Error):
+            # The one that answers may be a new engine, which started while we waited.
+            if self._is_same_engine() and self.engine.answers() and self._is_same_engine():
                 return ""
         return "Docker was stopped or restarted, and stopped the run's container"
 
