@@ -92,7 +92,8 @@ def test_a_retry_on_unequal_shards_takes_the_newest_that_llmc_accepts(project):
     said = project.ok("up", "demo", *words).stderr
     assert f"will resume from {len(ACCEPTED)} of this run's 60 checkpoints. Make the training shards the same" in said
     calm = project.run_dir()
-    fault = [f"--set=env.DEMO_FAULT=1:{last + 1}:segv", "--set=env.DEMO_FAULT_ONCE=fired"]
+    # Two steps on: in the very next one, rank 1 can die before rank 0 has marked the checkpoint as whole.
+    fault = [f"--set=env.DEMO_FAULT=1:{last + 2}:segv", "--set=env.DEMO_FAULT_ONCE=fired"]
     project.ok("up", "demo", *words, *fault, "--set=retries=1")
     assert project.status()["attempt"] == 2 and f"resuming from step {taken}\n" in project.log()
     assert (project.run_dir() / "model_00000060.bin").read_bytes() == (calm / "model_00000060.bin").read_bytes()
