@@ -6,6 +6,7 @@ rewrites a file: for the driver on another node, and for a supervisor that the p
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from containerrun.record import pulse
 from containerrun.record.layout import TaskFolder, text_of, write_whole
 
 WAITING, _ENDED = "waiting", "ended:"
+RENEW_SECONDS = 0.5
 _SURELY_HELD_SECONDS = 30
 _WATCH_SECONDS = 4
 
@@ -28,6 +30,24 @@ def offer(folder: TaskFolder) -> None:
 def renew(folder: TaskFolder) -> None:
     with passed_over(OSError):
         pulse.write(folder.lease)
+
+
+@contextmanager
+def renewing(folder: TaskFolder) -> Iterator[None]:
+    """For a call that may block for longer than the driver lets a node be silent."""
+    finished = threading.Event()
+
+    def loop() -> None:
+        while not finished.wait(RENEW_SECONDS):
+            renew(folder)
+
+    thread = threading.Thread(target=loop, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()  # a late renewal would overwrite the lease's end
 
 
 def _hold_pipe(path: Path) -> None:

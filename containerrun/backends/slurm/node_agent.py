@@ -71,13 +71,14 @@ def run_task(run: RunDir, node: Node, task: Task, started: Callable[[], None]) -
     stop_requested: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
     watch = watch_here(run, task)
-    node.start(task, read_secrets(run.plan.config))
+    with lease.renewing(task.folder):
+        node.start(task, read_secrets(run.plan.config))
     started()
     sample = partial(node.machine.sample, task.gpus)
     sampler = Sampler(run.gpu_metrics(node.rank), sample, run.plan.config.metrics_interval) if task.gpus else None
     renewed, stopped = 0.0, False
     while node.is_running(task):
-        if time.monotonic() - renewed > 0.5:
+        if time.monotonic() - renewed > lease.RENEW_SECONDS:
             renewed = time.monotonic()
             lease.renew(task.folder)
         if not stopped and (stop_requested or requests.is_asked_to_stop(task.folder.stop)):
