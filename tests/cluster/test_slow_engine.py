@@ -1,4 +1,4 @@
-"""A node whose engine is slow to start a container is still there."""
+"""A node whose engine is slow to start or to remove a container is still there."""
 
 import signal
 
@@ -7,15 +7,16 @@ from support import wait_until
 
 
 @pytest.mark.on("login")
-def test_a_slurm_node_stays_reachable_while_its_container_starts(project, bed):
+@pytest.mark.parametrize(("first_runtime", "held_up"), [("host", "two"), ("docker", "one")], ids=["start", "removal"])
+def test_a_slurm_node_stays_reachable_while_it_waits_for_its_engine(project, bed, first_runtime, held_up):
     stages = [
-        {"name": "one", "runtime": "host", "shell": "touch ready; until [ -e go ]; do sleep 0.1; done"},
-        {"name": "two", "runtime": "docker", "image": bed.image("gcc"), "shell": "true"},
+        {"name": "one", "runtime": first_runtime, "shell": "touch ready; until [ -e go ]; do sleep 0.1; done"},
+        {"name": "two", "runtime": "docker", "shell": "true"},
     ]
-    project.add_run("job", slurm={"options": ["-w node1"]}, stages=stages)
+    project.add_run("job", slurm={"options": ["-w node1"]}, image=bed.image("gcc"), stages=stages)
     project.ok("up", "job", "-d")
     wait_until((project.dir / "ready").exists)
-    lease, renewals = project.run_dir() / ".containerrun/attempt1/two/node0/lease", set()
+    lease, renewals = project.run_dir() / f".containerrun/attempt1/{held_up}/node0/lease", set()
 
     def outlasted_the_drivers_patience():
         renewals.add(lease.read_text())

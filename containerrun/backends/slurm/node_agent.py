@@ -11,6 +11,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import msgspec
@@ -97,7 +98,8 @@ def run_task(run: RunDir, node: Node, task: Task, started: Callable[[], None]) -
     if not stop_requested and (interruption := runtime.interruption(task)):
         # The engine removes the container once it is up. The driver would not wait that long to hear the cause.
         return interruption
-    with passed_over(Error):
+    # After a failure, our silence lets the driver go on without waiting for a slow engine.
+    with passed_over(Error), lease.renewing(task.folder) if read_journal(task.folder).succeeded else nullcontext():
         runtime.kill(task)
     return ""
 
