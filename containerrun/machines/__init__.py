@@ -1,1 +1,1 @@
-"""This machine, or one that is reached over ssh."""
+"""Runs commands on this machine, or on one that is reached over ssh."""

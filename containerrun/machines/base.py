@@ -1,4 +1,4 @@
-"""What we ask of a machine, whether it is this one or one reached over ssh."""
+"""Defines the interface that this machine and an ssh host have in common."""
 
 import random
 import re
@@ -38,11 +38,11 @@ class Machine(ABC):
 
     @abstractmethod
     def identify(self, pid: int, word: str) -> ProcessId | None:
-        """The process, if its command line has that word."""
+        """Identify the process with that pid, if its command line has that word."""
 
     @abstractmethod
     def pids_with(self, word: str) -> list[int]:
-        """The processes whose command lines have that word, lowest first."""
+        """List the processes whose command lines have that word, lowest pid first."""
 
     @abstractmethod
     def is_alive(self, process: ProcessId) -> bool: ...
@@ -59,7 +59,7 @@ class Machine(ABC):
 
     @abstractmethod
     def gpu_users(self, gpus: list[Gpu]) -> dict[str, str]:
-        """By UUID, who has claimed, supervises or computes on each busy card."""
+        """Say, by UUID, who has claimed, supervises or computes on each busy card."""
 
     @abstractmethod
     def claim(self, uuids: list[str], count: int, holder: str) -> list[str]: ...
@@ -76,17 +76,17 @@ class Machine(ABC):
 
     @abstractmethod
     def user_ids(self) -> tuple[int, int, list[int]]:
-        """The uid, the gid and the other groups."""
+        """Return the user's uid, gid and other groups."""
 
     @abstractmethod
     def unused_among(self, ports: Iterator[int]) -> Iterator[int]:
-        """Those TCP ports that no socket has, in any state."""
+        """Yield those of the TCP ports that no socket has, in any state."""
 
     def has_program(self, name: str) -> bool:
         return bool(self.sh(f"command -v {quote(name)} || true").strip())
 
     def ipv4(self, name: str, *, for_others: bool) -> str:
-        """The name's address, as this machine knows it."""
+        """Resolve the name to an IPv4 address on this machine."""
         if re.fullmatch(r"[\d.]+", name):
             return name
         found = self.sh(f"getent ahostsv4 -- {quote(name)} 2>/dev/null; true").split()[:1]

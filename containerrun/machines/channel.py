@@ -1,4 +1,4 @@
-"""One shell on another machine, kept open over the user's own ssh set-up."""
+"""Keeps one shell open on another machine, over the user's own ssh set-up."""
 
 import os
 import random
@@ -174,7 +174,7 @@ class Channel:
         raise unreachable(self._host, self._complaints)
 
     def run(self, script: str, patience: float = 30) -> bytes:
-        """The script's output. `patience` is how long it may go without any."""
+        """Run the script and return its output. `patience` is how long it may go without any."""
         with self._lock:
             if not self._ssh:
                 _in_turn(self._connect)

@@ -1,4 +1,4 @@
-"""The health of one machine's cards, and the marks that set a card aside after an Xid.
+"""Reads the health of one machine's cards, and keeps the marks that set a card aside after an Xid.
 
 A mark is the link FOLDER/faults/UUID to "BOOT_ID XID", so every user sees it and a reboot voids it.
 """
@@ -55,7 +55,7 @@ def has_cards(machine: Machine) -> bool:
 
 
 def candidates(machine: Machine, config: Run, wanted: Wanted, warn: Callable[[str], None]) -> tuple[list[Gpu], int]:
-    """The cards that may be used, and how many are needed. "all" goes without those in MIG mode, and warns."""
+    """Return the usable cards, and how many are needed. "all" goes without those in MIG mode, and warns."""
     found = read_cards(machine)
     gpus = [card.gpu for card in found]
     unusable = {card.gpu: why for card in found if (why := card.why_unusable(config.gpu_health))}
@@ -86,8 +86,8 @@ def readings_of(machine: Machine, gpus: list[Gpu]) -> list[CardState]:
     return [card for gpu in gpus if (card := card_of(gpu, found))]
 
 
-def taken_unheld(machine: Machine, held: list[Gpu], variable: str) -> list[Gpu]:
-    """The cards beside the `held` ones on which a process computes that has this NAME=VALUE in its environment."""
+def used_without_claim(machine: Machine, held: list[Gpu], variable: str) -> list[Gpu]:
+    """List the cards, other than `held`, on which a process with this NAME=VALUE in its environment computes."""
     uuids = {"", *(gpu.uuid for gpu in held)}
     others = {card.gpu.uuid: card.gpu for card in read_cards(machine) if card.gpu.uuid not in uuids}
     found = smi.computing(machine.sh) if machine.host else nvml.computing(list(others.values()))

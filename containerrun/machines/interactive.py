@@ -1,4 +1,4 @@
-"""A command that gets our stdin, stdout and stderr: here, or on a host over ssh."""
+"""Runs a command with our stdin, stdout and stderr, here or on a host over ssh."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from containerrun.machines.channel import ssh_argv
 
 
 def has_terminal() -> bool:
-    """Whether to ask for a terminal at the far end. One merges stderr and rewrites newlines, which spoils a pipe."""
+    """Say whether to ask for a terminal at the far end. One merges stderr and rewrites newlines, spoiling a pipe."""
     return os.isatty(0) and os.isatty(1)
 
 

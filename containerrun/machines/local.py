@@ -1,4 +1,4 @@
-"""This machine."""
+"""Implements `Machine` for the machine that we run on."""
 
 import errno
 import os
@@ -39,7 +39,7 @@ def _is_bound(family: socket.AddressFamily, port: int) -> bool:
 
 
 def supervised_here() -> dict[str, str]:
-    """By UUID, the run whose supervisor on this machine names each card."""
+    """Map each card's UUID to the run whose supervisor on this machine names it."""
     return {uuid: user for pid in all_pids() for uuid, user in supervised_gpus(pid, command_line(pid)).items()}
 
 
@@ -66,7 +66,7 @@ class LocalMachine(LocalFiles, Machine):
         return os.fsdecode(done.stdout)
 
     def has_program(self, name: str) -> bool:
-        """On the user's own PATH, by which it will be started."""
+        """Look on the user's own PATH, by which the program will be started."""
         return bool(shutil.which(name))
 
     def spawn(self, argv: list[str], env: dict[str, str], log: Path) -> ProcessId:

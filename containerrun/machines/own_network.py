@@ -1,4 +1,4 @@
-"""Whether this machine's own network is down. It asks only the kernel, and sends nothing."""
+"""Tells whether this machine's own network is down. It asks only the kernel, and sends nothing."""
 
 import fcntl
 import math
@@ -28,7 +28,7 @@ def _has_carrier(interface: str) -> bool:
 
 
 def _routes() -> set[tuple[str, ...]] | None:
-    """The routes that lead out by an interface that has a link. None where the kernel does not say."""
+    """List the routes that lead out by an interface that has a link. None where the kernel does not say."""
     if not (ipv4 := text_of(Path("/proc/net/route")).splitlines()):
         return None
     routes = {tuple(row.split()[:3]) for row in ipv4[1:]}
@@ -38,7 +38,7 @@ def _routes() -> set[tuple[str, ...]] | None:
 
 
 def _seconds_unanswered() -> float:
-    """Seconds since a router or another machine on our links last answered. 0 if none is listed, or with no `ip`."""
+    """Count the seconds since a router or a neighbour last answered. 0 if none is listed, or with no `ip`."""
     listing = ""
     with passed_over(Error):
         listing = LocalMachine().sh("PATH=$PATH:/usr/sbin:/sbin; ip -s neighbour", timeout=2)
@@ -66,7 +66,7 @@ class OwnNetwork:
             self._routes, self._routes_read_at = _routes() or set(), time.monotonic()
 
     def seems_down(self) -> bool:
-        """Whether a host's silence is our fault: a route is gone, as with a VPN, or nobody else has answered either."""
+        """Say whether a host's silence is our fault: a route is gone, as with a VPN, or nobody else answers either."""
         self._failing_since = self._failing_since or time.monotonic()
         if (routes := _routes()) is not None and (not routes or self._routes - routes):
             return True

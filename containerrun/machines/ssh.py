@@ -1,4 +1,4 @@
-"""A machine reached over ssh, with nothing of ours installed on it."""
+"""Implements `Machine` for an ssh host, with nothing of ours installed on it."""
 
 import fnmatch
 import io
@@ -75,7 +75,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 class SshMachine(Machine):
-    """A host that is reached over ssh.
+    """Runs each operation as shell lines on a host that is reached over ssh.
 
     `claim_mark` is the same for every run of an identity, so each can end the claims that an earlier one left.
     """
@@ -204,7 +204,7 @@ class SshMachine(Machine):
         return (port for port in ports if port not in used)
 
     def address(self) -> str:
-        """An address at which other nodes can reach it: an ssh alias may mean nothing to them."""
+        """Find an address at which other nodes can reach the host: an ssh alias may mean nothing to them."""
         found = self.sh('set -- $SSH_CONNECTION; echo "$3"; hostname -I 2>/dev/null; uname -n').split()
         return next(address for address in found if not address.startswith("127.") and ":" not in address)
 

@@ -1,1 +1,1 @@
-"""One machine's share of a run."""
+"""Starts, watches and stops one machine's share of a run."""

@@ -1,4 +1,4 @@
-"""Watching a node's cards while an attempt runs. What is noticed goes to a file, as the driver may be elsewhere."""
+"""Watches a node's cards during an attempt, and writes what it notices to a file, as the driver may be elsewhere."""
 
 import re
 import threading
@@ -90,7 +90,7 @@ def _xids_over_ssh(machine: Machine, gpus: list[Gpu]) -> Iterator[Xids | None]:
 
 
 class CardWatch:
-    """A thread with a connection of its own, so that a driver call that hangs holds up nothing."""
+    """Watches the cards from a thread with its own connection, so that a hung NVIDIA driver holds up nothing."""
 
     def __init__(self, run: RunDir, attempt: int, node: int, host: str, gpus: list[Gpu]) -> None:
         self._run, self._attempt, self._node, self._gpus = run, attempt, node, gpus
@@ -103,11 +103,11 @@ class CardWatch:
         self._thread.start()
 
     def wait_until_listening(self) -> None:
-        """An Xid reaches only those who are listening when it comes."""
+        """Wait until the watch has begun, since an Xid reaches only those who are listening when it comes."""
         self._listening.wait(_PATIENCE_SECONDS)
 
     def stop(self, *, look: bool) -> None:
-        """With `look`, wait for one more reading: ranks die of a bad card sooner than we would notice it."""
+        """Stop watching. With `look`, read the cards once more: ranks die of a bad one before we would notice it."""
         self._look_last = look
         self._stop.set()
         self._thread.join(_PATIENCE_SECONDS if look else 0.1)
@@ -144,7 +144,7 @@ class CardWatch:
     def _look_at_other_cards(self) -> None:
         plan = self._run.plan
         if plan.rules.detects_placement:
-            for gpu in gpu_health.taken_unheld(self._machine, self._gpus, f"{RUN_VARIABLE}={plan.uid}"):
+            for gpu in gpu_health.used_without_claim(self._machine, self._gpus, f"{RUN_VARIABLE}={plan.uid}"):
                 self._tell(Noticed.NOT_HELD, "the run does not hold it", gpu)
 
     def _listen(self) -> AbstractContextManager[Xids | None]:
@@ -186,7 +186,7 @@ class CardWatch:
 
 @contextmanager
 def taking_granted_cards(run: RunDir, history: History, node: Node) -> Iterator[None]:
-    """Around `Node.prepare`, away from the driver: tell it of bad cards, and before a retry wait for their memory."""
+    """Wrap `Node.prepare` in a node agent: report bad cards, and before a retry wait for their memory to be freed."""
     try:
         yield
     except BadGpus as error:
@@ -201,7 +201,7 @@ def taking_granted_cards(run: RunDir, history: History, node: Node) -> Iterator[
 
 
 def watch_here(run: RunDir, task: Task) -> CardWatch | None:
-    """For a task that is about to start on this machine."""
+    """Start watching the cards of a task that is about to start on this machine."""
     if not (task.gpus and run.plan.config.gpu_health):
         return None
     watch = CardWatch(run, task.attempt, task.node, "", task.gpus)

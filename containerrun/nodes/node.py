@@ -1,4 +1,4 @@
-"""One node of a run: its machine, its runtimes, and what the run holds there."""
+"""Holds one node of a run: its machine, its runtimes, and the images and GPUs that the run has there."""
 
 import os
 import time
@@ -47,7 +47,7 @@ class Node:
 
     @property
     def sync_machine(self) -> SshMachine | None:
-        """The machine, if it has a run directory of its own, which we must copy to and from."""
+        """Return the machine if it has a run directory of its own, which we must copy to and from."""
         return self.machine if isinstance(self.machine, SshMachine) and not self.shares_run_dir else None
 
     @contextmanager
@@ -66,7 +66,7 @@ class Node:
 
     @property
     def container_stages(self) -> list[Stage]:
-        """One stage for each image that this node needs."""
+        """List one stage for each image that this node needs."""
         mine = [stage for stage in self.plan.stages if self.rank in self.plan.nodes_of(stage) and stage.image_name]
         return list({stage.image_name: stage for stage in mine}.values())
 
@@ -117,7 +117,7 @@ class Node:
         return users | self.machine.gpu_users(pool)
 
     def free_gpus(self, request: GpuRequest) -> tuple[list[Gpu], int]:
-        """The cards that could be taken now, and how many are needed. Raises GpusBusy if there are too few."""
+        """Return the cards that could be taken now, and how many are needed. Raises GpusBusy if too few are free."""
         pool, count = gpu_candidates(self.machine, self.plan.config, request.wanted)
         users = supervised_here() if request.granted else self.gpu_users(pool)
         users = (request.kept or {}) | users
@@ -196,12 +196,12 @@ class Node:
         task.process, task.endpoint = runtime.start(task, ranks_secrets(self.plan.config, secrets)), runtime.endpoint
 
     def find_supervisor(self, task: Task) -> None:
-        """For a task whose start was cut short before we knew its process."""
+        """Find the process of a task whose start was cut short before we learnt of it."""
         found = (self.machine.identify(pid, task.name) for pid in self.machine.pids_with(task.name))
         task.process = next(filter(None, found), None)
 
     def attach(self, task: Task) -> None:
-        """For a task that another process started."""
+        """Connect to the container engine of a task that another process started."""
         if task.endpoint:
             self.runtime(task.runtime).endpoint = task.endpoint
 
@@ -223,19 +223,19 @@ class Node:
         return False
 
     def is_running(self, task: Task) -> bool:
-        """It also fetches the task's files: all of them, once the task has ended."""
+        """Say whether the task runs, and fetch its files: all of them, once it has ended."""
         running = self.runtime(task.runtime).is_running(task)
         self.fetch(task, whole=not running)
         return running
 
     def fetch_old_logs(self, run: RunDir) -> None:
-        """What its ranks printed after we lost sight of it belongs before the next attempt's lines."""
+        """Fetch what the ranks printed after we lost sight of the node, which belongs before the next attempt."""
         logs = [Path(log) for stage in self.plan.stages for log in bare_task(run, stage, 1, self.rank).logs]
         while self.sync_machine and self.sync_machine.fetch([log for log in logs if log.parent.exists()]):
             pass
 
     def stop(self, task: Task) -> None:
-        """SIGTERM to the ranks now, and SIGKILL after `grace`."""
+        """Have the ranks sent SIGTERM now, and SIGKILL after `grace`."""
         with passed_over(OSError):
             requests.ask_to_stop(task.folder.stop)
         if self.machine.host:

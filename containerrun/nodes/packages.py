@@ -1,4 +1,4 @@
-"""Which Python a stage runs on the host, and which packages that has. No line of the user's is run to find out.
+"""Finds which Python a stage runs on the host, and its packages, without running any line of the user's.
 
 The hook in the ranks says. For a Python that starts without it, as with -S or its own PYTHONPATH, the command is read.
 """
@@ -8,27 +8,26 @@ from pathlib import Path
 from shlex import join, quote
 
 from containerrun.config.placeholders import Late
-from containerrun.config.scripts import PYTHON, is_python
+from containerrun.config.scripts import PYTHON, RUNS_PYTHON, is_python
 from containerrun.machines.base import Machine
 from containerrun.machines.local import LocalMachine
-from containerrun.nodes.python_choice import python_lines
+from containerrun.nodes.python_choice import python_lines, starts_python
 from containerrun.nodes.task import Task
 from containerrun.plan.bind import BASH, Binding, Facts, Process
-from containerrun.plan.model import launcher_of
 from containerrun.record.layout import TaskFolder
 from containerrun.trainers.in_rank import packages as hook
 from containerrun.trainers.in_rank.stacks import FOLDER_VARIABLE
 
 _PYTHON = re.compile(rf"""(?:^|[\s;&|(])((?:[\w.~/+-]*/)?{PYTHON})(?=\s|$)""")
-_STARTS_PYTHON = re.compile(r"\b(torchrun|accelerate|deepspeed)\b|\.py\b")
-_PYTHON_COMMAND = r"(^|[ /])(python[0-9.]*|torchrun|accelerate|deepspeed)( |$)|\.py( |$)"
+# What `starts_python` looks for, as whole words of one command, in the syntax of bash's =~.
+_PYTHON_COMMAND = rf"(^|[ /])({RUNS_PYTHON})( |$)|\.py( |$)".replace(r"\d", "0-9")
 _SETS_UP = r"(source|\.|eval|export|cd|module|ml|conda|mamba|micromamba|workon) "
 _CHOOSES_ENVIRONMENT = re.compile(rf"(^|[\s;&|({{]){_SETS_UP}|PATH=")
 _PROBE = Path(hook.__file__).read_text() + "print('\\n' + listing(), end='')"
 
 
 def _interpreter(binding: Binding) -> str | None:
-    """As a shell word. None for a stage in a container, whose image says, or one that is not Python."""
+    """Name the stage's Python as a shell word. None in a container, whose image says, or if it runs no Python."""
     stage = binding.stage
     if stage.runtime_kind.is_container or stage.is_build:
         return None
@@ -38,13 +37,13 @@ def _interpreter(binding: Binding) -> str | None:
         return quote(words[0])
     if named := _PYTHON.search(text):
         return named[1]
-    if _STARTS_PYTHON.search(text) or launcher_of(stage).node_argv([], binding.topology(0)):
+    if starts_python(binding, text):
         return '"$(command -v python || command -v python3)"'
     return None
 
 
 def is_asked_in_rank(binding: Binding) -> bool:
-    """Whether the stage's own lines may choose the environment, so that only its own shell can tell."""
+    """Say whether the stage's own lines may choose the environment, so that only its own shell can tell."""
     stage = binding.stage
     return bool((stage.prelude.strip() or _CHOOSES_ENVIRONMENT.search(stage.shell)) and _interpreter(binding))
 
@@ -54,7 +53,7 @@ def answer_file(folder: TaskFolder) -> str:
 
 
 def listing_lines(binding: Binding, task: Task) -> list[str]:
-    """Lines of job.sh that have the hook write beside `answer_file`, on the first node."""
+    """Make the lines of job.sh that have the hook list the packages beside `answer_file`, on the first node."""
     stage = binding.stage
     if stage.runtime_kind.is_container or stage.is_build or task.node != binding.plan.nodes_of(stage)[0]:
         return []
@@ -62,14 +61,14 @@ def listing_lines(binding: Binding, task: Task) -> list[str]:
 
 
 def reading_script(folder: TaskFolder) -> str:
-    """Shell lines that print the best answer so far."""
+    """Make shell lines that print the best list of packages that has been written so far."""
     endings = (f".{hook.FRAMEWORK}", f".{hook.USERS_CODE}", "", f".{hook.ANY_PYTHON}")
     files = join(answer_file(folder) + ending for ending in endings)
     return f'for file in {files}; do if [ -s "$file" ]; then echo; cat "$file"; break; fi; done'
 
 
 def asking_in_rank(binding: Binding, folder: TaskFolder, process: Process) -> tuple[Process, dict[str, str]]:
-    """The process, made to fill `answer_file` just before it starts Python, and the files that this takes."""
+    """Make the process fill `answer_file` just before it starts Python. Also returns the files that this needs."""
     stage, script = binding.stage, str(folder.path / "packages.sh")
     ask = f"unset {FOLDER_VARIABLE}; cr_list=$({_interpreter(binding)} -c {quote(_PROBE)})"
     write = f'printf "%s\\n" "$cr_list" >{quote(answer_file(folder))}'
@@ -101,13 +100,13 @@ def _probe_script(binding: Binding, python: str) -> str:
 
 
 def probe_script(binding: Binding) -> str | None:
-    """Shell lines that print the list, for a stage that is not asked in its rank."""
+    """Make shell lines that list the packages, for a stage that is not asked in its rank."""
     python = _interpreter(binding)
     return _probe_script(binding, python) if python else None
 
 
 def list_packages(machine: Machine, script: str) -> str:
-    """A first line that names the interpreter, then `name==version` lines. Raises Error if it cannot be asked."""
+    """Run the probe, which prints the interpreter, then `name==version` lines. Raises Error if that fails."""
     _, mark, rest = machine.sh(script, 120).rpartition("\n" + hook.MARK)
     return hook.MARK + rest if mark else ""
 
@@ -123,7 +122,7 @@ def package_changes(before: str, after: str, *, removed: bool = True) -> list[st
 
 
 def changes_since(before: str, binding: Binding) -> list[str]:
-    """How this machine's packages differ from a stage's record, with the stage not running."""
+    """List how this machine's packages differ from a stage's record, without running the stage."""
     is_named = binding.stage.command and _PYTHON.fullmatch(binding.stage.command[0]) and not is_asked_in_rank(binding)
     was_its_own = binding.facts.run_dir in before.partition("\n")[0]
     if is_named and not was_its_own and (script := probe_script(binding)):

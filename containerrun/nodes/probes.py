@@ -1,4 +1,4 @@
-"""`doctor`'s questions to one machine. Each returns what it found, or raises an Error that has the fix."""
+"""Examines one machine for `doctor`. Each probe returns what it found, or raises an Error that has the fix."""
 
 import os
 import re
@@ -22,14 +22,14 @@ _ENOUGH_TO_RECORD = 1 << 18
 
 
 def free_bytes(machine: Machine, path: str) -> int | None:
-    """In the folder, or in its nearest parent that exists. None if we may not write there."""
+    """Measure the free space in the folder, or in its nearest parent that exists. None if we may not write there."""
     nearest = f'd={quote(path)}; until [ -e "$d" ] || [ -L "$d" ]; do d=$(dirname "$d"); done'
     found = machine.sh(f'{nearest}; if [ -d "$d" ] && [ -w "$d" ] && [ -x "$d" ]; then stat -f -c "%a %S" "$d"; fi')
     return int(found.split()[0]) * int(found.split()[1]) if found else None
 
 
 def check_run_root(machine: Machine, plan: Plan, least: int = _ENOUGH_TO_RECORD) -> int:
-    """The free bytes. Raises Error if they are fewer than `min_free_disk` or, without that key, than `least`."""
+    """Return the free bytes. Raises Error if they are fewer than `min_free_disk` or, without that key, `least`."""
     root, wanted = plan.config.run_root, plan.config.min_free_disk
     if (free := free_bytes(machine, root)) is None:
         raise Error(f"run_root: cannot write in {root}. Choose another run_root, or mend its permissions.")
@@ -56,7 +56,7 @@ class Finding(NamedTuple):
 
 
 def ask(topic: str, question: Callable[[], str], plans: list[Plan], *, always: bool = False) -> Finding:
-    """A fault is a problem only where one of the plans needs what is at fault, or `always`."""
+    """Run one probe. A fault is a problem only where one of the plans needs what is at fault, or `always`."""
     names = [plan.name for plan in plans]
     try:
         return Finding(OK, topic, question(), names)
@@ -76,7 +76,7 @@ def driver(machine: Machine) -> str:
 
 
 def card_health(machine: Machine, plans: list[Plan]) -> Iterator[Finding]:
-    """A card that cannot be used is a problem for the runs that would not start without it."""
+    """Report each card's health. An unusable one is a problem for the runs that would not start without it."""
     stuck: dict[Gpu, list[str]] = {}
     for plan in plans:
         with passed_over(Error):

@@ -1,4 +1,4 @@
-"""The lines that choose a stage's Python on the host. scripts/python.sh does so on the node, where the files are."""
+"""Makes the lines that choose a stage's Python on the host. scripts/python.sh chooses on the node, by its files."""
 
 import os
 import re
@@ -25,20 +25,25 @@ _UV_RUN = re.compile(r"\buv(?:\s+-\S+)*\s+run\b(.*)")
 _SELECTION = re.compile(r"\s(--(?:extra|group|package)[ =][\w.-]+|--(?:all-(?:extras|groups|packages)|no-dev|frozen))")
 
 
+def starts_python(binding: Binding, text: str) -> bool:
+    """Say whether these lines of the stage, or its launcher, start Python."""
+    return bool(_STARTS_PYTHON.search(text) or launcher_of(binding.stage).node_argv([], binding.topology(0)))
+
+
 def installs(text: str) -> str:
-    """`uv` if the lines change a uv project's environment, `pip` if they change the active one."""
+    """Return `uv` if the lines change a uv project's environment, and `pip` if they change the active one."""
     return "uv" if _UV_INSTALLS.search(text) else "pip" if _PIP_INSTALLS.search(text) else ""
 
 
 def _uv_check(text: str) -> str:
-    """The flags with which `uv sync` says whether the stage's `uv run` would install anything."""
+    """Make the flags with which `uv sync` says whether the stage's `uv run` would install anything."""
     lines = [line for line in _UV_RUN.findall(text) if "--no-sync" not in line and "--no-project" not in line]
     chosen = dict.fromkeys(flag for line in lines for flag in _SELECTION.findall(re.split(r"\.py\b|\spython", line)[0]))
     return " ".join(["--check --inexact --offline", *chosen]) if lines else ""
 
 
 def guard_files(binding: Binding) -> dict[str, str]:
-    """What `python_lines` needs on the node."""
+    """Return the files that `python_lines` needs on the node."""
     if not (binding.is_frozen and _applies(binding)):
         return {}
     return {os.path.join(_guard_folder(binding), "uv"): _UV}
@@ -53,16 +58,15 @@ def _applies(binding: Binding) -> bool:
 
 
 def python_lines(binding: Binding) -> list[str]:
-    """For the working directory, after the user's `env`. An image brings its own Python."""
+    """Make the lines that choose the Python, to run in the working directory after `env`. An image has its own."""
     if not _applies(binding):
         return []
-    plan, stage = binding.plan, binding.stage
+    plan = binding.plan
     on_host = [other for other in plan.all_stages if not other.runtime_kind.is_container]
     text = "\n".join(shell_texts(binding))
     # All stages share one environment, and an earlier one may still be running when a later one installs.
     everything = "\n".join(line for other in on_host for line in shell_texts(Binding(plan, other, binding.facts)))
     named = _NAMED.search(everything)
-    starts_python = _STARTS_PYTHON.search(text) or launcher_of(stage).node_argv([], binding.topology(0))
     values = {
         "project": plan.config.workspace,
         "is_frozen": "1" * binding.is_frozen,
@@ -70,7 +74,7 @@ def python_lines(binding: Binding) -> list[str]:
         "is_named": "1" * bool(named),
         "installs": installs(everything),
         "uv_run": _uv_check(text),
-        "needs_python": "1" * bool(starts_python and not _CHOOSES.search(text)),
+        "needs_python": "1" * (starts_python(binding, text) and not _CHOOSES.search(text)),
         "guard": _guard_folder(binding) * binding.is_frozen,
     }
     lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]

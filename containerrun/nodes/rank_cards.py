@@ -1,4 +1,4 @@
-"""What a task's processes are told of their cards, and what the hooks need to hold them to those."""
+"""Tells a task's processes which cards are theirs, and gives the hooks what they need to hold them to those."""
 
 from shlex import join, quote
 
@@ -22,7 +22,7 @@ grep -qE "\.nv_fatbin|libcudart\.so$cr_driver" "$1" || ldd "$1" | grep -qE 'libc
 
 
 def card_lines(binding: Binding, gpus: list[Gpu]) -> list[str]:
-    """Shell lines, since a runtime may find only on the node that it cannot hide the other cards."""
+    """Make shell lines that name the cards: a runtime may find only on the node that it cannot hide the others."""
     plan, stage = binding.plan, binding.stage
     uuids = of_machine = of_own = ",".join(gpu.uuid for gpu in gpus)
     default = "index" if plan.rules.detects_placement else plan.assumed_for(stage).gpu_id_format
@@ -53,7 +53,7 @@ def hook_variables(binding: Binding, gpus: list[Gpu], *, has_cards: bool) -> dic
 
 
 def cuda_program_check(binding: Binding) -> list[str]:
-    """Lines of job.sh that fail a rank whose program is compiled for CUDA. Only there can its files be seen."""
+    """Make lines of job.sh that fail a rank whose program is compiled for CUDA. Only there can its files be seen."""
     config, scope = binding.plan.config, binding.scope(rank=0, local_rank=0, node_rank=0)
     values = known_values(scope) | binding.environment(scope, 0)
     programs = placing.programs_of(binding.stage, values, config.workspace, binding.view.workspace)

@@ -1,4 +1,4 @@
-"""Asking a task's supervisor where its ranks are. Requests and answers are files, which scripts/stacks.sh serves."""
+"""Asks a task's supervisor for its ranks' stacks. Requests and answers are files, which scripts/stacks.sh serves."""
 
 import secrets
 import time
@@ -26,7 +26,7 @@ def stacks_folder(task: TaskFolder) -> Path:
 
 
 def stack_files(task: TaskFolder, *, looks_before_stopping: bool) -> dict[str, str]:
-    """What a task needs in order to answer."""
+    """Return the files that a task needs in order to answer."""
     files = {"stacks.sh": _SCRIPT, "wanted": ""}
     if looks_before_stopping:
         run, stage = RunDir(task.path.parents[3]), task.path.parent.name
@@ -41,7 +41,7 @@ def _whole(answer: str) -> str | None:
 
 
 def ask(machine: Machine, task: TaskFolder, *, final: bool) -> str | None:
-    """None if the node does not answer. `final`: the ranks are about to be stopped. Raises Error."""
+    """Ask for the stacks. None if the node does not answer. `final`: the ranks are to be stopped. Raises Error."""
     folder, name = stacks_folder(task), ("final-" if final else "") + secrets.token_hex(6)
     file, deadline = quote(str(folder / f"{name}.answer")), time.monotonic() + _PATIENCE_SECONDS
     # An NFS client that has looked for a file in vain may not see it for a minute, so it is made here.
@@ -59,5 +59,5 @@ def ask(machine: Machine, task: TaskFolder, *, final: bool) -> str | None:
 
 
 def last_answer(machine: Machine, task: TaskFolder) -> str | None:
-    """What the supervisor saw just before it stopped ranks of which one had lost a peer. Raises Error."""
+    """Read the stacks that the supervisor took before it stopped ranks of which one had lost a peer. Raises Error."""
     return _whole(machine.sh(f"cat {quote(str(stacks_folder(task) / 'last.answer'))} 2>/dev/null; true"))

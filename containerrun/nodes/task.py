@@ -1,4 +1,4 @@
-"""A task: one node's share of one stage, in one attempt."""
+"""Defines a task, which is one node's share of one stage in one attempt."""
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ from containerrun.record.processes import ProcessId
 
 
 class Task(Struct, kw_only=True, eq=False):
-    """One node's share of one stage. Under Slurm, the driver passes it to the node agent as JSON."""
+    """Describes one node's share of one stage. Under Slurm, the driver passes it to the node agent as JSON."""
 
     name: str
     """Unique among all runs. The task's processes carry it, and its container is named by it."""
@@ -47,7 +47,7 @@ def task_name(plan: Plan, stage: Stage, attempt: int, node: int) -> str:
 
 
 def bare_task(run: RunDir, stage: Stage, attempt: int, node: int) -> Task:
-    """Enough of a task to find it again, stop it and fetch its logs."""
+    """Make enough of a task to find it again, stop it and fetch its logs."""
     plan = run.plan
     logs = [run.rank_log(stage.name, rank) for rank in plan.ranks_of(stage, node)]
     logs += [] if stage.is_build else [run.launcher_log(stage.name, node)] + [run.run_meta] * (node == plan.nodes[0])
@@ -68,7 +68,7 @@ def taken_gpus(taken: GpusTaken) -> list[Gpu]:
 
 
 def active_tasks(run: RunDir, history: History) -> list[Task]:
-    """The tasks of the stages that have not ended, as far as the record describes them."""
+    """List the tasks of the stages that have not ended, as far as the record describes them."""
     tasks = []
     for stage in (stage for stage in run.plan.all_stages if stage.name in history.active):
         for node in run.plan.nodes_of(stage):

@@ -1,4 +1,4 @@
-"""Where a user's queued runs wait without a process of their own, and how the waiter that serves them is started.
+"""Keeps a user's queued runs, which have no process of their own, and starts the waiter that serves them.
 
 A room is a private folder in memory, since each run's entry holds its environment and secrets. The waiter keeps
 nothing else, so it can be killed and replaced at any moment. Runs share a room unless they differ in what a
@@ -33,7 +33,7 @@ _START_SECONDS = 10
 
 
 class Inherited(msgspec.Struct):
-    """What a fork of the command that queued the run would have had."""
+    """Holds what a fork of the command that queued the run would have inherited."""
 
     environment: dict[str, str]
     umask: int
@@ -55,7 +55,7 @@ class Inherited(msgspec.Struct):
 
 
 class RoomEntry(msgspec.Struct):
-    """A run in a room. The file has the name of its ticket in the line for GPUs."""
+    """Describes a run that waits in a room. Its file has the name of its ticket in the line for GPUs."""
 
     run_dir: str
     waiter: Waiter
@@ -98,7 +98,7 @@ def make() -> None:
 
 @cache
 def _surroundings() -> str:
-    """What a command must share with a room's runs in order to start their waiter."""
+    """Digest what a command must share with a room's runs in order to start their waiter."""
     own, groups = ProcessId.of(os.getpid()), (os.getgid(), sorted({os.getgid(), *os.getgroups()}))
     return digest(ascii((str(state_folder()), own.boot_id, own.namespace, groups, os.environ.get("SLURM_JOB_ID"))))
 
@@ -122,12 +122,12 @@ def entries(room: Path) -> list[str]:
 
 
 def starting(entry: Path) -> Path:
-    """The entry's name from when the run has its cards until its driver is in the record."""
+    """Return the name that the entry has from when the run has its cards until its driver is in the record."""
     return entry.with_suffix(".starting")
 
 
 def is_waiting(entry: Path) -> bool:
-    """Whether the run is still in its room. Another user's room cannot be seen, and gets the benefit of the doubt."""
+    """Say whether the run is still in its room. Another user's cannot be seen, and gets the benefit of the doubt."""
     try:
         entry.stat()
     except OSError as error:
@@ -149,7 +149,7 @@ def withdraw(entry: Path) -> None:
 
 
 def holder_name(room: Path) -> str:
-    """The file in the line by which a room's waiter holds the places of all its runs."""
+    """Name the file in the line by which a room's waiter holds the places of all its runs."""
     return f"waiter-{os.getuid()}-{room.name}"
 
 

@@ -1,1 +1,1 @@
-"""What a node's processes run in: the host itself, or a container."""
+"""Runs a node's processes on the host itself, or in a container."""

@@ -1,4 +1,4 @@
-"""The `apptainer` runtime."""
+"""Runs tasks in Apptainer containers."""
 
 import os
 from collections.abc import Iterator
@@ -19,13 +19,13 @@ from containerrun.secrets.references import revealed
 
 
 def _bind(mount: Mount) -> str:
-    """--mount takes CSV, so unlike --bind it can name any path."""
+    """Make the flags for one mount. --mount takes CSV, so unlike --bind it can name any path."""
     fields = ["type=bind", f"src={mount.source}", f"dst={mount.target}", *["ro"] * mount.read_only]
     return ",".join('"' + field.replace('"', '""') + '"' if set(field) & set(',"\n') else field for field in fields)
 
 
 def _exec_argv(plan: Plan, mounts: list[Mount], image: str, *, gpus: bool, root: bool) -> list[str]:
-    """Up to the command. --no-eval keeps Apptainer from reading arguments and variables as shell."""
+    """Make the argv up to the command. --no-eval keeps Apptainer from reading arguments and variables as shell."""
     scope = Binding(plan, None, Facts()).scope()
     argv = ["apptainer", "exec", "--cleanenv", "--no-eval", *["--nv"] * gpus, *["--no-privs"] * root]
     argv += [word for mount in mounts for word in ("--mount", _bind(mount))]
@@ -47,7 +47,7 @@ class ApptainerRuntime(WrappingRuntime):
 
     @classmethod
     def discards_writes(cls, plan: Plan) -> bool:
-        """Without one of these, the image is read-only and /tmp is the host's."""
+        """Look for the flags that allow writes. Without them the image is read-only, and /tmp is the host's."""
         flags = {"--writable-tmpfs", "--compat", "--contain", "--containall", "-c", "-C"}
         return not flags.isdisjoint(plan.config.apptainer.options)
 
@@ -57,7 +57,7 @@ class ApptainerRuntime(WrappingRuntime):
             yield ask("Apptainer", partial(_version, machine), plans)
 
     def image_file(self, stage: Stage) -> str:
-        """A name is pulled once to beside the runs, where every node that shares them finds it."""
+        """Return the image's file. A name is pulled once to beside the runs, where every node finds it."""
         pulled = os.path.join(self.plan.config.run_root, ".images", f"{digest(stage.image)}.sif")
         return pulled if "://" in stage.image else stage.image
 

@@ -1,4 +1,4 @@
-"""What every runtime provides."""
+"""Defines the interface that every runtime implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -32,7 +32,7 @@ class Image(NamedTuple):
 
 
 class Leftover(NamedTuple):
-    """A container of some run, which may have outlived it."""
+    """Describes a container that may have outlived its run."""
 
     what: str
     run_dir: str
@@ -70,17 +70,17 @@ class Runtime(ABC):
 
     @classmethod
     def describe(cls, binding: Binding, uuids: list[str]) -> dict[str, Any] | list[str] | None:
-        """The container that `up` would ask for, as `plan` shows it."""
+        """Describe the container that `up` would ask for, as `plan` shows it."""
         return None
 
     @classmethod
     def shows_only_its_gpus(cls, plan: Plan) -> bool:
-        """Whether a task sees no cards but its own, which are then numbered from 0."""
+        """Say whether a task sees no cards but its own, which are then numbered from 0."""
         return False
 
     @classmethod
     def discards_writes(cls, plan: Plan) -> bool:
-        """Whether a task can write files that go with its container."""
+        """Say whether a task can write files that are deleted with its container."""
         return True
 
     @classmethod
@@ -89,12 +89,12 @@ class Runtime(ABC):
 
     @classmethod
     def doctor(cls, machine: Machine, plans: list[Plan], *, has_gpus: bool, no_file: bool) -> Iterator[Finding]:
-        """`plans` are those that use this runtime there."""
+        """Examine the runtime on that machine. `plans` are those that use it there."""
         return iter(())
 
     @classmethod
     def leftovers(cls, places: list[tuple[str, Plan]], findings: Findings) -> Iterator[Leftover]:
-        """On this machine, and on each host where that plan has been run."""
+        """List the runs' containers on this machine, and on each host where that plan has been run."""
         return iter(())
 
     # Getting ready
@@ -104,23 +104,23 @@ class Runtime(ABC):
         return None
 
     def cron_settings(self) -> dict[str, Any]:
-        """What it takes from the environment, and must be the same under cron."""
+        """List what the runtime takes from the environment, which must be the same under cron."""
         return {}
 
     def find_image(self, stage: Stage, pinned_id: str = "") -> Image | None:
-        """The stage's image, if it is here already."""
+        """Find the stage's image, if it is here already."""
         return Image("", "")
 
     def fetch_image(self, stage: Stage, progress: Progress) -> None:
-        """Pull or build it."""
+        """Pull or build the stage's image."""
         return None
 
     def skipped_entrypoint(self, stage: Stage, image_id: str) -> str:
-        """The image's entry point, if tasks will not start through it. It may start a container to find out."""
+        """Name the image's entry point if tasks will not start through it. It may start a container to find out."""
         return ""
 
     def copy_image(self, stage: Stage, source: "Runtime") -> None:
-        """Take it from the same runtime on another node."""
+        """Copy the stage's image from the same runtime on another node."""
         return None
 
     def gpu_users(self) -> dict[str, str]:
@@ -140,14 +140,14 @@ class Runtime(ABC):
             self.machine.terminate(task.process)
 
     def interruption(self, task: Task) -> str:
-        """If the runtime itself, and no person, sent the task's supervisor SIGTERM: why."""
+        """Say why the runtime itself sent the task's supervisor SIGTERM. Empty if it did not."""
         return ""
 
     def kill(self, task: Task) -> None:
         self.machine.sweep(f"CONTAINERRUN_JOB={task.name}")
 
     def forestall(self, task: Task) -> None:
-        """For a task whose starter was killed: return once `remove_containers` can miss no container of it."""
+        """Wait until `remove_containers` can miss no container of a task whose starter was killed."""
         return None
 
     def remove_containers(self, uid: str, *, wait: bool) -> None:
@@ -158,19 +158,19 @@ class Runtime(ABC):
 
     @abstractmethod
     def exec(self, task: Task, argv: list[str], secrets: Callable[[], Secrets]) -> int:
-        """Beside a live task's ranks. The task has its mounts and GPUs."""
+        """Run a command beside a live task's ranks, with their mounts and GPUs."""
 
     @abstractmethod
     def shell(self, task: Task, argv: list[str], secrets: Callable[[], Secrets]) -> int:
-        """In a fresh container like the task's, which belongs to no run."""
+        """Run a command in a fresh container like the task's, which belongs to no run."""
 
 
 class WrappingRuntime(Runtime):
-    """One that is a prefix to a command. It shares the host's processes, so its containers need no entering."""
+    """Runs a command by putting a prefix before it. It shares the host's processes, so nothing needs entering."""
 
     @abstractmethod
     def wrap(self, task: Task, argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-        """The command line and variables that run `argv` with `env`. Secrets must stay out of the command line."""
+        """Return the command line and variables that run `argv` with `env`. No secret may be in the command line."""
 
     def start(self, task: Task, secrets: Secrets) -> ProcessId | None:
         marker = {RUN_VARIABLE: self.plan.uid}

@@ -1,4 +1,4 @@
-"""The `enroot` runtime.
+"""Runs tasks in enroot containers.
 
 An image is unpacked before it is started, as pyxis does. Started as a file, it would be served by FUSE processes
 that end at the SIGCONT and SIGTERM with which Slurm resumes or pre-empts a job, while the ranks still need them.
@@ -44,7 +44,7 @@ def _options(mounts: list[Mount], uuids: list[str]) -> list[str]:
 
 
 def _uri(image: str) -> str:
-    """enroot puts # between the registry and the name, where Docker puts a slash."""
+    """Spell an image's name for enroot, which puts # after the registry where Docker puts a slash."""
     return image if "#" in image else re.sub(r"^(docker://(?:[^/]*[.:][^/]*|localhost))/", r"\1#", image)
 
 
@@ -76,14 +76,14 @@ class EnrootRuntime(WrappingRuntime):
         return os.path.join(self._folder, f"{digest(stage.image)}.sqsh") if "://" in stage.image else stage.image
 
     def _version_of(self, stage: Stage) -> str:
-        """Its size and time tell when the file has been replaced. Empty if there is none."""
+        """Return the file's size and time, which tell when it has been replaced. Empty if there is no file."""
         return self.machine.sh(f"stat -L -c %s-%Y {quote(self._file(stage))} 2>/dev/null || true").strip()
 
     def _prefix(self, stage: Stage, version: str) -> str:
         return f"containerrun-{digest(self._file(stage) + version)[:12]}-"
 
     def _list_whole(self, prefix: str) -> str:
-        """Shell lines. A container is whole once we have written its start script, and is then never replaced."""
+        """Make shell lines that list the whole containers: those with our start script, which are never replaced."""
         is_whole = f'[ ! -s {quote(self._folder)}/"$name" ] || echo "$name"'
         return f"for name in $(enroot list | grep '^{prefix}'); do {is_whole}; done"
 

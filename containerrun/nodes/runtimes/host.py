@@ -1,4 +1,4 @@
-"""The `host` runtime: no container."""
+"""Runs tasks on the host, with no container."""
 
 import os
 

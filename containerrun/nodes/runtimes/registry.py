@@ -1,4 +1,4 @@
-"""Loading a runtime by its name in config/schema.py."""
+"""Loads a runtime by its name in config/schema.py."""
 
 from importlib import import_module
 
@@ -15,7 +15,7 @@ def runtime_class(name: str) -> type[Runtime]:
 
 
 def users_by_runtime(plans: list[Plan]) -> list[tuple[type[Runtime], list[Plan]]]:
-    """Every runtime, with the plans that have a stage in it."""
+    """Pair every runtime with the plans that have a stage in it."""
     return [
         (runtime_class(name), [plan for plan in plans if any(stage.runtime == name for stage in plan.stages)])
         for name in RUNTIMES

@@ -1,4 +1,4 @@
-"""The scripts that run on the nodes."""
+"""Holds the scripts that run on the nodes."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Run by a host's own python3, since nvidia-smi does not report Xids: append "UUID XID" to FILE while PID lives.
+"""Appends "UUID XID" to FILE while PID lives. A host's own python3 runs it, as nvidia-smi reports no Xids.
 
 Arguments: FILE PID UUID...
 """

@@ -1,1 +1,1 @@
-"""The `docker` runtime."""
+"""Runs tasks in Docker containers."""

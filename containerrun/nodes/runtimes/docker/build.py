@@ -1,4 +1,4 @@
-"""Building a Dockerfile: with BuildKit through the docker command, or else with the engine's old builder."""
+"""Builds a Dockerfile: with BuildKit through the docker command, or else with the engine's old builder."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def _bound_sources(flags: list[str]) -> list[str]:
 
 
 def used_sources(text: str) -> list[str] | None:
-    """What COPY, ADD and RUN's mounts take from the context; None if that cannot be told without building."""
+    """List what COPY, ADD and RUN's mounts take from the context. None if only a build could tell."""
     words = []
     for name, flags, rest, _ in _instructions(text):
         if name == "RUN":
@@ -76,14 +76,14 @@ def used_sources(text: str) -> list[str] | None:
 
 
 def base_images(text: str) -> list[str]:
-    """Those that are named outright."""
+    """List the base images that the Dockerfile names outright."""
     lines = [rest.split() for name, _, rest, _ in _instructions(text) if name == "FROM"]
     stages = {words[2].lower() for words in lines if len(words) > 2} | {"scratch"}
     return [words[0] for words in lines if words and words[0].lower() not in stages and "$" not in words[0]]
 
 
 def needs_buildkit(text: str, arguments: Collection[str] = ()) -> list[str]:
-    """What the old builder would refuse or, worse, pass over. `arguments` are the names of the build's arguments."""
+    """Find what the old builder would refuse or, worse, pass over. `arguments` names the build's arguments."""
     found = []
     given = {*arguments, *re.findall(rf"\b({_PLATFORM_ARGUMENT})=[^\s$\"]", text)}
     for name, flags, rest, documents in _instructions(text):
@@ -115,7 +115,7 @@ def _ignore_patterns(dockerfile: str, folder: str) -> list[str]:
 
 
 class Context:
-    """A build's folder, cut down to what the Dockerfile uses: the folder may also hold terabytes of data."""
+    """Cuts a build's folder down to what the Dockerfile uses, since it may also hold terabytes of data."""
 
     def __init__(self, plan: Plan, dockerfile: str) -> None:
         config, self._path, self._docker_context = plan.config, dockerfile, plan.config.docker.context

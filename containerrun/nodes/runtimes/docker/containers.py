@@ -1,4 +1,4 @@
-"""Creating, looking at and removing containers, through docker-py."""
+"""Creates, inspects and removes containers, through docker-py."""
 
 import time
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _LONGEST_CREATE_SECONDS = 60
 
 @contextmanager
 def _unless_gone() -> Iterator[None]:
-    """A container removes itself, so it may be gone or going at any moment."""
+    """Ignore that a container is gone or going: it removes itself, which may happen at any moment."""
     try:
         yield
     except docker.errors.APIError as error:
@@ -31,7 +31,7 @@ def _unless_gone() -> Iterator[None]:
 
 
 def _api_arguments(request: dict[str, Any], version: str) -> dict[str, Any]:
-    """What `containers.create` would send. Going round it saves a request, and allows stop_timeout."""
+    """Make what `containers.create` would send. Going round it saves a request, and allows stop_timeout."""
     return dict(containers._create_container_args(request | {"version": version}))  # type: ignore[attr-defined]
 
 
@@ -71,7 +71,7 @@ class ContainerEngine(Engine):
             time.sleep(0.05)
 
     def state(self, name: str) -> dict[str, Any]:
-        """Empty for a container that is gone."""
+        """Return the container's state, which is empty if it is gone."""
         with self.errors("look at the container"), _unless_gone():
             return dict(self.api.inspect_container(name)["State"])
         return {}
@@ -85,7 +85,7 @@ class ContainerEngine(Engine):
             return list((self.api.inspect_image(image).get("Config") or {}).get("Entrypoint") or [])
 
     def advice(self, request: dict[str, Any]) -> str:
-        """What this kind of engine needs, for when it has refused the request."""
+        """Say what this kind of engine needs, for when it has refused the request."""
         if self.remaps_users and request.get("userns_mode") != "host":
             return (
                 "This engine has userns-remap, under which a container can neither share the host's IPC nor write "

@@ -1,4 +1,4 @@
-"""Logins to registries. A credential helper that fails is named, and keeps nobody from a public image."""
+"""Finds logins to registries. A credential helper that fails is named, and keeps nobody from a public image."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -40,6 +40,6 @@ def logins_for(images: Iterable[str], *, and_all_others: bool = False) -> Logins
 
 
 def use_in_builds(api: Any, logins: Logins) -> None:
-    """Left alone, docker-py asks every helper at each build, and raises if one fails."""
+    """Give builds the logins that work. Left alone, docker-py asks every helper, and raises if one fails."""
     # It would take a table with no entry for one that has not been read yet.
     api._auth_configs = docker.auth.AuthConfig({"auths": logins.by_registry or {"none.invalid": {"username": ""}}})

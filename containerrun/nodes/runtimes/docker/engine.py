@@ -1,4 +1,4 @@
-"""Connecting to a Docker engine, and saying plainly why that failed."""
+"""Connects to a Docker engine, and says plainly why that failed."""
 
 import json
 import os
@@ -29,7 +29,7 @@ _BROKEN = (requests.RequestException, urllib3.exceptions.HTTPError, OSError, doc
 
 
 class _SshConnection(unixconn.UnixHTTPConnection):
-    """The API through `ssh HOST docker system dial-stdio`, as the docker command does it.
+    """Reaches the API through `ssh HOST docker system dial-stdio`, as the docker command does.
 
     docker-py's own ssh:// needs paramiko, may prompt, and has no timeouts. A socket pair has them.
     """
@@ -80,7 +80,7 @@ def _context_settings(name: str) -> dict[str, Any]:
 
 
 class Engine:
-    """The engine on `host`, or the one that the docker command would use here. `endpoint` overrides that."""
+    """Connects to the engine on `host`, or the one that the docker command would use. `endpoint` overrides that."""
 
     def __init__(self, host: str = "", context: str = "", endpoint: str = "") -> None:
         self._host = host
@@ -125,7 +125,7 @@ class Engine:
         return self._connection[1]
 
     def answers(self) -> bool:
-        """An engine that is starting or stopping may take a connection and say nothing. ssh needs time to log in."""
+        """Say whether the engine answers: one that is starting or stopping may take a connection and say nothing."""
         timeout = _TIMEOUT if self.endpoint.startswith("ssh://") else _PING_TIMEOUT
         with passed_over(Error), self.errors("answer"):
             return self.api.get(f"{self.api.base_url}/_ping", timeout=timeout).ok

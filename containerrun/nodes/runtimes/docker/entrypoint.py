@@ -1,4 +1,4 @@
-"""Whether an image's entry point runs the command that it is given, as tried where it can do no harm."""
+"""Finds out whether an image's entry point runs the command that it is given, by a trial that can do no harm."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def _try(engine: ContainerEngine, request: dict[str, Any], entrypoint: list[str]
 
 
 def runs_its_command(engine: ContainerEngine, machine: Machine, real: dict[str, Any], entrypoint: list[str]) -> bool:
-    """`real` is the run's own request. The trial has no network, GPU or secret, and writes no mount."""
+    """Try the entry point with no network, GPU, secret or writable mount. `real` is the run's own request."""
     request = {key: value for key, value in real.items() if key in _KEPT} | {"entrypoint": [""], "network_mode": "none"}
     own = {name: value for name, value in real["environment"].items() if not name.startswith("CONTAINERRUN_")}
     request["environment"] = own | {"NVIDIA_VISIBLE_DEVICES": "void"}

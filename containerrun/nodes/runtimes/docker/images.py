@@ -1,4 +1,4 @@
-"""Finding and pulling Docker images."""
+"""Finds and pulls Docker images."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ from containerrun.text import size
 
 
 def error_in(update: dict[str, Any]) -> str:
-    """Newer engines give a stream's error only as `errorDetail`."""
+    """Return the error in a stream's message. Newer engines give it only as `errorDetail`."""
     detail = update.get("errorDetail") or {}
     return str(update.get("error") or detail.get("message") or detail or "")
 

@@ -1,4 +1,4 @@
-"""A command in a container that gets our stdin, stdout and stderr. It needs no docker command here."""
+"""Runs a command in a container with our stdin, stdout and stderr. It needs no docker command here."""
 
 import os
 import select
@@ -43,7 +43,7 @@ def _leave(number: int) -> None:
 
 
 class _Stream:
-    """A connection that the engine has handed over."""
+    """Carries a command's input and output over a connection that the engine has handed over."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -61,7 +61,7 @@ class _Stream:
             socket.socket.shutdown(self._socket, socket.SHUT_WR)  # the base class's, which leaves TLS readable
 
     def output(self, *, terminal: bool) -> Iterator[tuple[int, bytes]]:
-        """File descriptors, and what was written to them."""
+        """Read the command's output, as file descriptors with what was written to each."""
         with passed_over(ConnectionError):
             while terminal and (data := self._reader.read1(_BLOCK)):
                 yield 1, data
@@ -107,7 +107,7 @@ def output_of(engine: Engine, container: str, argv: list[str]) -> bytes:
 
 
 def entrypoints_variables(engine: ContainerEngine, container: str) -> list[str]:
-    """The environment that the entry point gave the container's command. It is not run again, so it prints nothing."""
+    """Read the environment that the entry point gave the container's command, without running it again."""
     config = engine.config(container)
     if not any(config.get("Entrypoint") or []):
         return []
@@ -146,7 +146,7 @@ def run_inside(engine: Engine, container: str, argv: list[str], variables: list[
 
 @contextmanager
 def idle_container(engine: ContainerEngine, name: str, request: dict[str, Any]) -> Iterator[None]:
-    """Its one process reads from us, so it removes itself even if we are killed. No other has that command line."""
+    """Start a container whose one process reads from us, so that it removes itself even if we are killed."""
     try:
         engine.create(combined(request, {"name": name, "command": ["cat", "-", name], "stdin_open": True}))
         with engine.errors("start the container"):

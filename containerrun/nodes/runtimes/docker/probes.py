@@ -1,4 +1,4 @@
-"""What `doctor` asks of Docker and of the NVIDIA Container Toolkit."""
+"""Examines Docker and the NVIDIA Container Toolkit for `doctor`."""
 
 import os
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def _smallest_image(engine: Engine) -> str:
 
 
 def _container(runtime: "DockerRuntime", stage: Stage, *, with_gpus: bool) -> str:
-    """The request that `up` would send, less what would disturb a live run or does not exist before one."""
+    """Try the request that `up` would send, less what would disturb a live run or does not exist before one."""
     engine, machine, own = runtime.engine, runtime.machine, runtime.find_image(stage)
     mounts = view_of(runtime.plan.config, stage).mounts
     mounts = mounts[:1] + [mount for mount in mounts[1:] if machine.sh(f"[ ! -e {quote(mount.source)} ] || echo yes")]
@@ -72,7 +72,7 @@ def _container(runtime: "DockerRuntime", stage: Stage, *, with_gpus: bool) -> st
 
 
 def _containers(runtimes: list["DockerRuntime"], *, with_gpus: bool) -> Iterator[Finding]:
-    """One try for each container that differs."""
+    """Try each container that differs from the others, once."""
     alike: dict[str, list[tuple[DockerRuntime, Stage]]] = {}
     for runtime in runtimes:
         config = runtime.plan.config

@@ -1,4 +1,4 @@
-"""The container that a task gets, as docker-py's create arguments. `plan` prints this, and `up` sends it."""
+"""Describes a task's container as docker-py's create arguments. `plan` prints these, and `up` sends them."""
 
 import os
 from typing import Any
@@ -25,12 +25,12 @@ MEMLOCK = {"ulimits": [{"Name": "memlock", "Soft": -1, "Hard": -1}]}
 
 
 def origin() -> str:
-    """Who starts a container, and from where: only there does its run directory's absence mean anything."""
+    """Name this user and machine: only there does the absence of a container's run directory mean anything."""
     return f"{os.getuid()}@{os.uname().nodename}"
 
 
 def combined(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Tables and lists are joined, so that a user's labels or devices do not displace ours."""
+    """Merge the arguments, joining tables and lists, so that a user's labels or devices do not displace ours."""
     result = dict(under)
     for name, value in over.items():
         if isinstance(below := result.get(name), dict) and isinstance(value, list):

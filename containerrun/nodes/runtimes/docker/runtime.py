@@ -1,4 +1,4 @@
-"""The `docker` runtime: one container for each node and stage.
+"""Implements the `docker` runtime, with one container for each node and stage.
 
 Importing docker-py takes longer than all of `ps`, so the modules that use it are loaded only when an engine is needed.
 """
@@ -51,13 +51,13 @@ def _engine_class() -> "type[ContainerEngine]":
 
 
 def _fixed_variables(stage: Stage) -> dict[str, str]:
-    """What an entry point may read of `env`, as it could of `docker run -e`. The ranks get all of it later."""
+    """Pick what an entry point may read of `env`, as with `docker run -e`. The ranks get all of it later."""
     fixed = {name: value for name, value in stage.env.items() if "$" not in str(value) and not labels_in([str(value)])}
     return {name: str(value) for name, value in fixed.items() if not name.startswith(("PATH", "LD_", "NVIDIA_"))}
 
 
 def _is_behind_entrypoint(machine: Machine, init: int) -> bool:
-    """Whether init's child is an entry point that waits for the supervisor. A signal would end it, and all else."""
+    """Say whether init's child is an entry point that waits for the supervisor. A signal to it would end all."""
     second_word = "tr '\\0' '\\n' </proc/$pid/cmdline | sed -n 2p"
     script = f"{{ for pid in $(cat /proc/{init}/task/{init}/children); do {second_word}; done; }} 2>/dev/null; true"
     words = machine.sh(script, 4).splitlines()
@@ -102,7 +102,7 @@ class DockerRuntime(Runtime):
 
     @classmethod
     def doctor(cls, machine: Machine, plans: list[Plan], *, has_gpus: bool, no_file: bool) -> Iterator[Finding]:
-        """Without a runs.toml, Docker counts as needed: it is the default runtime."""
+        """Examine Docker. Without a runs.toml it counts as needed, since it is the default runtime."""
         from containerrun.nodes.runtimes.docker import probes
 
         for context in sorted({plan.config.docker.context for plan in plans}) or [""]:
@@ -180,7 +180,7 @@ class DockerRuntime(Runtime):
             self._contexts[stage.dockerfile].build(self.engine, self.machine, progress)
 
     def copy_image(self, stage: Stage, source: Runtime) -> None:
-        """Two builds of one Dockerfile differ, so one node builds and the others are sent the result."""
+        """Send the image over from the node that built it, since two builds of one Dockerfile differ."""
         from containerrun.nodes.runtimes.docker import images
 
         assert isinstance(source, DockerRuntime)
@@ -257,7 +257,7 @@ class DockerRuntime(Runtime):
         return self.machine.identify(pid, task.name) if pid else None
 
     def _engine_life(self) -> object:
-        """Something that changes when dockerd restarts: its pid file, as root or rootless."""
+        """Return something that changes when dockerd restarts: its pid file, as root or rootless."""
         return self.machine.glob("/run/docker.pid") or self.machine.glob("/run/user/*/docker.pid")
 
     def _is_same_engine(self) -> bool:
@@ -305,7 +305,7 @@ class DockerRuntime(Runtime):
         self.engine.await_creation(self._request(task, task.run_dir) | {"name": self._name(task), "command": ["true"]})
 
     def _kill_half_started(self) -> None:
-        """An engine that dies while it starts a container leaves `runc init` blocked for good, even after a restart.
+        """Kill a `runc init` that an engine left blocked for good, by dying while it started a container.
 
         That process has none of our variables yet, but its cgroup is named after the container.
         """
