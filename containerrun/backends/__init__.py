@@ -1,1 +1,1 @@
-"""Where a run is placed: directly on machines, or under Slurm."""
+"""Places a run: directly on machines, or on a cluster. Each way has a folder."""

@@ -1,4 +1,4 @@
-"""What a backend provides: a Scheduler, which commands ask, and an Executor, which the driver asks.
+"""Defines what a backend provides: a Scheduler, which commands ask, and an Executor, which the driver asks.
 
 Those two are the core. All else is an optional capability: an attribute of one of them, whose class here does nothing,
 and which a backend replaces if it has more to offer.

@@ -1,18 +1,15 @@
-"""Which backend a run uses.
+"""Finds the backend that a run uses.
 
 A backend is a folder here whose `scheduler` module has the class NameScheduler. The run's table of that name, such as
 [slurm], selects it. A run with no such table uses `direct`.
 """
 
 from importlib import import_module
-from pkgutil import iter_modules
 
 from containerrun import backends
 from containerrun.backends.base import Scheduler
-from containerrun.config.schema import Run
+from containerrun.config.schema import CLUSTERS, Run
 from containerrun.plan.model import Plan
-
-_NAMES = [module.name for module in iter_modules(backends.__path__) if module.ispkg]
 
 
 def _load(name: str) -> type[Scheduler]:
@@ -21,7 +18,7 @@ def _load(name: str) -> type[Scheduler]:
 
 
 def scheduler_class(config: Run) -> type[Scheduler]:
-    return _load(next((name for name in _NAMES if getattr(config, name, None)), "direct"))
+    return _load(config.cluster or "direct")
 
 
 def scheduler_for(plan: Plan) -> Scheduler:
@@ -30,4 +27,5 @@ def scheduler_for(plan: Plan) -> Scheduler:
 
 def users_by_scheduler(plans: list[Plan]) -> list[tuple[type[Scheduler], list[Plan]]]:
     """List every scheduler, with the plans that use it."""
-    return [(kind, [plan for plan in plans if scheduler_class(plan.config) is kind]) for kind in map(_load, _NAMES)]
+    kinds = map(_load, ["direct", *CLUSTERS])
+    return [(kind, [plan for plan in plans if scheduler_class(plan.config) is kind]) for kind in kinds]

@@ -21,10 +21,11 @@ from containerrun.gpu.cards import BadGpus, GpuRequest, GpusBusy
 from containerrun.gpu.line import Line, Need, Ticket, Waiter
 from containerrun.gpu.nvml import NoDriver, kept_open
 from containerrun.nodes import waiting_room
+from containerrun.plan.data.shards import shards_for_spare
 from containerrun.plan.secrets import carrying, hold, load_secrets, take_carried
 from containerrun.record import event_log, events, release, requests
 from containerrun.record.history import effective_plan, read_history
-from containerrun.record.layout import RunDir, write_plan
+from containerrun.record.layout import RunDir, text_of, write_plan
 from containerrun.record.states import Failure, State, failed
 from containerrun.secrets.references import Secrets
 
@@ -98,7 +99,7 @@ class _Turn:
         if (hosts := scheduler.known_hosts.names) == before:
             return False
         with findings.collect():
-            scheduler.check(self._queued.gpus, {}, findings, lenient=False)
+            scheduler.check(self._queued.gpus, shards_for_spare(text_of(run.shards)), findings, lenient=False)
             needs = scheduler.gpus.needs(GpuRequest(self._queued.gpus, self._queued.share))
         if findings.problems:
             log.info("no spare will do: %s", findings.problems)

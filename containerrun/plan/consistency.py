@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from containerrun import limits
-from containerrun.config.schema import Stage
+from containerrun.config.schema import CLUSTERS, Stage
 from containerrun.errors import Error, Findings, NodesNotPlaced, StartProblem
 from containerrun.plan import placing, promote_if
 from containerrun.plan.bind import variable_name
@@ -106,30 +106,33 @@ def _run_problems(plan: Plan) -> Iterator[Error | str]:
 
 
 def _node_problems(plan: Plan) -> Iterator[Error | str]:
-    config = plan.config
-    if config.hosts and config.slurm:
-        yield "hosts: Slurm chooses the nodes. Remove `hosts`, or set slurm = false."
+    config, cluster = plan.config, plan.config.cluster
+    for other in (name for name in CLUSTERS if name != cluster and getattr(config, name)):
+        yield f"{other}: the run has [{cluster}] too. Set {other} = false or {cluster} = false."
+    if config.hosts and cluster:
+        yield f"hosts: {cluster.title()} chooses the nodes. Remove `hosts`, or set {cluster} = false."
     if config.hosts and config.nodes != len(config.hosts):
         yield StartProblem(
             f"nodes: it is {config.nodes}, but `hosts` has {len(config.hosts)}. Remove `nodes`, or make them agree."
         )
     if len(set(config.hosts)) < len(config.hosts):
         yield "hosts: a host is listed twice. List each once, and set ranks_per_node."
-    if config.spare_hosts and not (config.hosts or config.slurm):
+    if config.spare_hosts and not (config.hosts or cluster):
         yield "spare_hosts: they stand in for `hosts`, and the run has none. Set `hosts`, or remove spare_hosts."
     if both := [host for host in config.spare_hosts if host in config.hosts]:
         yield f"spare_hosts: {both[0]} is in `hosts` too. List it once."
     if plan.node_rank is not None:
-        if config.slurm:
-            yield "--node-rank: Slurm starts every node. Leave it out, or add --set slurm=false."
+        if cluster:
+            yield f"--node-rank: {cluster.title()} starts every node. Leave it out, or add --set {cluster}=false."
         if config.nodes > 1 and not (config.master_addr or config.hosts):
             yield "master_addr: --node-rank needs node 0's address. Set it, or add --set master_addr=ADDRESS."
-    elif config.nodes > 1 and not (config.hosts or config.slurm):
+    elif config.nodes > 1 and not (config.hosts or cluster):
+        tables = " or ".join(f"[{name}]" for name in CLUSTERS)
         yield NodesNotPlaced(
-            f"nodes: it is {config.nodes}. Name them in `hosts`, add [slurm], or start each with --node-rank K."
+            f"nodes: it is {config.nodes}. Name them in `hosts`, add {tables}, or start each with --node-rank K."
         )
-    if config.slurm and (not isinstance(config.gpus, int) or config.gpu_pool):
-        yield "gpus: Slurm chooses the cards. Give a count, as in gpus = 8, and no gpu_pool."
+    if cluster and (not isinstance(config.gpus, int) or config.gpu_pool):
+        yield f"gpus: {cluster.title()} chooses the cards. Give a count, as in gpus = 8, and no gpu_pool."
 
 
 def _build_problems(plan: Plan) -> Iterator[str]:

@@ -157,7 +157,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def is_batch_job(self) -> bool:
         """Whether a scheduler hands out its cards, and may hide the others."""
-        return bool(self.config.slurm)
+        return bool(self.config.cluster)
 
     @property
     def hosts(self) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from containerrun.config.merge import Table, stage_list
-from containerrun.config.schema import Run, Stage
+from containerrun.config.schema import CLUSTERS, Run, Stage
 from containerrun.config.scripts import simple_commands
 from containerrun.launchers.detection import Programs, launcher_for
 from containerrun.plan.model import Plan, launcher_of
@@ -32,13 +32,14 @@ def programs_of(stage: Stage, values: dict[str, Any], workspace: str, mounted_at
 
 def with_launchers(table: Table, stages: list[Stage], run: Run, workspace: str, nodes: int) -> Table:
     """Returns the run's table with a `launcher` added for each command that starts its own ranks and has none."""
+    mpi_knows_nodes = any(kind.tells_mpi_the_nodes for name, kind in CLUSTERS.items() if name in table)
 
     def placed(own: Table, stage: Stage) -> Table:
         if "launcher" in own or "launcher" in table:
             return own
         # Other placeholders than params may depend on the launcher, as ${world_size} does.
         programs = programs_of(stage, run.params, workspace, run.workspace_mount)
-        launcher = launcher_for(programs, nodes=nodes, is_slurm="slurm" in table)
+        launcher = launcher_for(programs, nodes=nodes, mpi_knows_nodes=mpi_knows_nodes)
         return own | {"launcher": launcher} if launcher else own
 
     if own_tables := stage_list(table):
@@ -56,7 +57,7 @@ def pasted_cards_problem(plan: Plan, stage: Stage) -> str | None:
             if (stage.shell or words[0] == "env") and (stage.gpus or not is_unsaid(plan, stage, "gpus")):
                 break  # the rank checks it
             cards = named[1].split(",")
-            gpus = len(cards) if plan.config.slurm else f"[{', '.join(cards)}]"
+            gpus = len(cards) if plan.config.cluster else f"[{', '.join(cards)}]"
             alone = len(cards) > 1 and stage.launcher == "per-rank" and is_unsaid(plan, stage, "launcher")
             keys = f"gpus = {gpus}" + ' and launcher = "per-node"' * alone
             return f"{'shell' if stage.shell else 'command'}: a run holds its cards. In place of {word}, set {keys}."

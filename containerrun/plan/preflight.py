@@ -199,7 +199,7 @@ def check_files(plan: Plan, findings: Findings) -> None:
     for stage in plan.stages:
         if stage.runtime_kind.builds_dockerfiles and stage.dockerfile and not os.path.isfile(stage.dockerfile):
             findings.add(f"dockerfile: {stage.dockerfile} is not a file. Paths are relative to the workspace.")
-        if stage.runtime_kind.is_container and not (config.hosts or config.slurm):
+        if stage.runtime_kind.is_container and not (config.hosts or config.cluster):
             for source in (parse_mount(config.workspace, text).source for text in config.mounts):
                 if not os.path.exists(source):
                     findings.add(f"mounts: {source} does not exist. Create it, or remove the mount.")

@@ -20,7 +20,7 @@ from containerrun import limits
 from containerrun.config.file import read_config, read_text, to_toml
 from containerrun.config.merge import Table, load_run, params_of, path_of, read_runs, typed
 from containerrun.config.placeholders import as_text
-from containerrun.config.schema import Run
+from containerrun.config.schema import CLUSTERS, Run
 from containerrun.config.spelling import from_json, to_json
 from containerrun.errors import Error, Findings
 from containerrun.plan.model import Plan, Request
@@ -34,7 +34,7 @@ _held: dict[str, Secrets] = {}
 _SCRIPTS = ("shell", "prelude", "on_success", "on_failure")
 _WORDS = ("command", "launcher_args", "resume_args", "options")
 _REACH_A_PROCESS = {*_SCRIPTS, *_WORDS, "env", "params", "build", "docker", "apptainer", "stages"}
-_LIFTED_KEYS = {*_REACH_A_PROCESS, "slurm", "image"}
+_LIFTED_KEYS = {*_REACH_A_PROCESS, *CLUSTERS, "image"}
 _ENV_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)(?:(:?[-?])((?:[^{}]|\$\{\w+\})*))?\}", re.ASCII)
 
 

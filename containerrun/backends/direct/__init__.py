@@ -1,1 +1,1 @@
-"""The backend for this machine, and for `hosts` over ssh."""
+"""Places a run on this machine, or on `hosts` over ssh."""

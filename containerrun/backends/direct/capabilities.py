@@ -1,4 +1,4 @@
-"""What commands can do on machines that we reach ourselves: claim cards, look before a start, open a shell."""
+"""Lets commands claim cards, look before a start and open a shell, on machines that we reach ourselves."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Running tasks on nodes that the driver reaches itself."""
+"""Runs tasks on nodes that the driver reaches itself."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""The cards of a run that we place ourselves: watching and sampling them, and leaving bad ones."""
+"""Watches and samples the cards of a run that we place ourselves, and leaves bad ones."""
 
 import time
 from functools import partial

@@ -1,4 +1,4 @@
-"""Pre-flight on the nodes: runtimes, GPUs, and on other hosts the files too."""
+"""Checks the nodes before a start: their runtimes and GPUs, and on other hosts their files too."""
 
 import glob
 import os

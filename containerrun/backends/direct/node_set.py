@@ -1,4 +1,4 @@
-"""The nodes of a run that we reach ourselves: this machine, or `hosts` over ssh."""
+"""Holds the nodes of a run that we reach ourselves: this machine, or `hosts` over ssh."""
 
 import os
 from collections.abc import Callable, Iterator

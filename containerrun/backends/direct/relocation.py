@@ -1,4 +1,4 @@
-"""Before a retry: other cards for those that are bad, and a spare for a host that is lost or has too few."""
+"""Finds other cards for those that are bad, and a spare for a host that is lost or has too few."""
 
 from functools import partial
 from shlex import quote
@@ -18,7 +18,7 @@ from containerrun.machines.ssh import SshMachine
 from containerrun.nodes.node import Node, gpu_candidates
 from containerrun.nodes.runtimes.base import check_same_images
 from containerrun.parallel import in_parallel
-from containerrun.plan.data.shards import parse_shard_table
+from containerrun.plan.data.shards import shards_for_spare
 from containerrun.plan.model import Plan
 from containerrun.record import event_log, events
 from containerrun.record.history import read_history
@@ -131,11 +131,8 @@ class Relocation:
         plan, history = _with_host(self._nodes.plan, old.rank, host), read_history(self._run)
         spare = Node(plan, old.rank, SshMachine(host, plan.identity.key))
         wanted = len(old.gpus) if self._request.wanted == "all" else self._request.wanted
-        scans = parse_shard_table(text_of(self._run.shards))
-        for scan in scans.values():
-            scan.sound = False  # shards that have come since the run started are not this host's fault
         try:
-            check_node(spare, wanted, scans).refuse()
+            check_node(spare, wanted, shards_for_spare(text_of(self._run.shards))).refuse()
             if (saved := last_saved(self._run, history)) and spare.machine.sh(f"[ -e {quote(saved)} ] || echo no"):
                 raise Error(f"it cannot see the checkpoint {saved}, so the run would start again from nothing")
             spare.clear(plan.uid)

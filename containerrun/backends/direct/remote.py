@@ -1,4 +1,4 @@
-"""Nodes on other machines. Each is followed in a thread of its own, so that one that is cut off holds up no other."""
+"""Follows nodes on other machines, each in a thread of its own, so that one that is cut off holds up no other."""
 
 import os
 import threading

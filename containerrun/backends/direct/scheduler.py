@@ -1,4 +1,4 @@
-"""Placing a run on this machine or on `hosts`, and finding its tasks there once its driver is gone."""
+"""Places a run on this machine or on `hosts`, and finds its tasks there once its driver is gone."""
 
 import signal
 from pathlib import Path

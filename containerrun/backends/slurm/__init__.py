@@ -1,1 +1,1 @@
-"""The backend for Slurm."""
+"""Places a run under Slurm."""

@@ -1,4 +1,4 @@
-"""The Slurm job that the driver runs in: its time limit, and the ways in which Slurm ends it."""
+"""Follows the Slurm job that the driver runs in: its time limit, and the ways in which Slurm ends it."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The batch script: sbatch's directives, and the start of the driver."""
+"""Writes the batch script, which has sbatch's directives and starts the driver."""
 
 import os
 import re

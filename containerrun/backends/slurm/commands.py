@@ -1,4 +1,4 @@
-"""Slurm's commands: submitting a job, asking after it, and ending it."""
+"""Runs Slurm's commands to submit a job, ask after it and end it."""
 
 import os
 import re

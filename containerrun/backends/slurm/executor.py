@@ -1,4 +1,4 @@
-"""The nodes of a Slurm allocation: each stage is one srun."""
+"""Runs tasks on the nodes of a Slurm allocation, with one srun for each stage."""
 
 import os
 import re

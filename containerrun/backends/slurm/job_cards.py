@@ -1,4 +1,4 @@
-"""Which of a node's cards a run takes inside a Slurm job."""
+"""Chooses which of a node's cards a run takes inside a Slurm job."""
 
 import os
 import re

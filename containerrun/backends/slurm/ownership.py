@@ -1,4 +1,4 @@
-"""Whether the job that Slurm lists under a run's id is that run's. Ids are unique only within one cluster."""
+"""Tells whether the job that Slurm lists under a run's id is that run's. Ids are unique only within one cluster."""
 
 import os
 from functools import cache

@@ -1,4 +1,4 @@
-"""Checking a run against Slurm, asking Slurm how it is, and reaching its nodes."""
+"""Checks a run against Slurm, asks Slurm how it is, and reaches its nodes."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What the cluster that answers here says of itself. Each question is asked once in a process."""
+"""Asks the cluster that answers here about itself. Each question is asked once in a process."""
 
 import re
 from functools import cache

@@ -1,4 +1,4 @@
-"""One srun, which waits out a controller that is down."""
+"""Runs one srun, and waits out a controller that is down."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Handing runs to Slurm: one as a job, or several as an array, whose tasks are then ordinary jobs named JOB_INDEX."""
+"""Hands runs to Slurm: one as a job, or several as an array, whose tasks are ordinary jobs named JOB_INDEX."""
 
 import os
 import shutil

@@ -204,6 +204,11 @@ def parse_shard_table(text: str) -> dict[str, Scan]:
     return scans
 
 
+def shards_for_spare(table: str) -> dict[str, Scan]:
+    """Returns the shards that a spare host must have. It may have more: they can have come since the run started."""
+    return {split: Scan(scan.shards, sound=False) for split, scan in parse_shard_table(table).items()}
+
+
 def shard_changes(before: dict[str, Scan], after: dict[str, Scan]) -> list[str]:
     old, new = ({s.path: s[1:3] for scan in scans.values() for s in scan.shards} for scans in (before, after))
     groups = {
