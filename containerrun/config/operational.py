@@ -2,6 +2,8 @@
 
 import re
 
+from containerrun.config.schema import CLUSTERS
+
 _RUNTIME_VARIABLE = re.compile(
     r"""(NCCL|TORCH_NCCL|GLOO|UCX|FI|OMPI_MCA|WANDB)_\w+ | \w+_NUM_THREADS | (HTTPS?|NO)_PROXY | (https?|no)_proxy
     | PYTORCH_(CUDA_)?ALLOC_CONF | CUDA_LAUNCH_BLOCKING
@@ -23,7 +25,7 @@ _KEY = re.compile(
     r"""(stages\.[^.]+\.)?(timeout | stall_timeout | grace | retries | retry_delay | progress_regex | skip_checks
         | stacks | gpus | gpu_id_format | env\.(?P<variable>.+))
     | node_timeout | hook_timeout | on_success | on_failure | notify | schedule | if_changed | keep | promote_if
-    | metrics_interval | min_free_disk | pass_env | env_file | sweep(\..+)? | slurm(\..+)?
+    | metrics_interval | min_free_disk | pass_env | env_file | sweep(\..+)?
     | hosts | spare_hosts | master_addr | master_port | gpu_pool | gpu_health | allow_busy_gpus | docker\.context
     | docker\.options\.(shm_size | (mem|memswap|pids|oom|cpu|cpuset|blkio)_\w+ | nano_cpus | ulimits | ipc_mode)""",
     re.VERBOSE,
@@ -32,5 +34,7 @@ _KEY = re.compile(
 
 def is_operational(key: str) -> bool:
     """Whether `--resume` takes a change of this dotted key without `--allow-changes`."""
+    if key.partition(".")[0] in CLUSTERS:
+        return True
     found = _KEY.fullmatch(key)
     return bool(found and (not found["variable"] or is_runtime_variable(found["variable"])))

@@ -69,7 +69,15 @@ class Apptainer(Struct, frozen=True, kw_only=True):
     options: Annotated[list[str], Key(k.WORDS, "Extra words for `apptainer exec`.")] = []
 
 
-class Slurm(Struct, frozen=True, kw_only=True):
+class Cluster(Struct, frozen=True, kw_only=True):
+    """A table that hands the run to a cluster, which chooses its nodes. Its key names a folder in backends/."""
+
+    tells_mpi_the_nodes = False
+
+
+class Slurm(Cluster, frozen=True, kw_only=True):
+    tells_mpi_the_nodes = True
+
     partition: Annotated[str, Key(k.LINE, "sbatch's `--partition`.")] = ""
     account: Annotated[str, Key(k.LINE, "sbatch's `--account`.")] = ""
     qos: Annotated[str, Key(k.LINE, "sbatch's `--qos`.")] = ""
@@ -194,6 +202,11 @@ class Run(Work, frozen=True, kw_only=True):
     sweep: Annotated[Sweep | None, Key(Sweep, "The trials of `sweep`. `up` ignores them.")] = None
     stages: Annotated[list[Stage], Key(Stage, "A pipeline: stages that run in order.")] = []
 
+    @property
+    def cluster(self) -> str:
+        """The key of the run's cluster table, such as "slurm". Empty if it has none."""
+        return next((name for name in CLUSTERS if getattr(self, name)), "")
+
 
 @cache
 def keys(table: type[Struct]) -> dict[str, Key]:
@@ -203,3 +216,8 @@ def keys(table: type[Struct]) -> dict[str, Key]:
         if issubclass(base, Struct) and base is not Struct
         for name, annotation in base.__annotations__.items()
     }
+
+
+CLUSTERS = {
+    name: key.kind for name, key in keys(Run).items() if isinstance(key.kind, type) and issubclass(key.kind, Cluster)
+}

@@ -113,10 +113,10 @@ def _python_program(words: list[str]) -> list[str]:
     return []
 
 
-def launcher_for(programs: Iterator[list[str]], *, nodes: int, is_slurm: bool) -> str | None:
+def launcher_for(programs: Iterator[list[str]], *, nodes: int, mpi_knows_nodes: bool) -> str | None:
     """Returns the `launcher` that the command needs, or None if it does not start its own ranks."""
     for words in programs:
         if _LAUNCHER.match(" ".join([name := os.path.basename(words[0]), *words[1:2]])):
-            reaches_other_nodes = _MPI.match(name) and (is_slurm or any(map(_HOST_FLAG.match, words)))
+            reaches_other_nodes = _MPI.match(name) and (mpi_knows_nodes or any(map(_HOST_FLAG.match, words)))
             return "once" if nodes > 1 and reaches_other_nodes else "own"
     return None

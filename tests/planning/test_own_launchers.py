@@ -53,16 +53,18 @@ def test_only_a_word_that_is_run_counts(tmp_path, line):
     (tmp_path / "scripts").mkdir()
     for name, text in SCRIPTS.items():
         (tmp_path / name).write_text(text)
-    found = launcher_for(Programs(str(tmp_path), "/workspace").of_script(line), nodes=1, is_slurm=False)
+    found = launcher_for(Programs(str(tmp_path), "/workspace").of_script(line), nodes=1, mpi_knows_nodes=False)
     assert found == ("own" if line in OWN else None)
 
 
 @pytest.mark.parametrize(
-    ("line", "is_slurm", "expected"),
+    ("line", "in_slurm", "expected"),
     [("mpirun -H a,b ./x", False, "once"), ("mpirun ./x", True, "once"), ("srun torchrun a.py", True, "once")],
 )
-def test_mpi_that_reaches_the_other_nodes_itself_starts_once(line, is_slurm, expected):
-    assert launcher_for(Programs("/none", "/none").of_script(line), nodes=2, is_slurm=is_slurm) == expected
+def test_mpi_that_reaches_the_other_nodes_itself_starts_once(line, in_slurm, expected):
+    assert (
+        launcher_for(Programs("/none", "/none").of_script(line), nodes=2, mpi_knows_nodes=mpi_knows_nodes) == expected
+    )
 
 
 def test_a_pipeline_is_clear_once_a_stage_starts_ranks(project):
