@@ -62,9 +62,7 @@ def test_only_a_word_that_is_run_counts(tmp_path, line):
     [("mpirun -H a,b ./x", False, "once"), ("mpirun ./x", True, "once"), ("srun torchrun a.py", True, "once")],
 )
 def test_mpi_that_reaches_the_other_nodes_itself_starts_once(line, in_slurm, expected):
-    assert (
-        launcher_for(Programs("/none", "/none").of_script(line), nodes=2, mpi_knows_nodes=mpi_knows_nodes) == expected
-    )
+    assert launcher_for(Programs("/none", "/none").of_script(line), nodes=2, mpi_knows_nodes=in_slurm) == expected
 
 
 def test_a_pipeline_is_clear_once_a_stage_starts_ranks(project):
