@@ -26,7 +26,7 @@ _EXCEPTION = re.compile(r"\w(Error|Exception)(:|$)|: error: ")
 
 
 def may_be_the_card(failure: Failure, lines: list[str]) -> bool:
-    """Whether nothing points at the program. Trials with bad values also die in a row on one card."""
+    """Tell whether nothing points at the program. Trials with bad values also die in a row on one card."""
     if not failure.log or failure.cause not in _CAUSES_OF_A_CARD or not (failure.signal or failure.exit_code):
         return False
     errors = [line for line in lines if _EXCEPTION.search(line)]
@@ -34,7 +34,7 @@ def may_be_the_card(failure: Failure, lines: list[str]) -> bool:
 
 
 def _cards(history: History) -> dict[str, str]:
-    """The name of each of the run's cards, by UUID."""
+    """Name each of the run's cards, by UUID."""
     return {
         uuid: f"GPU {number} of {taken.host}"
         for taken in history.gpus.values()
@@ -43,8 +43,8 @@ def _cards(history: History) -> dict[str, str]:
 
 
 def _code(run: RunDir, history: History) -> str:
-    """A key that runs of the same code share."""
-    own = history.trial.sweep if history.trial else text_of(run.code_manifest) + text_of(run.code_hashes)
+    """Return a key that runs of the same code share."""
+    own = history.trial.sweep if history.trial else text_of(run.code_manifest)
     return digest(ascii((run.plan.file, run.plan.name, own)))
 
 
@@ -58,7 +58,7 @@ def _has_trained(run: RunDir, history: History) -> bool:
 
 
 def _works_elsewhere(run: RunDir, history: History) -> bool:
-    """Whether the same code has trained on other cards, and has not died at once on any of them."""
+    """Tell whether the same code has trained on other cards, and has not died at once on any of them."""
     folders = index.identity_folders(Path(run.plan.file))
     same_name = [folder for folder in folders if folder.name.partition(":")[0] == run.plan.name]
     code, cards, works = _code(run, history), _cards(history).keys(), False

@@ -1,1 +1,1 @@
-"""Finding, claiming and sampling GPUs."""
+"""Finds, claims and samples GPUs."""

@@ -1,4 +1,4 @@
-"""GPUs as we describe them, and choosing among them."""
+"""Describes GPUs, and chooses a run's cards among them."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class GpuRequest(NamedTuple):
 
 
 def find(gpus: list[Gpu], name: int | str) -> Gpu | None:
-    """By index, or by UUID or the start of one."""
+    """Find a card by index, or by UUID or the start of one."""
     matches = [
         gpu for gpu in gpus if str(gpu.number) == str(name) or (len(str(name)) > 4 and gpu.uuid.startswith(str(name)))
     ]
@@ -45,7 +45,7 @@ def _named(gpus: list[Gpu], names: list[int | str], key: str) -> list[Gpu]:
 
 
 def visible(gpus: list[Gpu], variable: str | None) -> list[Gpu]:
-    """What CUDA_VISIBLE_DEVICES leaves. As in CUDA, the list ends at its first bad entry."""
+    """List the cards that CUDA_VISIBLE_DEVICES leaves. As in CUDA, the list ends at its first bad entry."""
     found: list[Gpu] = []
     for name in (variable or "").split(","):
         if not (gpu := find(gpus, _silent_for(gpus, [name.strip()])[0])):
@@ -73,13 +73,13 @@ def refusal(start: str, bad: dict[Gpu, str], fix: str) -> BadGpus:
 
 
 def _silent_for(gpus: list[Gpu], names: list[int | str]) -> list[int | str]:
-    """A lost card does not tell its UUID, so one that we cannot find is taken for it."""
+    """Replace an unknown UUID by the index of a lost card, since such a card does not tell its UUID."""
     silent = [gpu.number for gpu in gpus if not gpu.uuid]
     return [silent[0] if silent and str(name).startswith("GPU-") and not find(gpus, name) else name for name in names]
 
 
 def pool_of(gpus: list[Gpu], pool: list[int | str], variable: str | None) -> list[Gpu]:
-    """What a count or "all" picks from, in order of preference."""
+    """List the cards that a count or "all" picks from, in order of preference."""
     allowed = visible(gpus, variable)
     named = _named(gpus, _silent_for(gpus, pool), "gpu_pool") if pool else gpus
     return [gpu for gpu in dict.fromkeys(named) if gpu in allowed]
@@ -88,7 +88,7 @@ def pool_of(gpus: list[Gpu], pool: list[int | str], variable: str | None) -> lis
 def candidates(
     gpus: list[Gpu], wanted: Wanted, pool: list[int | str], variable: str | None, unusable: dict[Gpu, str] | None = None
 ) -> tuple[list[Gpu], int]:
-    """The cards that may be used, in order of preference, and how many of them are needed."""
+    """Return the cards that may be used, in order of preference, and how many of them are needed."""
     limit, unusable = f"CUDA_VISIBLE_DEVICES={variable}", unusable or {}
     if isinstance(wanted, list):
         named = _named(gpus, _silent_for(gpus, wanted), "gpus")
@@ -134,7 +134,7 @@ def too_busy(pool: list[Gpu], count: int, holders: dict[str, str]) -> GpusBusy:
 
 
 def for_stage(wanted: Wanted, held: list[Gpu]) -> list[Gpu]:
-    """A stage's share of the cards that its run holds."""
+    """Choose a stage's share of the cards that its run holds."""
     if not isinstance(wanted, list):
         return held[:wanted] if isinstance(wanted, int) else held
     named = [gpu for name in wanted if (gpu := find(held, name))]

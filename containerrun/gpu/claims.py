@@ -1,4 +1,4 @@
-"""Advisory claims on GPUs, shared by all users of a machine. node.sh makes the same claims over ssh.
+"""Claims GPUs, in a way that all users of a machine see. node.sh makes the same claims over ssh.
 
 A claim is an flock on the folder FOLDER/UUID, so it ends with its holder. Beside it, the link UUID.UID says who
 that is. Nothing is ever opened for writing here, so another user's link cannot turn us against a file of ours.
@@ -44,7 +44,7 @@ def _lock(descriptor: int) -> bool:
 
 @contextmanager
 def _turn() -> Iterator[None]:
-    """One claimant at a time, so that two never take half each. One that hangs delays the others only briefly."""
+    """Admit one claimant at a time, so that two never take half each. One that hangs delays the others briefly."""
     descriptor, deadline = open_folder(FOLDER, 0o1777), time.monotonic() + 5
     try:
         while not _lock(descriptor) and time.monotonic() < deadline:
@@ -65,7 +65,7 @@ class Claims:
         self._held: dict[str, int] = {}
 
     def holders(self, uuids: list[str]) -> dict[str, str]:
-        """Who has claimed each card, leaving no trace."""
+        """Find who has claimed each card, leaving no trace."""
         found: dict[str, str] = {}
         if FOLDER.exists():
             with _turn():
@@ -76,7 +76,7 @@ class Claims:
         return found
 
     def claim(self, uuids: list[str], count: int, holder: str) -> list[str]:
-        """The first `count` of the cards that nobody has claimed; fewer if there are not so many."""
+        """Claim the first `count` of the cards that nobody has claimed, or fewer if there are not so many."""
         with _turn():
             for uuid in uuids:
                 if len(self._held) == count:

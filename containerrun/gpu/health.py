@@ -1,4 +1,4 @@
-"""What a card's readings mean. NVML and nvidia-smi both fill in a CardState."""
+"""Judges a card's health by its readings. NVML and nvidia-smi both fill in a CardState."""
 
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class CardState(NamedTuple):
 
     @property
     def fault(self) -> str:
-        """The proof that it is bad, if there is any."""
+        """Return the proof that the card is bad, if there is any."""
         reasons = [
             self.xid and xid_fault(self.xid),
             self.error,
@@ -89,7 +89,7 @@ def silent_card(number: int, *, error: str = "", unreadable: str = "") -> CardSt
 
 
 def card_of(gpu: Gpu, found: list[CardState]) -> CardState | None:
-    """Today's reading of a card that we took earlier. One that does not answer is known only by its index."""
+    """Find the reading of a card that we took earlier. One that does not answer is known only by its index."""
     named = [card for card in found if card.gpu.uuid == gpu.uuid]
     silent = [card for card in found if not card.gpu.uuid and card.gpu.number == gpu.number]
     return next((card._replace(gpu=gpu) for card in named + silent), None)

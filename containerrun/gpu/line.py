@@ -1,4 +1,4 @@
-"""The line of runs that wait for GPUs, shared by all users of a machine. It is a folder, and has no server.
+"""Keeps the line of runs that wait for GPUs, for all users of a machine. It is a folder, and has no server.
 
 A ticket is a file whose name gives its order. It counts while its holder keeps an flock, on the ticket itself or on
 the one file that stands for all of a waiter's runs. A holder that has stopped touching that file is passed.
@@ -63,7 +63,7 @@ class Waiter(msgspec.Struct, frozen=True):
         return sum(need.count for need in self.needs)
 
     def is_blocked_by(self, cards: Iterable[str]) -> bool:
-        """Whether it cannot start without one of these."""
+        """Tell whether the run cannot start without one of these cards."""
         return any(len(need.pool.difference(cards)) < need.count for need in self.needs)
 
     def __str__(self) -> str:
@@ -99,7 +99,7 @@ def is_locked(path: Path) -> bool:
 
 
 def holder_of(pid: int) -> Waiter:
-    """What a shared waiter's own file says."""
+    """Describe a shared waiter, for the file that stands for all of its runs."""
     return Waiter("", "", [], (pid, _state_and_start(pid)[1]))
 
 
@@ -110,7 +110,7 @@ class Line:
         self.folder = claims.FOLDER / name
 
     def make(self) -> None:
-        """Raises Error if this user could not join it."""
+        """Make the line's folder. Raises Error if this user could not join it."""
         for folder in (claims.FOLDER, self.folder):
             os.close(claims.open_folder(folder, 0o1777))
         if not os.access(self.folder, os.W_OK):
@@ -152,7 +152,7 @@ class Line:
         return None
 
     def tickets(self, before: str = _LAST) -> Iterator[tuple[str, Waiter]]:
-        """The tickets that are held, first come first. The others are removed: a new waiter puts its own back."""
+        """Yield the tickets that are held, first come first. The others are removed: a new waiter puts its own back."""
         holders: dict[str, Waiter | None] = {}
         for name in (name for name in self.names() if name < before):
             if waiter := self.read(name, holders):
@@ -161,7 +161,7 @@ class Line:
                 self.remove(name)
 
     def contenders(self, before: str = _LAST) -> Iterator[tuple[str, Waiter]]:
-        """The tickets that nobody may pass. One that steps aside takes its user's like sleeping runs along."""
+        """Yield the tickets that nobody may pass. One that steps aside takes its user's like sleeping runs along."""
         aside: set[tuple[object, ...]] = set()
         for name, waiter in self.tickets(before):
             wants = (waiter.user, waiter.has_spares, *waiter.needs)
@@ -181,7 +181,7 @@ class Line:
         return found
 
     def last_place(self, waiter: Waiter) -> "Ticket":
-        """Where it would stand, without joining."""
+        """Return the place that the run would have, without joining."""
         return Ticket(self, _LAST, waiter)
 
     def write(self, name: str, waiter: Waiter) -> int:
@@ -222,12 +222,12 @@ class Ticket:
         self.line, self.name, self.waiter, self._lock = line, name, waiter, lock
 
     def ahead(self) -> Iterator[Waiter]:
-        """Those that came earlier and want any of the same cards."""
+        """Yield the runs that came earlier and want any of the same cards."""
         cards = self.waiter.cards
         return (other for _, other in self.line.contenders(self.name) if not cards.isdisjoint(other.cards))
 
     def kept(self) -> dict[str, str]:
-        """By UUID, the cards that an earlier run might take, and so this one must not."""
+        """Find the cards that an earlier run might take, and so this one must not, by UUID."""
         found: dict[str, str] = {}
         for other in self.ahead():
             found = dict.fromkeys(other.cards, f"kept for {other}, which is ahead in the queue") | found
@@ -261,5 +261,5 @@ class Ticket:
 
 
 def waiting() -> list[PlaceInLine]:
-    """Those that wait for GPUs, of every user, first come first."""
+    """List the runs that wait for GPUs, of every user, first come first."""
     return Line().places()

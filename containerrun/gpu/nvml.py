@@ -1,4 +1,4 @@
-"""This machine's GPUs, through NVML."""
+"""Reads this machine's GPUs through NVML."""
 
 import ctypes
 import os
@@ -30,7 +30,7 @@ def no_driver(detail: object) -> NoDriver:
 
 
 class _Session:
-    """Starting NVML can take seconds, so those who use it at the same time share one start.
+    """Shares one start of NVML, which can take seconds, among those who use it at the same time.
 
     It is shut down when idle, so that a driver that was reloaded is found again and a card can be reset. It is never
     open across a fork, after which its calls may fail.
@@ -82,7 +82,7 @@ os.register_at_fork(before=lambda: _session.close_if_idle(), after_in_child=_sta
 
 @contextmanager
 def kept_open() -> Iterator[None]:
-    """If NVML is started in this block, it stays open until the block ends or the process forks."""
+    """Keep NVML open, once it is started in this block, until the block ends or the process forks."""
     session = _session
     session.keepers += 1
     try:
@@ -108,7 +108,7 @@ def _library() -> Iterator[Any]:
 
 
 def _first(nvml: Any, *readers: Callable[[], Any]) -> Any:
-    """Fields fail one at a time, on MIG and on some cards."""
+    """Return the first reading that succeeds. Fields fail one at a time, on MIG and on some cards."""
     for read in readers:
         with passed_over(nvml.NVMLError):
             return read()
@@ -123,7 +123,7 @@ def _describe(nvml: Any, index: int) -> Gpu:
 
 
 def list_gpus() -> list[Gpu]:
-    """A card that has fallen off the bus is left out; the others keep their indexes."""
+    """List the cards. One that has fallen off the bus is left out, and the others keep their indexes."""
     with _library() as nvml:
         found = [_first(nvml, partial(_describe, nvml, index)) for index in range(nvml.nvmlDeviceGetCount())]
     return [gpu for gpu in found if gpu]
@@ -139,7 +139,7 @@ def _memory(nvml: Any, handle: Callable[[], Any]) -> Any:
 
 
 def _card(nvml: Any, index: int) -> CardState | None:
-    """None for one that is not ours to see, as under Slurm's device cgroups."""
+    """Read a card. It is None if it is not ours to see, as under Slurm's device cgroups."""
     faults = {nvml.NVML_ERROR_GPU_IS_LOST: LOST, nvml.NVML_ERROR_RESET_REQUIRED: NEEDS_RESET}
     try:
         gpu, handle = _describe(nvml, index), nvml.nvmlDeviceGetHandleByIndex(index)
@@ -213,14 +213,14 @@ def xids(gpus: list[Gpu]) -> Iterator[Callable[[], list[tuple[str, int]]] | None
 
 
 def driver_versions() -> tuple[str, str]:
-    """The driver's version, and the newest CUDA that it runs."""
+    """Return the driver's version, and the newest CUDA that it runs."""
     with _library() as nvml:
         cuda = nvml.nvmlSystemGetCudaDriverVersion()
         return nvml.nvmlSystemGetDriverVersion(), f"{cuda // 1000}.{cuda % 1000 // 10}"
 
 
 def computing(gpus: list[Gpu]) -> list[tuple[str, int]]:
-    """Each process that computes on one of the cards, after that card's UUID. A desktop's daemons do not count."""
+    """List the card's UUID and the pid of each process that computes on one of these, less a desktop's daemons."""
     found = []
     with _library() as nvml:
         for gpu in gpus:
@@ -235,7 +235,7 @@ def computing(gpus: list[Gpu]) -> list[tuple[str, int]]:
 
 
 def compute_processes(gpus: list[Gpu]) -> dict[str, int]:
-    """By UUID, one process that computes on each card that has any."""
+    """Find one process that computes on each card that has any, by UUID."""
     return dict(computing(gpus))
 
 
@@ -256,6 +256,6 @@ def _row(nvml: Any, gpu: Gpu) -> str:
 
 
 def sample(gpus: list[Gpu]) -> list[str]:
-    """One row a card, in nvidia-smi's CSV format."""
+    """Sample the cards: one row each, in nvidia-smi's CSV format."""
     with _library() as nvml:
         return [_row(nvml, gpu) for gpu in gpus]

@@ -1,4 +1,4 @@
-"""Samples of a node's GPUs, written and read in nvidia-smi's CSV format."""
+"""Writes and reads samples of a node's GPUs, in nvidia-smi's CSV format."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ HEADER = (
 
 
 class Sample(NamedTuple):
-    """What a card does not report is None."""
+    """One sample of one card. What the card does not report is None."""
 
     clock: float
     """The node's local time, read as if it were UTC."""
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 
 def _value(cell: str) -> float | None:
-    """`84.33 W`; or None for `[N/A]`, `[Not Supported]` and the like."""
+    """Read a cell such as `84.33 W`. It is None for `[N/A]`, `[Not Supported]` and the like."""
     try:
         value = float(cell.partition(" ")[0])
     except ValueError:
@@ -50,17 +50,17 @@ def parse_row(line: str) -> Sample | None:
 
 
 def parse(data: bytes) -> Iterator[Sample]:
-    """A row counts once its newline is written."""
+    """Read the samples. A row counts once its newline is written."""
     return filter(None, map(parse_row, data.decode(errors="replace").split("\n")[:-1]))
 
 
 def latest(data: bytes) -> dict[int, Sample]:
-    """Each card's last sample, in the order of their numbers."""
+    """Return each card's last sample, in the order of their numbers."""
     return dict(sorted({sample.number: sample for sample in parse(data)}.items()))
 
 
 class Sampler:
-    """A thread of its own, so that a driver call that fails or hangs can never end or hold up a run."""
+    """Samples in a thread of its own, so that a driver call that fails or hangs can never end or hold up a run."""
 
     def __init__(self, file: Path, sample: Callable[[], list[str]], interval: float) -> None:
         self._file, self._sample, self._interval = file, sample, interval

@@ -1,4 +1,4 @@
-"""Another machine's cards, through its nvidia-smi."""
+"""Reads another machine's cards through its nvidia-smi."""
 
 import re
 from collections.abc import Callable
@@ -46,7 +46,7 @@ def _card(line: str, fields: list[str]) -> CardState:
 
 
 def _query(sh: Shell, fields: list[str], which: str = "") -> tuple[int, str, list[CardState]]:
-    """Fields that this driver is too old to know are taken out of `fields`."""
+    """Ask for these fields of the cards. Those that the driver is too old to know are taken out of `fields`."""
     while True:
         code, text = _run(sh, f"--query-gpu={','.join(['index', 'uuid', *fields, 'name'])}{which}")
         unknown = [field for field in fields if f'"{field}"' in text] if code == _BAD_ARGUMENT else []
@@ -56,7 +56,7 @@ def _query(sh: Shell, fields: list[str], which: str = "") -> tuple[int, str, lis
 
 
 def _one_by_one(sh: Shell, fields: list[str]) -> list[CardState]:
-    """With a lost card among those asked for, some drivers answer for none."""
+    """Read each card by itself: with a lost card among those asked for, some drivers answer for none."""
     found: list[CardState] = []
     for number in range(_MOST_CARDS):
         _, text, answered = _query(sh, fields, f" --id={number}")
@@ -72,7 +72,7 @@ def _one_by_one(sh: Shell, fields: list[str]) -> list[CardState]:
 
 
 def read_cards(sh: Shell) -> list[CardState]:
-    """Raises NoDriver."""
+    """Read every card. Raises NoDriver."""
     fields = list(_OPTIONAL)
     code, text, found = _query(sh, fields)
     which = ""
@@ -93,6 +93,6 @@ def read_cards(sh: Shell) -> list[CardState]:
 
 
 def computing(sh: Shell) -> list[tuple[str, int]]:
-    """Each process that computes on a card, after that card's UUID."""
+    """List the card's UUID and the pid of each process that computes on one."""
     text = _run(sh, "--query-compute-apps=gpu_uuid,pid")[1]
     return [(uuid, int(pid)) for uuid, pid in re.findall(r"(?m)^(GPU-\S+), (\d+)$", text)]

@@ -1,1 +1,1 @@
-"""The run directory and the index of runs: the whole record, in plain files."""
+"""Keeps the whole record in plain files: the run directories and the index of runs."""

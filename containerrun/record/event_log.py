@@ -1,4 +1,4 @@
-"""events.jsonl: one JSON object a line, only ever appended to."""
+"""Reads and appends to events.jsonl, which has one JSON object a line."""
 
 import errno
 import json
@@ -29,9 +29,6 @@ _writing = threading.RLock()
 
 def encode(event: Event) -> bytes:
     fields = msgspec.to_builtins(event, enc_hook=str)
-    for name in ("where", "gpu"):  # later than format 1, so stored only when they say something
-        if fields.get("failure") and fields["failure"].get(name) is None:
-            fields["failure"].pop(name, None)
     for table in filter(None, (fields, fields.get("failure"))):
         table.update({name: hiding.cleaned(table[name]) for name in _FREE_TEXT if name in table})
     return json.dumps({"time": event.time, **fields}).encode() + b"\n"
@@ -58,7 +55,7 @@ def _write_or_make_room(run: RunDir, line: bytes) -> None:
 
 
 def ride_out_errors(run: RunDir) -> None:
-    """For the driver: from now on, an event that cannot be written is kept for `flush`, and harms no rank."""
+    """From now on, keep an event that cannot be written for `flush`, so that the driver and its ranks go on."""
     _unwritten.setdefault(run.events, [])
 
 
@@ -109,7 +106,7 @@ def _decode(line: bytes) -> Event | None:
 
 
 def parse(text: bytes) -> list[Event]:
-    """A line counts once its newline is written. Torn lines are skipped."""
+    """Decode the events. A line counts once its newline is written, and torn lines are skipped."""
     return [event for event in map(_decode, text.split(b"\n")[:-1]) if event]
 
 

@@ -1,4 +1,4 @@
-"""The kinds of event in a run's record. Their tags, fields and order of fields are the stored format.
+"""Defines the kinds of event in a run's record. Their tags, fields and order of fields are the stored format.
 
 A field that has a default is stored only when it differs, so a new field needs one.
 """
@@ -33,14 +33,14 @@ class Event(Struct, kw_only=True, omit_defaults=True, tag_field="event"):
 
 
 class Unknown(Event):
-    """One that a later release wrote."""
+    """Stands for an event that a later release wrote."""
 
 
 # The run
 
 
 class Opened(Event):
-    """Until there is a driver, `process` is what keeps the run live."""
+    """The run has been started or resumed. Until there is a driver, `process` is what keeps the run live."""
 
     process: ProcessId
     phase: State
@@ -184,7 +184,7 @@ class NodeReachable(Event, tag="reachable"):
 
 
 class HostReplaced(Event, tag="host_replaced"):
-    """By a spare. The stored plan has the new host from then on."""
+    """A spare has replaced a host. The stored plan has the new host from then on."""
 
     node: int
     host: str

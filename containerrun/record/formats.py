@@ -1,9 +1,11 @@
-"""Runs of earlier formats, migrated as they are read, so that each keeps the meaning that it was started with."""
+"""Migrates runs of earlier formats as they are read, so that each keeps the meaning that it was started with."""
 
 import json
+import os
 import re
+import shutil
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -15,6 +17,9 @@ from containerrun.errors import Error
 from containerrun.plan import fingerprint
 from containerrun.plan.model import FORMAT, Plan, Request, Rules
 from containerrun.secrets import hiding
+
+if TYPE_CHECKING:
+    from containerrun.record.layout import RunDir
 
 _LITERAL = re.compile(r"""r?'[^']*'|r?"[^"]*"|(?<![\w.])\d+(?:\.\d+(?:[eE][-+]?\d+)?|[eE][-+]?\d+)""")
 _NEVER_FILLED = ("shell", "prelude", "progress_regex")
@@ -28,14 +33,14 @@ class _Versioned(msgspec.Struct):
 
 
 def _trains_nanogpt(table: Table) -> bool:
-    """Whether a stage's trainer is nanoGPT, which alone got floats as floats."""
+    """Tell whether a stage's trainer is nanoGPT, which alone got floats as floats."""
     stages = table.get("stages")
     tables = [table, *(stages if isinstance(stages, list) else [])]
     return any(isinstance(one, dict) and one.get("trainer") == "nanogpt" for one in tables)
 
 
 def respelled(value: Any, *, keeps_floats: bool = False) -> Any:
-    """The value with its numbers spelled as formats 1 and 2 passed them on."""
+    """Spell the numbers in a value as formats 1 and 2 passed them on."""
     value = value.value if isinstance(value, Verbatim) else value
     if isinstance(value, dict):
         return {name: respelled(item, keeps_floats=keeps_floats) for name, item in value.items()}
@@ -47,7 +52,7 @@ def respelled(value: Any, *, keeps_floats: bool = False) -> Any:
 
 
 def _expression(source: str, floats: set[str] | None) -> str:
-    """The expression, made to give what it gave then. `floats` names the float params, if floats were kept."""
+    """Rewrite an expression to give what it gave then. `floats` names the float params, if floats were kept."""
 
     def literal(match: re.Match[str]) -> str:
         if match[0][0].isdigit():
@@ -70,7 +75,7 @@ def _with_expressions(value: Any, floats: set[str] | None) -> Any:
 
 
 def with_earlier_values(table: Table) -> Table:
-    """A run's keys, rewritten so that they come to the words that they came to then."""
+    """Rewrite a run's keys so that they come to the words that they came to then."""
     migrated, floats = respelled(table), None
     if _trains_nanogpt(table) and isinstance(table.get("params"), dict):
         migrated["params"] = respelled(table["params"], keeps_floats=True)
@@ -79,7 +84,7 @@ def with_earlier_values(table: Table) -> Table:
 
 
 def decode_plan(raw: bytes, run_dir: str) -> Plan:
-    """The plan that a plan.json of any format holds, in today's."""
+    """Read a plan.json of any format as a plan of today's."""
     version = msgspec.json.decode(raw, type=_Versioned)
     if version.format > FORMAT:
         raise Error(f"{run_dir} has format {version.format}, and this containerrun reads up to {FORMAT}. Upgrade it.")
@@ -97,18 +102,36 @@ def decode_plan(raw: bytes, run_dir: str) -> Plan:
 
 
 def _with_earlier_defaults(table: Table) -> Table:
-    """A run's keys, with those that it leaves out as they were before format 3."""
+    """Fill in the keys that a run leaves out with the defaults from before format 3."""
     defaults: Table = {"snapshot": False, "promote_if": "always", "docker": {"use_entrypoint": False}}
     return merge(defaults | ({"data": {"pin": False}} if table.get("data") else {}), with_earlier_values(table))
 
 
 def as_first_read(request: Request, stored: Plan) -> Request:
-    """The request, made to read runs.toml as it was read when the `stored` run started."""
+    """Make the request read runs.toml as it was read when the `stored` run started."""
     if stored.rules != _BEFORE_FORMAT_3:
         return request
     return request._replace(rules=stored.rules, migrate=_with_earlier_defaults)
 
 
 def settings_of(stored: Plan) -> dict[str, Any]:
-    """The settings to compare. An earlier format's are made anew, as they lack what was a default then."""
+    """Return the settings to compare. An earlier format's are made anew, as they lack what was a default then."""
     return stored.settings if stored.rules != _BEFORE_FORMAT_3 else fingerprint.settings(stored)
+
+
+def code_fields(run: "RunDir") -> dict[str, Any]:
+    """Read the fields of a run's `Code`. Without a snapshot, format 2 stored only watched files, and 1 nothing."""
+    if run.code_manifest.exists() or run.plan.config.snapshot:
+        return dict(json.loads(run.code_manifest.read_bytes()))
+    hashes = json.loads(run.code_hashes.read_bytes() or "{}") if run.code_hashes.exists() else {}
+    return {"files": hashes, "watched": list(hashes)}
+
+
+def end_hard_links(run: "RunDir") -> None:
+    """Give a trial of format 2 its own files before it goes on, as it shares them with the other trials."""
+    for name in code_fields(run)["files"] if (run.private / "originals").exists() else ():
+        if os.path.isfile(path := run.code / name) and path.lstat().st_nlink > 1:
+            (spare := run.private / "next_file").unlink(missing_ok=True)
+            spare.touch(0o600)  # at no moment more readable than the original
+            shutil.copy2(path, spare)
+            spare.replace(path)

@@ -1,6 +1,6 @@
-"""How a reader on any host tells that a run's driver is alive. A clock may save it a wait, but never proves death.
+"""Tells a reader on any host whether a run's driver is alive. A clock may save a wait, but never proves death.
 
-It is rewritten in place and opened for each look: NFS may hide a new name, a renamed file or a new time for a minute.
+The file is rewritten in place and opened for each look: NFS may hide a new name, a rename or a new time for a minute.
 """
 
 import math
@@ -34,7 +34,7 @@ class Beat(NamedTuple):
 
     @property
     def age(self) -> float:
-        """A hint: it is too high where the writer's clock and ours differ."""
+        """Estimate the seconds since it was written. That is too high where the writer's clock and ours differ."""
         try:
             return abs(time.time() - float(self.text))
         except ValueError:
@@ -42,7 +42,7 @@ class Beat(NamedTuple):
 
 
 def write(path: Path, text: str = "") -> None:
-    """With no text, the time: it differs each time, and its width is the same, so a full disk has room for it."""
+    """Overwrite the file with the text, or else the time. The width is fixed, so a full disk has room for it."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.write(os.fsencode(text or f"{time.time():.3f}").ljust(20) + b"\n")
 
@@ -54,7 +54,7 @@ def read(path: Path) -> Beat:
 
 
 class Silence:
-    """How long something has been seen not to change.
+    """Measures how long something has been seen not to change.
 
     Time in which we could not look does not count: what held us up, a file server or a suspended job, held up the
     writer too.
@@ -66,7 +66,7 @@ class Silence:
         self._looked_at = time.monotonic()
 
     def look(self, seen: object) -> bool:
-        """Returns whether it has changed since an earlier look."""
+        """Note what is seen now, and return whether it has changed since an earlier look."""
         before, self._looked_at = self._looked_at, time.monotonic()
         known, self._seen = self._seen, seen
         self.seconds = self.seconds + min(self._looked_at - before, _LONGEST_STEP_SECONDS) if seen == known else 0
@@ -92,7 +92,7 @@ def beat(run: RunDir) -> None:
 
 
 def age(run: RunDir) -> float:
-    """Seconds since the last beat, or before the first, since `up` last wrote. Too high where clocks differ."""
+    """Estimate the seconds since the last beat, or before the first, since `up` last wrote. Clocks may differ."""
     if (reading := read(run.heartbeat)).text:
         return reading.age
     files = (run.events, run.heartbeat, run.plan_file)
@@ -100,7 +100,7 @@ def age(run: RunDir) -> float:
 
 
 def is_beating(run: RunDir, history: History) -> bool:
-    """Whether the heartbeat is fresh or changing. It takes a few seconds to say no, the first time."""
+    """Tell whether the heartbeat is fresh or changing. It takes a few seconds to say no, the first time."""
     if age(run) < SILENT_SECONDS:
         return True
     if not read(run.heartbeat).text:
@@ -112,14 +112,14 @@ def is_beating(run: RunDir, history: History) -> bool:
 
 
 def driver_is_alive(run: RunDir, history: History) -> bool:
-    """Whether the run has a live driver. One that is frozen on this machine counts: it may go on at any moment."""
+    """Tell whether the run has a live driver. One that is frozen on this machine counts: it may go on at any time."""
     if not (driver := history.driver):
         return False
     return driver.is_alive if driver.is_local else is_beating(run, history)
 
 
 def driver_is_frozen(run: RunDir, history: History) -> bool:
-    """Whether it is on this machine and does not run: stopped by a signal or a debugger, or in a frozen cgroup."""
+    """Tell whether the driver is on this machine and is suspended: by a signal, a debugger or a frozen cgroup."""
     driver, started = history.driver, history.last(events.DriverStarted)
     if not (driver and started and started.process == driver and driver.is_alive) or age(run) < _LATE_SECONDS:
         return False

@@ -1,4 +1,4 @@
-"""The fold of a run's events into what is known about it."""
+"""Sums up a run's events into a `History`: what is known about the run now."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -70,7 +70,7 @@ class History:
         return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
 
     def since(self, kind: type[Event]) -> list[Event]:
-        """The events after the last of that kind."""
+        """Return the events after the last of that kind."""
         last = max((number for number, event in enumerate(self.events) if isinstance(event, kind)), default=-1)
         return self.events[last + 1 :]
 
@@ -168,7 +168,7 @@ def read_history(run: RunDir) -> History:
 
 
 def effective_plan(run: RunDir, history: History) -> Plan:
-    """The plan, with what its stages have found out since: the size of the data, and their checkpoints."""
+    """Return the plan with what its stages have found out since: the size of the data, and their checkpoints."""
     last = {event.stage: event.path for event in history.of_kind(kinds.CheckpointSaved)}
     plan = replace(run.plan, stage_checkpoints={stage: last.get(stage, "") for stage in history.finished})
     data = history.data

@@ -1,4 +1,4 @@
-"""Links under the user's state directory, by which readers find runs wherever their run_root is.
+"""Keeps the links in the user's state directory by which readers find runs wherever their run_root is.
 
 runs/FILE_KEY/NAME[:TAG]/ID   every run
 writers/FOLDER_KEY/UID.STAGE  the stages that save checkpoints in a folder outside their run directory
@@ -25,7 +25,7 @@ PATIENCE_SECONDS = 3
 
 
 def hung_folders(folders: Iterable[str]) -> list[str]:
-    """Each is opened by a process of its own: a thread that hung could keep this one from exiting."""
+    """List the folders that do not answer. A process opens each, since a thread that hung could block our exit."""
     waiting: dict[bytes, tuple[str, int]] = {}
     answers, into = os.pipe()
     quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in (0, 2)]
@@ -90,7 +90,7 @@ def forget(run: RunDir) -> None:
 
 
 def _targets(folders: Iterable[Path]) -> Iterator[str]:
-    """Where their links lead, without going there."""
+    """Yield the targets of the links in these folders, without opening them."""
     for folder in folders:
         for name in listing(folder):
             with passed_over(OSError):
@@ -98,13 +98,13 @@ def _targets(folders: Iterable[Path]) -> Iterator[str]:
 
 
 def hung_roots(*, everything: bool) -> list[str]:
-    """The run roots that do not answer: of every run, or of those whose record is not complete."""
+    """List the run roots that do not answer: of every run, or of those whose record is not complete."""
     folders = identity_folders(None) if everything else [state_folder() / "open"]
     return hung_folders(map(os.path.dirname, _targets(folders)))
 
 
 def leave_out_hung_roots(*, everything: bool) -> list[str]:
-    """For a command that only lists. It will find no run under the roots that are returned, and must say so."""
+    """Make this process skip the run roots that do not answer, and return them, so that it can say so."""
     _left_out.update(roots := hung_roots(everything=everything))
     return roots
 
@@ -144,7 +144,7 @@ def writers_to(folder: str) -> Iterator[tuple[RunDir, str]]:
 
 
 def open_runs(folders: Iterable[Path] | None = None) -> list[RunDir]:
-    """With `folders`, only those identities' runs. No other's directory is touched: its file server may hang."""
+    """List the runs whose record is not complete, or only those of `folders`: another's file server may hang."""
     paths = list(_targets([state_folder() / "open"]))
     if folders is not None:
         own = set(_targets(folders))
@@ -154,14 +154,14 @@ def open_runs(folders: Iterable[Path] | None = None) -> list[RunDir]:
 
 
 def identity_folders(file: Path | None) -> list[Path]:
-    """One for each NAME[:TAG] that has been run from the file, or from any file."""
+    """List the folder of each NAME[:TAG] that has been run from the file, or from any file."""
     top = state_folder() / "runs"
     files = [digest(str(file))] if file else listing(top)
     return [top / key / label for key in files for label in listing(top / key)]
 
 
 def newest_first(folders: Iterable[Path]) -> Iterator[RunDir]:
-    """Lazily: most callers want only the first."""
+    """Yield the runs in these folders, newest first. It is lazy, since most callers want only the first."""
     by_second: dict[str, list[tuple[Path, str]]] = {}
     for folder in folders:
         for name in listing(folder):
@@ -174,7 +174,7 @@ def newest_first(folders: Iterable[Path]) -> Iterator[RunDir]:
 
 
 def runs_of(identity: Identity, run_root: str) -> Iterator[RunDir]:
-    """The identity's runs, newest first: those in the index, and those in run_root that it lacks."""
+    """Yield the identity's runs, newest first: those in the index, and those in run_root that it lacks."""
     folder = identity_folder(identity)
     indexed, beside = set(listing(folder)), set(listing(Path(run_root)))
     for name in sorted(filter(RUN_ID.fullmatch, indexed | beside), key=age_order, reverse=True):
@@ -190,7 +190,7 @@ def trial_identity(sweep: Identity, number: int) -> Identity:
 
 
 class TrialFinder:
-    """`sweep` has the sweep's name as its tag. Each directory's plan is read once, however often it is asked."""
+    """Finds a sweep's trials, reading each plan only once. `sweep` has the sweep's name as its tag."""
 
     def __init__(self, sweep: Identity, run_root: Path) -> None:
         self._sweep, self._root = sweep, run_root
@@ -198,7 +198,7 @@ class TrialFinder:
         self._known: dict[str, RunDir] = {}
 
     def newest(self) -> dict[int, RunDir]:
-        """By number."""
+        """Return each trial's newest run, by the trial's number."""
         found = {}
         for name in sorted(listing(self._root), key=age_order):
             if match := self._pattern.fullmatch(name):

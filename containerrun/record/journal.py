@@ -1,4 +1,4 @@
-"""A supervisor's journal: the starts and exits on one node. supervise.sh writes it."""
+"""Reads the journal in which supervise.sh notes the starts and exits on one node."""
 
 import math
 import time
@@ -86,7 +86,7 @@ def read_journal(task: TaskFolder) -> Journal:
 
 
 class StopDeadline:
-    """When stopped tasks should have ended. It moves on while one of them waits for a save."""
+    """Tells when stopped tasks should have ended. It is put off while one of them waits for a save."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._at = seconds, time.monotonic() + seconds
@@ -99,5 +99,5 @@ class StopDeadline:
 
 
 def read_journals(run: RunDir, attempt: int, stage: str) -> dict[int, Journal]:
-    """By node."""
+    """Read the journal of each of the stage's nodes."""
     return {node: read_journal(run.task(attempt, stage, node)) for node in run.plan.nodes_of(run.plan.stage(stage))}

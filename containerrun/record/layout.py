@@ -1,4 +1,4 @@
-"""The run directory. This module owns every file name in it."""
+"""Names every file in a run directory."""
 
 import os
 from functools import cached_property
@@ -89,22 +89,22 @@ class RunDir:
 
     @property
     def label(self) -> str:
-        """The name that selects exactly this run."""
+        """Return the name that selects exactly this run."""
         return f"{self.plan.identity}/{self.id}"
 
     @property
     def working_folder(self) -> str:
-        """Where its commands start, as the host names it."""
+        """Return the folder in which the run's commands start, as the host names it."""
         return str(self.code) if self.plan.config.snapshot else self.plan.config.workspace
 
     @property
     def data_folder(self) -> str:
-        """What the shards' paths are relative to. A stage makes them in its own working directory."""
+        """Return the folder that the shards' paths are relative to. A stage makes them in its own working directory."""
         data = self.plan.config.data
         return self.working_folder if data and data.after else self.plan.config.workspace
 
     def last_written(self) -> float:
-        """When its driver or a rank last wrote."""
+        """Return the time at which the driver or a rank last wrote."""
         logs = [*self.path.glob("rank*.log"), *self.path.glob("stages/*/rank*.log")]
         return max(
             path.stat().st_mtime for path in (self.plan_file, self.events, self.heartbeat, *logs) if path.exists()
@@ -125,18 +125,18 @@ class RunDir:
         return self.private / f"val_losses.{stage}"
 
     def metrics(self, stage: str, attempt: int, rank: int) -> Path:
-        """What has been read so far of that attempt's part of the rank's log."""
+        """Name the file that sums up what has been read of that attempt's part of the rank's log."""
         return self.private / f"metrics.{stage}.attempt{attempt}.rank{rank}.json"
 
     def refusal(self, stage: str) -> Path:
-        """Where a rank says that it was about to change another's checkpoint."""
+        """Name the file in which a rank says that it was about to change another's checkpoint."""
         return self.private / f"refusal.{stage}"
 
     def command_file(self, stage: str, rank: int) -> Path:
         return self.stage_folder(stage) / f"command_rank{rank}.txt"
 
     def packages(self, stage: str, attempt: int | None = None) -> Path:
-        """With `attempt`, the list of one that differed from the first."""
+        """Name the list of packages. An attempt whose list differs from the first has its own."""
         return self.stage_folder(stage) / (f"packages_attempt{attempt}.txt" if attempt else "packages.txt")
 
     def failure_lines(self, attempt: int) -> Path:
@@ -146,7 +146,7 @@ class RunDir:
         return self.path / f"git_attempt{attempt}.diff"
 
     def earlier(self, number: int) -> Path:
-        """What a resume with changes replaced."""
+        """Name the folder that keeps what a resume with changes replaced."""
         return self.private / f"before_change{number}"
 
     def launcher_log(self, stage: str, node: int) -> Path:
@@ -162,7 +162,7 @@ class RunDir:
         return TaskFolder(self.private / f"attempt{attempt}" / stage / f"node{node}")
 
     def facts(self, attempt: int, stage: str) -> Facts:
-        """The late names that the layout decides."""
+        """Return the values of the placeholders that depend on the run directory."""
         sync_dir = self.private / f"attempt{attempt}" / stage / "sync"
         return Facts(self.id, str(self.path), str(self.build), str(sync_dir), attempt)
 
@@ -198,5 +198,5 @@ def text_of(path: Path) -> str:
 
 
 def example_run_dir(plan: Plan) -> RunDir:
-    """A path at least as long as the real one will be."""
+    """Make up a run directory for checks, with a path at least as long as the real one will be."""
     return RunDir(Path(plan.config.run_root, "00000000_000000_00" + (f"_{plan.tag}" if plan.tag else "")))

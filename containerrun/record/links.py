@@ -1,4 +1,4 @@
-"""The `latest` and `promoted` links beside the run directories. They never cross identities."""
+"""Keeps the `latest` and `promoted` links beside the run directories. Each NAME[:TAG] has its own."""
 
 import os
 import stat
@@ -12,7 +12,7 @@ LATEST, PROMOTED = "latest", "promoted"
 
 
 def identity_of(run: RunDir) -> Identity | None:
-    """None for a folder that is not a run of ours."""
+    """Return the run's identity, or None for a folder that is not a run of ours."""
     try:
         return run.plan.identity
     except Error:
@@ -24,7 +24,7 @@ def usual(root: str | Path, kind: str, identity: Identity) -> Path:
 
 
 def _names(root: Path, kind: str, identity: Identity) -> tuple[Path, Path]:
-    """The usual link, and the one for an identity that shares its run_root with the usual link's owner."""
+    """Return the usual link, and the one for an identity that shares its run_root with the usual link's owner."""
     link = usual(root, kind, identity)
     return link, root / (link.name + own_mark(identity))
 
@@ -39,7 +39,7 @@ def linked(root: str | Path, kind: str, identity: Identity) -> RunDir | None:
 
 
 def broken(root: str | Path, kind: str, identity: Identity) -> Path | None:
-    """A link that may be the identity's, and that leads to no run that we can read."""
+    """Find a link that may be the identity's, and that leads to no run that we can read."""
     links = _names(Path(root), kind, identity)
     return next((link for link in links if (run := _target(link)) and not identity_of(run)), None)
 
@@ -54,7 +54,7 @@ def own_mark(identity: Identity) -> str:
 
 
 def replace_link(link: Path, target: str, run: RunDir) -> None:
-    """A reader finds the old target or the new, and never no link."""
+    """Replace a link so that a reader finds the old target or the new, and never no link."""
     temporary = link.with_name(f".{link.name}.{run.plan.uid}")
     temporary.unlink(missing_ok=True)
     temporary.symlink_to(target)
@@ -71,7 +71,7 @@ def _to_write(root: Path, kind: str, identity: Identity) -> Path:
 
 
 def check_replaceable(root: Path, identity: Identity) -> None:
-    """In a folder with the sticky bit, as shared scratch space has, only its owner may replace a link."""
+    """Refuse a run whose links are another user's, in a folder with the sticky bit, as shared scratch space has."""
     if not (root.exists() and root.stat().st_mode & stat.S_ISVTX):
         return
     for link in (_to_write(root, kind, identity) for kind in (LATEST, PROMOTED)):

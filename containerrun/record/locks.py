@@ -1,4 +1,4 @@
-"""Locks. `flock` may be local to a host on NFS, so a lock that hosts share is a link that names its holder."""
+"""Provides a lock that hosts share. It is a link that names its holder, as `flock` may be local to a host on NFS."""
 
 import json
 import os
@@ -23,7 +23,7 @@ class Lock:
         self._text = json.dumps([_fields(ProcessId.of(os.getpid()))])
 
     def _age(self) -> float:
-        """By the file server's own clock, which a link made just now shows."""
+        """Measure the lock's age by the file server's own clock, which a link made just now shows."""
         probe, now = self.path.with_name(f"{self.path.name}.{os.urandom(4).hex()}"), time.time()
         with passed_over(OSError):
             probe.symlink_to("now")
@@ -40,7 +40,7 @@ class Lock:
         return next((holder for holder in holders if (holder.is_alive if holder.is_local else fresh)), None)
 
     def _is_stale(self) -> bool:
-        """Whether it is there with no holder. It is read twice, since it may be released and taken as we look."""
+        """Tell whether the lock has no live holder. It is read twice, since it may change hands as we look."""
         try:
             text = os.readlink(self.path)
             return not self.holder() and os.readlink(self.path) == text

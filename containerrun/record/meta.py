@@ -1,4 +1,4 @@
-"""The `key=value` lines of a run's meta files."""
+"""Formats the `key=value` lines of a run's meta files."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _META_NAMES = ("train_tokens", "epochs", "steps_per_epoch", "max_steps", "total_
 
 
 def meta_text(binding: Binding, first: dict[str, Any]) -> str:
-    """`key=value` lines: the given ones, the data's arithmetic, and every param."""
+    """Format the given values, the data's arithmetic, and every param."""
     values = known_values(binding.scope(), keep_late=True)
     names = ("run_dir", *_META_NAMES, *binding.plan.config.params, "train_pattern", "val_pattern")
     lines = first | {name: values[name] for name in names if name in values and name not in first}

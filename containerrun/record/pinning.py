@@ -1,4 +1,4 @@
-"""Recording a run's shards, and the links that pin them."""
+"""Records a run's shards, and makes the links that pin them."""
 
 import os
 
@@ -13,13 +13,13 @@ from containerrun.trainers.token_files import MEGATRON, index_of
 
 
 def write_seen(run: RunDir, selection: Selection) -> None:
-    """What the run's model will have seen. It counts only once the run is promoted."""
+    """Store the shards that the run's model will have seen. They count only once the run is promoted."""
     if selection.seen is not None:
         write_whole(run.seen_shards, msgspec.json.Encoder().encode_lines(selection.seen))
 
 
 def write_shards(run: RunDir, scans: dict[str, Scan], table: str) -> None:
-    """shards.tsv, and the links that pin the data."""
+    """Write shards.tsv, and the links that pin the data."""
     plan = run.plan
     write_whole(run.shards, table)
     if not (plan.config.data and is_pinned(plan.config.data)):

@@ -1,4 +1,4 @@
-"""Who may read our folders: nobody who could not read what they copy."""
+"""Decides who may read our folders: nobody who could not read what they copy."""
 
 import hmac
 import os
@@ -18,7 +18,7 @@ def state_folder() -> Path:
 
 
 def make_state_folder() -> Path:
-    """It holds builds, commands and errors of any workspace, so it is its owner's alone."""
+    """Make the state folder, closed to others: it holds builds, commands and errors of any workspace."""
     folder = state_folder()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # some file systems have no modes
@@ -28,7 +28,7 @@ def make_state_folder() -> Path:
 
 
 def run_dir_mode(plan: Plan) -> int:
-    """The mode of a new run directory, before the umask. It shuts out whom the workspace or runs.toml shuts out."""
+    """Choose a new run directory's mode, before the umask. It shuts out whom the workspace or runs.toml does."""
     root, workspace = Path(plan.config.run_root).resolve(), Path(plan.config.workspace).resolve()
     above = root.stat()
     group = above.st_gid if above.st_mode & stat.S_ISGID else os.getegid()
@@ -47,12 +47,12 @@ def run_dir_mode(plan: Plan) -> int:
 
 
 def making_like(folder: Path) -> str:
-    """A shell line that makes the folder on another host, with the mode that it has here."""
+    """Return a shell line that makes the folder on another host, with the mode that it has here."""
     return f"mkdir -p -m {folder.stat().st_mode & 0o777:o} {quote(str(folder))}"
 
 
 def secret_mark(value: str) -> str:
-    """Tells one secret from another, and nothing of either to anyone who lacks this user's key."""
+    """Return a short mark that tells secrets apart, and reveals nothing to anyone who lacks this user's key."""
     key = make_state_folder() / "key"
     if not key.exists():
         new = key.with_name(f"key.{os.getpid()}")

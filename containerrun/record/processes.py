@@ -1,4 +1,4 @@
-"""Naming a process so that a reused pid, or another machine's, is never taken for it."""
+"""Identifies a process so that a reused pid, or another machine's, is never taken for it."""
 
 import os
 from collections.abc import Iterator
@@ -25,12 +25,12 @@ def _pid_namespace() -> int:
 
 @cache
 def this_host() -> str:
-    """As it was when first asked: DHCP or cloud-init may rename a machine under a run."""
+    """Return the machine's name as it was when first asked: DHCP or cloud-init may change it under a run."""
     return os.uname().nodename
 
 
 def start_time(stat: str) -> str | None:
-    """From the text of /proc/PID/stat; None for a process that has ended."""
+    """Read the start time in the text of /proc/PID/stat. It is None for a process that has ended."""
     fields = stat.rpartition(")")[2].split()
     # The state is the first thread's, which may end before the others: it does when Apptainer calls exec.
     return fields[19] if len(fields) > 19 and (fields[0] not in "ZX" or int(fields[17]) > 1) else None
@@ -73,13 +73,13 @@ class ProcessId(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_alive(self) -> bool:
-        """False also for a process on another host."""
+        """Tell whether the process runs on this machine. For one on another host, it is false."""
         now = ProcessId.of(self.pid)
         is_same = (self.boot_id, self.start) == (now.boot_id, now.start) and self.namespace in (0, now.namespace)
         return is_same and self.start != "ended"
 
     def cpu_turns(self) -> list[bytes]:
-        """How often each of its threads has been given the CPU."""
+        """Read how often each of its threads has been given the CPU."""
         try:
             threads = sorted(os.listdir(f"/proc/{self.pid}/task"))
         except OSError:

@@ -1,4 +1,4 @@
-"""Whose a run directory is, and whether it is the run's own or a copy of it."""
+"""Tells whose a run directory is, and whether it is the run's own or a copy of it."""
 
 import os
 import tempfile
@@ -10,7 +10,7 @@ from containerrun.record.links import identity_of
 
 
 def is_ours(run: RunDir) -> bool:
-    """Whether this user wrote its plan, and so chose the commands in it."""
+    """Tell whether this user wrote the run's plan, and so chose the commands in it."""
     try:
         owners = {run.plan_file.lstat().st_uid, run.path.stat().st_uid}
         if owners == {os.geteuid()}:
@@ -23,7 +23,7 @@ def is_ours(run: RunDir) -> bool:
 
 
 def original_of(run: RunDir) -> Path | None:
-    """The directory that this one is a copy of. One that has only been moved has none."""
+    """Find the directory that this one is a copy of. One that has only been moved has none."""
     plan = run.plan
     if (made_at := Path(plan.config.run_root, run.id)) == run.path:
         return None

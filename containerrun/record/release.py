@@ -43,7 +43,7 @@ def _sources() -> Iterator[Path]:
 
 
 def _files(source: Path) -> list[Path]:
-    """Also through links to folders, of which some installers make a package."""
+    """List a module's files, also through links to folders, of which some installers make a package."""
     below = (Path(folder, name) for folder, _, names in os.walk(source, followlinks=True) for name in names)
     return [file for file in sorted(below) or [source] if file.is_file()]
 
@@ -54,7 +54,7 @@ def _main() -> str:
 
 @cache
 def _name() -> str:
-    """Stands for the version, which an edit or a reinstall does not change. A copy has the name of its original."""
+    """Name this installation by its files, since an edit leaves the version as it is. A copy gets the same name."""
     listing = []
     for source in _sources():
         for file in _files(source):
@@ -65,7 +65,7 @@ def _name() -> str:
 
 
 def own_folder(run_root: str) -> Path:
-    """This user's place for what several jobs share. Code is run from it, so it must be nobody else's."""
+    """Make this user's folder for what several jobs share. Code is run from it, so it must be nobody else's."""
     folder = Path(run_root, f".slurm-{os.getuid()}")
     folder.mkdir(mode=0o755, exist_ok=True)
     mine = folder.with_name(f".slurm-{os.urandom(8).hex()}")
@@ -114,7 +114,7 @@ def _has_batch_job(copy: Path) -> bool:
 
 
 def _has_open_run(copy: Path) -> bool:
-    """It asks the index and not the runs, which may be on a file server that hangs."""
+    """Tell whether a run needs the copy. It asks the index, since the run's own file server may hang."""
     return any(map(index.is_open, index.listing(copy / "runs")))
 
 
@@ -145,10 +145,10 @@ def keep(runs: list[RunDir]) -> str:
 
 
 def python() -> str:
-    """The interpreter itself, which outlasts the virtual environments that are made from it."""
+    """Return the interpreter itself, which outlasts the virtual environments that are made from it."""
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 
 def module_argv(run: RunDir, module: str) -> list[str]:
-    """`python -m MODULE` from the run's copy, or from the installation if it has none."""
+    """Return the command that runs a module from the run's copy, or from the installation if it has none."""
     return [python(), "-S", str(_link(run)), module] if _link(run).exists() else [sys.executable, "-m", module]

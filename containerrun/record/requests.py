@@ -21,25 +21,25 @@ def _post(request: Path, line: str) -> None:
 
 
 def expect(request: Path) -> None:
-    """Call it before anyone looks for the request."""
+    """Make the file that will carry the request. Call it before anyone looks for that."""
     _mailbox(request).open("ab").close()
 
 
 def reset(run: RunDir) -> None:
-    """For a run that starts or resumes."""
+    """Withdraw the requests of a run that starts or resumes."""
     _mailbox(run.stop_request).write_bytes(b"")
     run.stop_request.unlink(missing_ok=True)
 
 
 def ask_to_stop(request: Path) -> None:
-    """`request` is a run's `stop_request`, or a task's `stop`."""
+    """Ask for a stop. `request` is a run's `stop_request`, or a task's `stop`."""
     if "stop\n" not in text_of(_mailbox(request)):
         _post(request, "stop")
     request.open("ab").close()
 
 
 def ask_to_hurry(request: Path) -> None:
-    """The ranks are to be killed now, even in the middle of a save."""
+    """Ask for the ranks to be killed now, even in the middle of a save."""
     if not is_asked_to_hurry(request):
         _post(request, "now")
 

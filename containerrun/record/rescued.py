@@ -1,4 +1,4 @@
-"""What the supervisors did after their ranks had ended: models copied out of containers, and containers stopped."""
+"""Lists the models that the supervisors copied out of their containers after the ranks had ended."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ class Rescues(NamedTuple):
 
 
 def rescue_folder(run: RunDir, attempt: int, stage: str, node: int) -> Path:
-    """No two containers share one."""
+    """Name the folder for the files that are copied out of a container. No two containers share one."""
     parts = [stage] * run.plan.pipeline + [f"attempt{attempt}"] * (attempt > 1)
     return run.path.joinpath("rescued", *parts, *[f"node{node}"] * (run.plan.config.nodes > 1))
 

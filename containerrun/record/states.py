@@ -1,4 +1,4 @@
-"""A run's states, and how it ended."""
+"""Defines a run's states, and the ways in which it can end."""
 
 from enum import Enum
 from typing import NamedTuple

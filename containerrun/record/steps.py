@@ -1,4 +1,4 @@
-"""When each step was seen. The ranks' logs have no times, so the driver notes them for goodput."""
+"""Records when each step was seen, for goodput, since the ranks' logs have no times."""
 
 import time
 from contextlib import suppress
@@ -68,7 +68,7 @@ class StepLog:
 
 
 def read_marks(run: RunDir) -> dict[tuple[int, str], list[Mark]]:
-    """By attempt and stage. A torn line is skipped."""
+    """Read the marks, by attempt and stage. A torn line is skipped."""
     marks: dict[tuple[int, str], list[Mark]] = {}
     for line in text_of(run.steps).split("\n")[:-1]:
         with suppress(ValueError, TypeError):

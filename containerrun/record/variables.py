@@ -1,4 +1,4 @@
-"""The variables that a run inherited when it started, for a resume or for a driver that adopts the run.
+"""Stores the variables that a run inherited when it started, for a resume or for a driver that adopts the run.
 
 Any may hold a secret that nobody has called one. So apart from the search paths, only 16 bits of a salted hash are
 stored, which tell that a value has changed, and fit countless others.
@@ -37,7 +37,7 @@ class Variables(NamedTuple):
 
 
 def is_session_variable(name: str) -> bool:
-    """Whether it describes a login, a terminal or a job, and so differs between any two shells."""
+    """Tell whether a variable describes a login, a terminal or a job, and so differs between any two shells."""
     return bool(_OF_THE_SESSION.fullmatch(name)) and name != "_GLIBCXX_USE_CXX11_ABI"
 
 
@@ -56,7 +56,7 @@ def write_paths(run: RunDir) -> None:
 
 
 def read_paths(run: RunDir) -> dict[str, str | None]:
-    """The stored search paths. None is for a variable that was not set."""
+    """Read the stored search paths. None is for a variable that was not set."""
     with passed_over(OSError, ValueError):
         stored = json.loads(run.search_paths.read_text())
         return {name: value for name, value in stored.items() if name in _SEARCH_PATHS}
