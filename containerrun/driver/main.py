@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from containerrun import log
 from containerrun.backends.base import Allocation, Executor, Scheduler
 from containerrun.backends.registry import scheduler_for
-from containerrun.code import snapshot
 from containerrun.code.model import CODE_CHANGED
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.blame import because, with_hint
@@ -27,7 +26,7 @@ from containerrun.log import passed_over
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.secrets import hold, lacking, load_secrets
-from containerrun.record import event_log, events, variables
+from containerrun.record import event_log, events, formats, variables
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.processes import ProcessId
@@ -140,7 +139,7 @@ def drive(
             variables.write_paths(run)
         started()
         if run.plan.config.snapshot and not adopted:
-            snapshot.end_hard_links(run)
+            formats.end_hard_links(run)
         outcome = _lacks_secret(run, secrets) or _attempts(run, executor, signals, allocation, secrets, adopted)
     except Exception as error:
         if signals.directory_is_gone:

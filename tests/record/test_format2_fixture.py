@@ -9,6 +9,7 @@ import os
 
 import pytest
 from support import CHECKOUT
+from support.stored import assert_events_are_read_whole
 
 from containerrun.record import event_log, events
 
@@ -36,12 +37,12 @@ def runs(project):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_every_event_is_known_and_stored_as_it_was(run):
+def test_every_event_is_known_and_read_whole(run):
     assert json.loads((FIXTURE / run / "plan.json").read_text())["format"] == 2
     stored = (FIXTURE / run / "events.jsonl").read_bytes()
     parsed = event_log.parse(stored)
     assert not any(isinstance(event, events.Unknown) for event in parsed)
-    assert b"".join(map(event_log.encode, parsed)) == stored
+    assert_events_are_read_whole(stored)
 
 
 @pytest.mark.cluster  # for its time

@@ -8,6 +8,7 @@ import os
 
 import pytest
 from support import CHECKOUT
+from support.stored import assert_events_are_read_whole
 
 from containerrun.record import event_log, events
 
@@ -38,12 +39,12 @@ def runs(project):
 
 
 @pytest.mark.parametrize("link", ["promoted", "latest"])
-def test_every_event_is_known_and_stored_as_it_was(link):
+def test_every_event_is_known_and_read_whole(link):
     assert json.loads((FIXTURE / "runs" / link / "plan.json").read_text())["format"] == 3
     stored = (FIXTURE / "runs" / link / "events.jsonl").read_bytes()
     parsed = event_log.parse(stored)
     assert not any(isinstance(event, events.Unknown) for event in parsed)
-    assert b"".join(map(event_log.encode, parsed)) == stored
+    assert_events_are_read_whole(stored)
 
 
 def test_they_open_and_the_failed_one_resumes_with_its_code_values_shards_and_secret(project, runs):

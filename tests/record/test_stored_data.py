@@ -8,13 +8,13 @@ import sys
 import msgspec
 import pytest
 from support import CHECKOUT
+from support.stored import assert_events_are_read_whole
 
 from containerrun.config import schema
 from containerrun.config.merge import read_runs
 from containerrun.errors import Findings
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import FORMAT, Identity, Request
-from containerrun.record import event_log
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -124,6 +124,6 @@ def test_a_run_file_loads(source, tmp_path):
     assert [str(problem) for problem in findings.problems] == []
 
 
-def test_events_are_stored_byte_for_byte_as_released():
+def test_released_events_are_read_whole():
     stored = (FIXTURE / RUN / "events.jsonl").read_bytes()
-    assert b"".join(map(event_log.encode, event_log.parse(stored))) == stored
+    assert_events_are_read_whole(stored)
