@@ -1,79 +1,112 @@
-"""When each rank last showed a sign of life. Whatever asks how long a run has been silent reads it here."""
+"""Keeps when each rank last showed a sign of life, and how fast the steps go. Nothing else times a running stage."""
 
 import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import median
 
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
 
 _HELD_UP_SECONDS = 5
+_PACE_READINGS, _MUCH_SLOWER, _SLOW_SECONDS = 15, 1.8, 10
 
 
 @dataclass
 class Activity:
-    """When one rank last printed anything, and when it last printed progress, by the monotonic clock."""
+    """When one rank last printed anything, and when it last made progress, by its stage's clock."""
 
-    printed_at: float
-    progress_at: float
+    printed_at: float = 0.0
+    progress_at: float = 0.0
+
+
+class Pace:
+    """Measures the seconds a step takes, as a median: an evaluation or a save is only one reading of several."""
+
+    def __init__(self) -> None:
+        self._last: tuple[float, int] | None = None
+        self._recent: deque[float] = deque(maxlen=_PACE_READINGS)
+        self._history: deque[float] = deque(maxlen=40 * _PACE_READINGS)
+        self._slow_since: float | None = None
+
+    def add(self, now: float, step: int) -> tuple[float, float] | None:
+        """Return the usual pace and the present one, once that has been much slower for a while."""
+        last = self._last
+        if last and step == last[1]:
+            return None
+        self._last = now, step
+        if not last or step < last[1]:
+            return None
+        self._recent.append((now - last[0]) / (step - last[1]))
+        present = median(self._recent)
+        if len(self._history) < _PACE_READINGS or present < _MUCH_SLOWER * median(self._history):
+            self._history.append(self._recent[-1])
+            self._slow_since = None
+            return None
+        self._slow_since = self._slow_since or now
+        return (median(self._history), present) if now - self._slow_since >= _SLOW_SECONDS else None
 
 
 class StageActivity:
-    """The activity of a stage's ranks, which is noted as their logs are read.
+    """Holds the activity of a stage's ranks. A stage is as active as its most active rank: llm.c's others are silent.
 
-    A stage is as active as its most active rank: llm.c's other ranks print nothing.
+    Its clock starts at 0, and counts only the time in which the driver was watching. Whatever held the driver up, a
+    file server or a suspended job, may have held up the ranks.
     """
 
     def __init__(self, ranks: Iterable[int]) -> None:
-        self.started_at = now = time.monotonic()
-        self.ranks = {rank: Activity(now, now) for rank in ranks}
+        self.ranks = {rank: Activity() for rank in ranks}
+        self.now = self.moved_at = 0.0
         self.longest_pause = 0.0
-        """Between two lines of progress, since the first step."""
+        """Between two signs of progress, since the first step."""
+        self.has_stepped = False
+        self.slowdown: tuple[float, float] | None = None
+        """The usual seconds a step and the present ones, from when steps first became much slower."""
+        self._pace, self._ticked_at = Pace(), time.monotonic()
+
+    def tick(self, monotonic: float) -> None:
+        passed, self._ticked_at = monotonic - self._ticked_at, monotonic
+        if 0 < passed <= _HELD_UP_SECONDS:
+            self.now += passed
+
+    def note_movement(self) -> None:
+        self.moved_at = self.now
 
     def note_output(self, rank: int) -> None:
-        self.ranks[rank].printed_at = time.monotonic()
+        self.ranks[rank].printed_at = self.moved_at = self.now
 
-    def note_progress(self, rank: int, *, had_stepped: bool) -> None:
-        now = time.monotonic()
-        if had_stepped:  # start-up says nothing of the steps' pace
-            self.longest_pause = max(self.longest_pause, now - self.progress_at)
-        self.ranks[rank].progress_at = now
+    def note_progress(self, rank: int, step: int | None) -> None:
+        """Note a sign of progress. `step` is the stage's, or None if training has yet to begin."""
+        if self.has_stepped:  # start-up says nothing of the steps' pace
+            self.longest_pause = max(self.longest_pause, self.now - self.progress_at)
+        self.ranks[rank].progress_at = self.moved_at = self.now
+        self.has_stepped |= step is not None
+        if step and not self.slowdown:
+            self.slowdown = self._pace.add(self.now, step)
 
     @property
     def printed_at(self) -> float:
-        return max((rank.printed_at for rank in self.ranks.values()), default=self.started_at)
+        return max((rank.printed_at for rank in self.ranks.values()), default=0.0)
 
     @property
     def progress_at(self) -> float:
-        return max((rank.progress_at for rank in self.ranks.values()), default=self.started_at)
+        return max((rank.progress_at for rank in self.ranks.values()), default=0.0)
+
+    @property
+    def silent_seconds(self) -> float:
+        return self.now - self.printed_at
+
+    @property
+    def still_seconds(self) -> float:
+        return self.now - self.moved_at
 
 
-class StageSilence:
-    """How long no rank has printed, counting only the time in which the driver was watching.
-
-    Whatever held the driver up, a file server or a suspended job, may have held up the ranks.
-    """
-
-    def __init__(self, now: float) -> None:
-        self.seconds = 0.0
-        self.longest = 0.0
-        """Of the earlier silences since the first step."""
-        self.has_stepped = False
-        self._counted_at = now
-
-    def count(self, now: float) -> None:
-        passed, self._counted_at = now - self._counted_at, now
-        if passed <= _HELD_UP_SECONDS:
-            self.seconds += passed
-
-    def end(self, *, has_stepped: bool) -> None:
-        if self.has_stepped:
-            self.longest = max(self.longest, self.seconds)
-        self.seconds, self.has_stepped = 0.0, has_stepped
-
-
-def silent_seconds(run: RunDir, history: History) -> float | None:
-    """Tell how long ago a running rank last printed. It goes by the logs' times, so it needs no driver."""
+def recorded_activity(run: RunDir, history: History) -> StageActivity | None:
+    """Rebuild the running ranks' activity for a reader that has not watched, from when their logs were written."""
     logs = [run.rank_log(stage, rank) for stage in history.active for rank in history.stages[stage].offsets]
     times = [log.stat().st_mtime for log in logs if log.exists()]
-    return round(max(0.0, time.time() - max(times)), 1) if times else None
+    activity = StageActivity([])
+    activity.now = time.time()
+    activity.ranks = {number: Activity(min(written, activity.now)) for number, written in enumerate(times)}
+    return activity if times else None

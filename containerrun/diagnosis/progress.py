@@ -1,4 +1,4 @@
-"""How far a stage has come, from its ranks' logs."""
+"""Reads from the ranks' logs how far a stage has come."""
 
 import json
 import math
@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from containerrun.diagnosis.activity import StageActivity
 from containerrun.log import passed_over
 from containerrun.logs.divergence import Divergence
-from containerrun.logs.files import Follower
-from containerrun.logs.files import progress_lines as progress_lines
+from containerrun.logs.files import Follower, progress_lines
 from containerrun.logs.lines import MOST_METRICS, ProgressParser, Reading
 from containerrun.logs.metrics import MetricsReader
 from containerrun.plan.bind import Binding, Facts
@@ -78,6 +77,7 @@ class Tracker:
     def look(self, *, final: bool = False, seconds: float = math.inf) -> bool:
         """Read what is new, for at most so long. Returns whether there was anything. `final`: the logs have ended."""
         grew, deadline, self._has_ended = False, time.monotonic() + seconds, final
+        self.activity.tick(time.monotonic())
         for rank, log in self._logs.items():
             while True:
                 data = log.follower.read()
@@ -94,7 +94,7 @@ class Tracker:
         return grew
 
     def _read(self, rank: int, log: _Log, lines: bytes) -> None:
-        reading, had_advanced = None, self.advanced
+        reading = None
         for reading in log.parser.skim(lines):
             if rank <= self.values.get("rank", rank):
                 self._take(rank, reading)
@@ -102,7 +102,7 @@ class Tracker:
         if reading and (epochs := EPOCH.findall(lines[-4096:])):
             self.log_epoch = int(epochs[-1])
         if reading:
-            self.activity.note_progress(rank, had_stepped=had_advanced)
+            self.activity.note_progress(rank, (self._step or 0) if self.advanced else None)
         if self._unread_figures < _FIGURES_OF_TRAINING:
             self._unread_figures += sum(bool(_FIGURE.search(line)) for line in lines[-4096:].splitlines())
 
@@ -136,10 +136,10 @@ class Tracker:
 
     @property
     def diverged(self) -> tuple[int, Reading] | None:
-        """The rank, and the first of its bad readings."""
+        """Find the rank that has diverged, and the first of its bad readings."""
         judges = {rank: log.divergence for rank, log in self._logs.items()}
         ended = self._has_ended
-        if self._was_never_healthy() and time.monotonic() - self.activity.printed_at > _SILENT_START_SECONDS:
+        if self._was_never_healthy() and self.activity.silent_seconds > _SILENT_START_SECONDS:
             ended = True
         good_step = max((judge.good_step for judge in judges.values()), default=-1)
         for rank, judge in judges.items():
@@ -149,7 +149,7 @@ class Tracker:
         return None
 
     def _was_never_healthy(self) -> bool:
-        """Whether nothing finite has been read, of a program whose ways of starting are not known."""
+        """Tell whether an unknown program has printed nothing finite so far."""
         is_known = trainer_of(self._settings).finds_checkpoints or "offset" in self.values
         return not is_known and not any(log.divergence.has_been_finite for log in self._logs.values())
 
@@ -167,9 +167,8 @@ class Tracker:
         ]
 
     def live_warnings(self) -> list[str]:
-        """What the user should be told while the stage runs. Each is given once."""
-        now = time.monotonic()
-        warnings = self._blindness_warning() if now - self.activity.started_at > _PATIENCE_SECONDS else []
+        """List what the user should be told while the stage runs. Each is given once."""
+        warnings = self._blindness_warning() if self.activity.now > _PATIENCE_SECONDS else []
         pause = self.activity.printed_at - self.activity.progress_at
         fixed = 0 if isinstance(self._settings.stall_timeout, str) else self._settings.stall_timeout
         limit = max(fixed or _PATIENCE_SECONDS, 10 * self.activity.longest_pause)
@@ -182,7 +181,7 @@ class Tracker:
         return warnings
 
     def closing_warnings(self) -> list[str]:
-        """What the user should be told once the stage's ranks have all exited 0."""
+        """List what the user should be told once the stage's ranks have all exited 0."""
         return self._blindness_warning()
 
     @property
@@ -196,7 +195,7 @@ class Tracker:
         return self._stride
 
     def _time_steps(self) -> None:
-        """From this attempt's first step above 0: a resumed bar is drawn at 0, and then jumps."""
+        """Time the steps from this attempt's first above 0: a resumed bar is drawn at 0, and then jumps."""
         if not (step := self.log_step):
             return
         now, total, first = time.monotonic(), self.values.get("total"), self._first_step
@@ -218,13 +217,13 @@ class Tracker:
 
 
 def metrics_reader(run: RunDir, stage: str, attempt: int, rank: int, start: int) -> MetricsReader:
-    """A reader of that attempt's part of the rank's log, which goes on from the metrics that were kept."""
+    """Make a reader of that attempt's part of the rank's log, which goes on from the metrics that were kept."""
     stored = text_of(run.metrics(stage, attempt, rank))
     return MetricsReader(attempt, parser_for(run, stage), run.rank_log(stage, rank), start, stored)
 
 
 def store_metrics(run: RunDir, stage: str, attempt: int, rank: int, reader: MetricsReader) -> None:
-    """Where they cannot be stored, the log is read again."""
+    """Store the metrics that have been read. Where that fails, the log is read again."""
     if all(hiding.clean(name) == name for name in reader.names):
         with passed_over(OSError):
             write_whole(run.metrics(stage, attempt, rank), reader.stored())
@@ -242,7 +241,7 @@ class MetricsKeeper:
         self._rank = self._unstored = 0
 
     def look(self, tracker: Tracker, offsets: dict[int, int], seconds: float = 0.1) -> None:
-        """`offsets` are where the attempt's part of each log starts."""
+        """Read on for at most so long. `offsets` are where the attempt's part of each log starts."""
         if (rank := tracker.values.get("rank", min(offsets, default=None))) not in offsets:
             return
         if not self._reader or rank != self._rank:
@@ -252,7 +251,7 @@ class MetricsKeeper:
         self._store(WORTH_STORING_BYTES)
 
     def finish(self, tracker: Tracker, offsets: dict[int, int], *, succeeded: bool) -> None:
-        """A stop or a retry is not kept waiting: the first command that needs the rest reads it."""
+        """Read and store the rest. A stop or a retry is not kept waiting: the first command that needs it reads it."""
         self.look(tracker, offsets, 60 if succeeded else 0.5)
         self._store(1)
 
@@ -263,7 +262,7 @@ class MetricsKeeper:
 
 
 def saved_progress(run: RunDir, history: History) -> Snapshot | None:
-    """The driver's file is saved only now and then, so the end of an attempt may be later."""
+    """Return the latest stored progress: the driver's file, or the end of an attempt if that is later."""
     ended = history.progress
     try:
         saved = dict(json.loads(text_of(run.progress)))
@@ -273,7 +272,7 @@ def saved_progress(run: RunDir, history: History) -> Snapshot | None:
 
 
 def current_progress(run: RunDir, history: History) -> Snapshot | None:
-    """The driver's last snapshot, brought up to date from the end of the log, so that it holds without a driver."""
+    """Bring the driver's last snapshot up to date from the end of the log, so that it holds without a driver."""
     if history.outcome or history.stage is None:
         return history.progress
     stage, saved = history.stage, saved_progress(run, history)

@@ -10,6 +10,7 @@ from containerrun.checkpoints.choosing import Checkpoints, Choice
 from containerrun.checkpoints.rules import version
 from containerrun.config.schema import Stage
 from containerrun.diagnosis import blame, hints
+from containerrun.diagnosis.activity import StageActivity
 from containerrun.diagnosis.progress import MetricsKeeper, Snapshot, Tracker
 from containerrun.diagnosis.training import training_failure
 from containerrun.errors import Error
@@ -84,6 +85,10 @@ class StageRun:
         event_log.append(
             self.run, events.TaskStarted(stage=self.name, node=task.node, process=task.process, endpoint=task.endpoint)
         )
+
+    @property
+    def activity(self) -> StageActivity:
+        return self.tracker.activity if self.tracker else StageActivity([])
 
     def machine(self, node: int) -> Machine:
         return self.executor.remote.machine(node)

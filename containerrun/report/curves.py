@@ -1,4 +1,4 @@
-"""Each stage's loss and throughput, from the kept metrics and whatever its log has beyond them."""
+"""Reads each stage's loss and throughput from the kept metrics and whatever its log has beyond them."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Curves:
     """The last attempt of the rank that diverged, if it is not the one that gives the progress."""
 
     def losses(self, kind: str) -> Losses:
-        """`train` or `val`, over all attempts, without the series."""
+        """Sum up the `train` or `val` losses over all attempts, without their series."""
         each: list[Losses] = [getattr(stretch, kind) for stretch in self.stretches]
         return Losses(
             first=next((losses.first for losses in each if losses.first), None),
@@ -43,19 +43,19 @@ class Curves:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The last value of each."""
+        """The last value of each named metric."""
         return {name: value for stretch in self.stretches for name, value in stretch.last_metrics.items()}
 
 
 def _may_store(status: Status, names: set[str]) -> bool:
-    """A metric's name can be a rank's own text. Without the run's secrets, only those in the record are safe."""
+    """Tell whether these metrics may be stored. A name is a rank's own text, and so may hold a secret."""
     plan, recorded = status.run.plan, (status.progress or {}).get("metrics", {})
     knows_secrets = not lacking(plan, load_secrets(plan, Findings()))
     return is_ours(status.run) and (knows_secrets or names <= {*METRIC_NAMES, *recorded})
 
 
 def _stretch(status: Status, stage: str, attempt: int, rank: int, start: int, end: int | None) -> Stretch:
-    """`end` is where the next attempt's part of the log starts, if there is one."""
+    """Read one attempt's part of a log. `end` is where the next one's starts, if there is one."""
     run, size = status.run, size_of(status.run.rank_log(stage, rank))
     is_growing = status.is_live and stage in status.history.active
     reader = metrics_reader(run, stage, attempt, rank, start)
@@ -107,6 +107,6 @@ def _stage_curves(status: Status, stage: str) -> Curves:
 
 
 def read_curves(status: Status) -> list[Curves]:
-    """In the stages' order. Stages that printed no loss or metric are left out."""
+    """Read each stage's curves, in order. Stages that printed no loss or metric are left out."""
     started = [stage.name for stage in status.run.plan.stages if stage.name in status.history.stages]
     return [curves for stage in started if (curves := _stage_curves(status, stage)).stretches]

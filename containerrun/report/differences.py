@@ -1,4 +1,4 @@
-"""What differs between runs: their settings, code, packages and data."""
+"""Finds what differs between runs: their settings, code, packages and data."""
 
 import difflib
 import os
@@ -80,7 +80,7 @@ def code_versions(statuses: list[Status]) -> CodeVersions:
 
 
 def _lines(run: RunDir, name: str, version: str | None, others: list[RunDir]) -> list[str] | None:
-    """The file as the run had it, from any copy that still has that content."""
+    """Read the file as the run had it, from any copy that still has that content."""
     if version is None:
         return []
     folders = [folder for each in (run, *others) for folder in (each.code, each.plan.config.workspace)]
@@ -96,7 +96,7 @@ def _how(name: str, before: dict[str, str], after: dict[str, str]) -> str:
 
 
 def code(first: Status, second: Status) -> tuple[Part, list[str]]:
-    """With the lines of a patch, for the files of which both versions are at hand."""
+    """Compare two runs' code, with a patch for the files of which both versions are at hand."""
     statuses, runs = [first, second], [first.run, second.run]
     found = [inputs.read(run) for run in runs]
     before, after = _code_of(statuses, found)

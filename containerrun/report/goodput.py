@@ -1,4 +1,4 @@
-"""How long each attempt held its GPUs, and what that time was spent on. docs/metrics.md says what each part means."""
+"""Works out how long each attempt held its GPUs, and what for. docs/metrics.md says what each part means."""
 
 import math
 import re
@@ -117,7 +117,7 @@ class Goodput(NamedTuple):
 
 
 class _Interval(NamedTuple):
-    """Between two marks."""
+    """The steps between two marks, and the time that they took."""
 
     first: float
     last: float
@@ -127,7 +127,7 @@ class _Interval(NamedTuple):
 
 
 @dataclass
-class _Stint:
+class _StageSpan:
     """One stage in one attempt."""
 
     started: events.StageStarted
@@ -148,7 +148,7 @@ class _Stint:
 
 
 def _began_to_stop(run: RunDir, attempt: int, stage: str, earliest: float, ended: float) -> float:
-    """A rank's failure is recorded only after the teardown, but the supervisors noted when that began.
+    """Find when the supervisors began the teardown, since a rank's failure is recorded only after it.
 
     Their clocks are not the driver's, so they are believed only as far as the stage's grace.
     """
@@ -158,8 +158,8 @@ def _began_to_stop(run: RunDir, attempt: int, stage: str, earliest: float, ended
 
 def _stints(
     run: RunDir, record: AttemptRecord, span: AttemptSpan, marks: dict[tuple[int, str], list[Mark]]
-) -> list[_Stint]:
-    """A stage that was ended by the attempt's failure lasts until that was decided, and not through the teardown."""
+) -> list[_StageSpan]:
+    """List an attempt's stages. One that a failure ended lasts until that was decided, not through the teardown."""
     stints = []
     for at, event in enumerate(record.later):
         if isinstance(event, events.StageStarted):
@@ -175,19 +175,19 @@ def _stints(
             until = min(span.end, end.seconds) if end else span.end
             if end and span.failure and not has_finished:
                 until = _began_to_stop(run, span.number, event.stage, own[-1].time if own else event.seconds, until)
-            stints.append(_Stint(event, until, own, None if has_finished else span.failure))
+            stints.append(_StageSpan(event, until, own, None if has_finished else span.failure))
     return stints
 
 
-def _pace(stints: list[_Stint]) -> float:
-    """The median step's seconds."""
+def _pace(stints: list[_StageSpan]) -> float:
+    """Return the seconds that the median step took."""
     pairs = [pair for stint in stints for pair in pairwise(stint.marks) if pair[1].step > pair[0].step]
     paces = sorted(((b.time - a.time) / (b.step - a.step), b.step - a.step) for a, b in pairs)
     left = sum(steps for _, steps in paces) / 2
     return max(0.0, next((pace for pace, steps in paces if (left := left - steps) <= 0), 0.0))
 
 
-def _intervals(stint: _Stint, pace: float) -> list[_Interval]:
+def _intervals(stint: _StageSpan, pace: float) -> list[_Interval]:
     first = stint.marks[0]
     before = min(max(0, first.step - stint.base) * pace, max(0.0, first.time - stint.started.seconds))
     intervals = [_Interval(stint.base, first.step, first.time, before, 0)]
@@ -198,8 +198,8 @@ def _intervals(stint: _Stint, pace: float) -> list[_Interval]:
     return intervals
 
 
-def _redone(stint: _Stint, later: list[_Stint], saves: list[events.CheckpointSaved]) -> float:
-    """The seconds of its steps that lie beyond where a later attempt started."""
+def _redone(stint: _StageSpan, later: list[_StageSpan], saves: list[events.CheckpointSaved]) -> float:
+    """Count the seconds of its steps that lie beyond where a later attempt started."""
     if not later:
         return 0.0
     if any(other.marks[-1].wraps for other in (stint, *later)):
@@ -216,13 +216,13 @@ def _redone(stint: _Stint, later: list[_Stint], saves: list[events.CheckpointSav
 
 
 def _has_hung(failure: Failure | None) -> bool:
-    """A stall, or a collective's timeout. That shows in the awaited rank's place, or in torch's line in the message."""
+    """Tell whether it was a stall or a collective's timeout, which shows in `where` or in torch's line."""
     if not failure:
         return False
     return bool(failure.kind == "stall" or failure.where or re.search(COLLECTIVE_TIMEOUT, failure.message))
 
 
-def _add_stage(seconds: dict[str, float], stints: list[_Stint], status: Status, stage: str) -> None:
+def _add_stage(seconds: dict[str, float], stints: list[_StageSpan], status: Status, stage: str) -> None:
     timed, pace = [stint for stint in stints if stint.marks], _pace(stints)
     saves = [save for save in status.history.of_kind(events.CheckpointSaved) if save.stage == stage]
     for stint in (stint for stint in stints if not stint.marks):
@@ -245,8 +245,8 @@ def _add_stage(seconds: dict[str, float], stints: list[_Stint], status: Status, 
         seconds["stalled" if _has_hung(stint.failure) else "other"] += tail - unprinted
 
 
-def _advice(seconds: dict[str, float], by_stage: dict[str, list[_Stint]], status: Status) -> Advice | None:
-    """Young's interval: the root of twice a save's time by the mean time between interruptions."""
+def _advice(seconds: dict[str, float], by_stage: dict[str, list[_StageSpan]], status: Status) -> Advice | None:
+    """Advise Young's interval: the root of twice a save's time by the mean time between interruptions."""
     if not seconds["redone"] or seconds["redone"] < _COSTLY_SHARE * sum(seconds.values()):
         return None
     timed = {stage: [stint for stint in stints if stint.marks] for stage, stints in by_stage.items()}
@@ -268,7 +268,7 @@ def _advice(seconds: dict[str, float], by_stage: dict[str, list[_Stint]], status
 
 
 def _pause_after(record: AttemptRecord, span: AttemptSpan, following: AttemptSpan | None, status: Status) -> float:
-    """The wait for a retry, in which the GPUs stay held."""
+    """Measure the wait for a retry, in which the GPUs stay held."""
     if not any(isinstance(event, events.AttemptEnded) and event.retry_in is not None for event in record.later):
         return 0.0
     ended = next((event for event in record.later if isinstance(event, events.RunEnded)), None)
@@ -284,7 +284,7 @@ def _pause_after(record: AttemptRecord, span: AttemptSpan, following: AttemptSpa
 def read_goodput(status: Status, spans: list[AttemptSpan]) -> Goodput:
     plan, marks = status.run.plan, read_marks(status.run)
     seconds, held = dict.fromkeys(PARTS, 0.0), 0.0
-    by_stage: dict[str, list[_Stint]] = {}
+    by_stage: dict[str, list[_StageSpan]] = {}
     for record, span, following in zip(status.history.attempts, spans, [*spans[1:], None], strict=False):
         pause = _pause_after(record, span, following, status)
         held += span.seconds + pause

@@ -1,4 +1,4 @@
-"""What a run's GPU samples add up to."""
+"""Sums up a run's GPU samples."""
 
 import math
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class Card:
 
 @dataclass
 class Usage:
-    """The series' x is seconds since the run started."""
+    """Holds what the cards did. The series' x is seconds since the run started."""
 
     cards: list[Card]
     together: dict[str, Series]
@@ -79,7 +79,7 @@ def _samples(file: Path) -> Iterator[Sample]:
 
 
 def _zone(status: Status, node: int, first_clock: float) -> float:
-    """nvidia-smi's times name no zone. But sampling began just as the node's GPUs were taken, or a task was started."""
+    """Work out the zone of nvidia-smi's times: sampling began as the node's GPUs were taken, or a task started."""
     starts = [
         event
         for event in status.history.events

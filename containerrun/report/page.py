@@ -1,4 +1,4 @@
-"""The report: one HTML file that has no script and loads nothing."""
+"""Renders the report as one HTML file that has no script and loads nothing."""
 
 from collections import Counter
 from datetime import datetime
@@ -16,7 +16,7 @@ from containerrun.text import duration, printable
 
 
 def _headline_figures(summary: Summary) -> dict[str, str]:
-    """Those of the last stage that printed a loss, and the run's."""
+    """Pick the run's figures, and those of its last stage that printed a loss."""
     figures: dict[str, str] = {}
     for curves in summary.curves[-1:]:
         step, total = position(curves)
@@ -35,7 +35,7 @@ def _moment(when: float | str | None) -> str:
 
 
 def _as_text(value: object) -> object:
-    """Escaping stops markup. This stops control characters, text that reverses itself, and bytes that are no UTF-8."""
+    """Replace what escaping lets through: control characters, text that reverses itself, and broken UTF-8."""
     return value if isinstance(value, Markup) else printable(str(value))
 
 
@@ -67,7 +67,7 @@ def render(summaries: list[Summary]) -> str:
 
 
 def render_sweep(title: str, ranking: Ranking) -> str:
-    """For more runs than there are colours. Of a pipeline, it draws the last stage that has curves."""
+    """Render the page for more runs than there are colours. Of a pipeline, it draws the last stage with curves."""
     statuses = [entry.status for entry in ranking.entries]
     curves = [next(reversed(read_curves(status)), None) for status in statuses]
     losses, metrics = sweep_plots.curve_charts(ranking, curves)

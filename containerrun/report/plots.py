@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. Legends are left to the page, where text wraps and can be selected."""
+"""Draws the report's charts as SVG. Legends are left to the page, where text wraps and can be selected."""
 
 import io
 import math
@@ -74,7 +74,7 @@ def _tick(value: float, _: object) -> str:
 def make_chart(
     title: str, unit: str, draw: Callable[[Axes], list[LegendKey]], size: tuple[float, float], *, own_x: bool = False
 ) -> Chart:
-    """With `own_x`, `draw` labels the x axis itself."""
+    """Draw one chart. With `own_x`, `draw` labels the x axis itself."""
     # The user's own matplotlibrc might hand labels to LaTeX. Glyphs are the browser's business, not matplotlib's.
     with matplotlib.rc_context(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -95,7 +95,7 @@ def make_chart(
 
 
 def _line(axes: Axes, points: list[Point], ink: str, alpha: float = 1) -> None:
-    """The means, over a band from the lowest value to the highest."""
+    """Draw the means over a band from the lowest value to the highest."""
     if not points:
         return
     x, mean, low, high = zip(*points, strict=True)
@@ -111,7 +111,7 @@ def _checkpoints(axes: Axes, places: list[float], ink: str) -> list[LegendKey]:
 
 
 def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "--", *, labelled: bool = True) -> None:
-    """Vertical lines. A label that would run into the one before is left out."""
+    """Draw vertical lines. A label that would run into the one before is left out."""
     left, right = axes.get_xlim()
     taken = -math.inf
     for x, text in sorted(marks)[-_MOST_MARKS:]:
@@ -122,7 +122,7 @@ def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "-
 
 
 def _by_step(axes: Axes, curves: Curves, ink: str, series: Iterable[Series], *, dots: bool = False) -> list[LegendKey]:
-    """Each attempt's series. The steps that a later attempt took again are faded."""
+    """Draw each attempt's series. The steps that a later attempt took again are faded."""
     legend = []
     for number, line in enumerate(series):
         later = [stretch.first_step for stretch in curves.stretches[number + 1 :] if stretch.first_step is not None]
@@ -202,7 +202,7 @@ def _stage_charts(runs: list[tuple[Summary, str, Curves]], suffix: str, overlaid
 
 
 def _over_time(axes: Axes, series: Series, gap: float, ink: str, x_unit: float, y_unit: float) -> None:
-    """The line is broken where nothing was sampled."""
+    """Draw the samples as a line, which is broken where nothing was sampled."""
     points = series.points()
     cuts = [at for at in range(1, len(points)) if points[at].x - points[at - 1].x > gap + 2 * series.width]
     for start, end in pairwise([0, *cuts, len(points)]):

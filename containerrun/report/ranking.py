@@ -1,4 +1,4 @@
-"""Runs side by side, best first: what `compare` prints, and what a sweep's report is drawn from."""
+"""Ranks runs, best first, for `compare` and for a sweep's report."""
 
 import math
 import re
@@ -36,7 +36,7 @@ class RankedRun:
         return bool(self.status.failure and self.status.failure.kind == "nan")
 
     def value(self, name: str) -> Any:
-        """A figure, or else a param."""
+        """Look up a figure, or else a param."""
         return self.figures[name] if name in self.figures else self.params.get(name)
 
     def as_json(self) -> dict[str, Any]:
@@ -58,12 +58,12 @@ class Ranking(NamedTuple):
 
     @property
     def ranked(self) -> list[RankedRun]:
-        """Those that have a result to be ranked by."""
+        """The runs that have a result to be ranked by."""
         return [entry for entry in self.entries if entry.value(self.by) is not None and not entry.has_diverged]
 
     @property
     def known_figures(self) -> list[str]:
-        """Those that are worth a column."""
+        """The figures that are worth a column."""
         names = ["loss", "val_loss", *self.metrics, "gpu_hours", "goodput", *["seconds"] * (self.by == "seconds")]
         values = {name: {entry.figures.get(name) for entry in self.entries} - {None} for name in names}
         return [name for name in names if name == self.by or values[name] - ({0} if name == "gpu_hours" else set())]
@@ -78,7 +78,7 @@ def _overrides(plan: Plan) -> dict[str, str]:
 
 
 def _differing_params(plans: list[Plan]) -> list[dict[str, Any]]:
-    """Of the params, and of the other keys that any of the runs was given with --set."""
+    """Find each run's values of the params that differ, and of the other keys that were given with --set."""
     params = {name: None for plan in plans for name in plan.config.params}
     keys = {key: None for plan in plans for key in _overrides(plan) if key.removeprefix("params.") not in params}
 
@@ -108,7 +108,7 @@ def _entry(status: Status, params: dict[str, Any]) -> RankedRun:
 
 
 def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
-    """`sort` is a figure or a param, with `:min` or `:max` if wanted. Runs without it, or that diverged, come last."""
+    """Sort the runs by a figure or a param, with `:min` or `:max` if wanted. Those that lack it or diverged go last."""
     params = _differing_params([status.run.plan for status in statuses])
     entries = [_entry(status, own) for status, own in zip(statuses, params, strict=True)]
     runs_of = Counter(str(status.run.plan.identity) for status in statuses)

@@ -1,4 +1,4 @@
-"""The runs' settings, side by side."""
+"""Compares the settings of runs."""
 
 import json
 import shlex
@@ -21,7 +21,7 @@ class Row(NamedTuple):
 
 
 def _settings(status: Status) -> dict[str, Any]:
-    """With what the plan worked out, and the GPUs and the code, which are no settings but tell runs apart."""
+    """List a run's settings, with what else tells runs apart: what the plan worked out, the GPUs and the code."""
     plan = status.run.plan
     params = {f"params.{name}": plan.values[name] for name in plan.config.params if name in plan.values}
     derived = {name: plan.values.get(name) for name in _DERIVED if name not in plan.config.params}
@@ -42,7 +42,7 @@ def _text(value: Any) -> str:
 
 
 def _differences(values: list[Any]) -> list[str]:
-    """Of long commands that are alike, only the words that differ, each with the flag before it."""
+    """Show the values. Of long, alike commands, show only the words that differ, each with the flag before it."""
     if not all(isinstance(value, list) and len(value) == len(values[0]) > 8 for value in values):
         return [_text(value) for value in values]
     differing = {at for at, words in enumerate(zip(*values, strict=True)) if any(word != words[0] for word in words)}
@@ -54,7 +54,7 @@ def _differences(values: list[Any]) -> list[str]:
 
 
 def compare(statuses: list[Status], *, with_code: bool = True) -> tuple[list[Row], list[Row]]:
-    """The settings that differ, and those that all the runs share. The params come first."""
+    """List the settings that differ, and those that all the runs share. The params come first."""
     each = [_settings(status) for status in statuses]
     differing, shared = [], []
     for key in sorted({key: None for values in each for key in values}, key=lambda key: not key.startswith("params.")):

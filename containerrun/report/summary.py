@@ -1,4 +1,4 @@
-"""A run's figures, as JSON and in words. docs/metrics.md says what each means."""
+"""Gives a run's figures as JSON and in words. docs/metrics.md says what each means."""
 
 import math
 from collections.abc import Iterable
@@ -61,7 +61,7 @@ class Summary:
         ]
 
     def card_table(self) -> list[list[str]]:
-        """With its heading."""
+        """Make a row for each card, below a heading."""
         several = len(self.status.run.plan.nodes) > 1
         rows = [["GPU", "name", "use", "peak memory", "power", "energy", "peak temp.", "idle", "samples"]]
         for card in map(_card_json, self.usage.cards):
@@ -142,7 +142,7 @@ def _stage_json(curves: Curves) -> dict[str, Any]:
 
 
 def position(curves: Curves) -> tuple[int | None, int | None]:
-    """The latest step, and of how many."""
+    """Return the latest step, and the total."""
     return next(
         ((stretch.step, stretch.total) for stretch in reversed(curves.stretches) if stretch.step is not None),
         (None, None),
@@ -170,7 +170,7 @@ def stage_rows(curves: Curves) -> list[tuple[str, str]]:
 
 
 def _small(value: float) -> str:
-    """Two significant digits, with no exponent."""
+    """Format a number to two significant digits, with no exponent."""
     return f"{value:.{max(0, 1 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
 
 

@@ -1,4 +1,4 @@
-"""The charts of many runs: the best few in colour over the rest in grey, and the result against each param."""
+"""Draws many runs: the best few in colour over the rest in grey, and the result against each param."""
 
 import statistics
 from collections.abc import Callable
@@ -23,7 +23,7 @@ Line = list[tuple[float, float]]
 
 
 def _line_of(curves: Curves, series_of: Callable[[Stretch], Series]) -> Line:
-    """The steps that were kept, smoothed to a number of points that fifty lines can afford."""
+    """Smooth the kept steps to a number of points that fifty lines can afford."""
     points: Line = []
     for stretch in curves.stretches:
         if own := [(point.x, point.mean) for point in series_of(stretch).points()]:
@@ -34,7 +34,7 @@ def _line_of(curves: Curves, series_of: Callable[[Stretch], Series]) -> Line:
 
 
 def _fence(values: list[float]) -> tuple[float, float]:
-    """The range of the values, less those so far out that they would flatten the others."""
+    """Find the range of the values, less those so far out that they would flatten the others."""
     low, _, high = statistics.quantiles(values, method="inclusive") if len(values) > 4 else (0, 0, 0)
     kept = [value for value in values if low == high or low - 5 * (high - low) <= value <= high + 5 * (high - low)]
     return min(kept), max(kept)
@@ -66,7 +66,7 @@ def _draw_lines(
 
 
 def curve_charts(ranking: Ranking, curves: list[Curves | None]) -> tuple[list[Chart], list[Chart]]:
-    """Those of the losses, and those of the named metrics. `curves` are in the ranking's order."""
+    """Draw the charts of the losses, and those of the named metrics. `curves` are in the ranking's order."""
 
     def chart(title: str, series_of: Callable[[Stretch], Series], *, is_loss: bool) -> list[Chart]:
         pairs = zip(ranking.entries, curves, strict=True)
@@ -88,7 +88,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _place_values(axes: Axes, values: list[Any]) -> list[float]:
-    """Where each value goes. A few values get a column each, and many numbers a scale."""
+    """Decide where each value goes. A few values get a column each, and many numbers a scale."""
     are_numbers = all(map(_is_number, values))
     distinct = list(dict.fromkeys(map(as_text, sorted(values, key=None if are_numbers else as_text))))
     if are_numbers and len(distinct) > _MOST_TICKS:

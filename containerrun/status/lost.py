@@ -1,4 +1,4 @@
-"""Deciding that a run is lost, or else how it ended unwatched. `observer` asks once nothing of it is alive."""
+"""Decides that a run is lost, or else how it ended unwatched. `observer` asks once nothing of it is alive."""
 
 from datetime import datetime
 from typing import NamedTuple

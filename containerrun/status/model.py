@@ -1,4 +1,4 @@
-"""A run's status: its history, and what is alive now."""
+"""Holds a run's status, which is its history and what is alive now."""
 
 import json
 import time
@@ -10,11 +10,9 @@ from typing import Any
 from msgspec.structs import asdict
 
 from containerrun import errors
-from containerrun.checkpoints.choosing import next_checkpoint
-from containerrun.diagnosis import activity
+from containerrun.diagnosis.activity import recorded_activity
 from containerrun.diagnosis.error_lines import relevant_lines
 from containerrun.diagnosis.progress import Snapshot, current_progress, parser_for
-from containerrun.diagnosis.training import early_end
 from containerrun.errors import Findings
 from containerrun.gpu.line import waiting
 from containerrun.log import passed_over
@@ -76,7 +74,7 @@ def _progress_json(progress: Snapshot) -> dict[str, Any]:
 
 @lru_cache(maxsize=1)
 def _places(_second: int) -> dict[str, str]:
-    """Each queued run's place, by its plan's uid. The line is read once a second, as `ps` asks about every run."""
+    """Give each queued run's place, by its plan's uid. The line is read once a second, as `ps` asks about every run."""
     return {
         place.waiter.uid: f"number {place.number} in line for {counted(place.waiter.gpus, 'GPU')}"
         for place in waiting()
@@ -165,12 +163,18 @@ class Status:
         """The checkpoint that the next attempt would take; of a run that has succeeded, its last."""
         if not (self.history.checkpoint or (self.history.active and (self.reason or not self.is_live))):
             return None
+        from containerrun.checkpoints.choosing import next_checkpoint  # it can reach other hosts, which `ps` need not
+
         return next_checkpoint(self.run, self.history)
 
     @cached_property
     def ended_early(self) -> str:
         """Where a success stopped, if that is well short of its total."""
-        return early_end(self.run, self.history) if self.state == State.SUCCEEDED else ""
+        if self.state != State.SUCCEEDED:
+            return ""
+        from containerrun.diagnosis.training import early_end  # it loads much that `ps` does not need
+
+        return early_end(self.run, self.history)
 
     @property
     def eta_seconds(self) -> float | None:
@@ -183,8 +187,9 @@ class Status:
 
     @property
     def silent_seconds(self) -> float | None:
-        """How long ago any log of the running stages was last written."""
-        return activity.silent_seconds(self.run, self.history) if self.is_live else None
+        """How long ago a running rank last printed."""
+        activity = recorded_activity(self.run, self.history) if self.is_live else None
+        return round(activity.silent_seconds, 1) if activity else None
 
     def as_json(self) -> dict[str, Any]:
         run, history, progress = self.run, self.history, self.progress

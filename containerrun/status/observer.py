@@ -1,9 +1,8 @@
-"""Finding a run's true status: its record, and a look at what is alive. It changes nothing."""
+"""Finds a run's true status from its record and a look at what is alive. It changes nothing."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from containerrun.backends.base import UNWATCHED, Alive, Scheduler
-from containerrun.backends.registry import scheduler_class
 from containerrun.errors import Unreachable
 from containerrun.record import event_log, events, heartbeat
 from containerrun.record.history import History, read_history
@@ -11,8 +10,11 @@ from containerrun.record.journal import read_journals
 from containerrun.record.layout import RunDir
 from containerrun.record.provenance import original_of
 from containerrun.record.states import LOST, Outcome, State
-from containerrun.status.lost import status_when_gone
 from containerrun.status.model import Status
+
+# A run that has ended, or whose driver is well, is told by its record. Only the others load a backend.
+if TYPE_CHECKING:
+    from containerrun.backends.base import Scheduler
 
 
 class Observer:
@@ -25,7 +27,9 @@ class Observer:
         self._schedulers: dict[str, Scheduler] = {}
         self._peers: dict[type[Scheduler], Scheduler] = {}
 
-    def scheduler(self, run: RunDir) -> Scheduler:
+    def scheduler(self, run: RunDir) -> "Scheduler":
+        from containerrun.backends.registry import scheduler_class
+
         if run.plan.uid not in self._schedulers:
             kind = scheduler_class(run.plan.config)
             self._schedulers[run.plan.uid] = self._peers[kind] = kind(run.plan, self._peers.get(kind))
@@ -58,7 +62,7 @@ class Observer:
             history = None
 
     def is_closing(self, status: Status) -> bool:
-        """Whether the driver of a finished run is still at its hooks."""
+        """Tell whether the driver of a finished run is still at its hooks."""
         history = status.history
         if not history.outcome or history.closed or not heartbeat.driver_is_alive(status.run, history):
             return False
@@ -86,6 +90,9 @@ class Observer:
         return Status(run, history, reason=f"{silent}, so the current stage goes on unwatched")
 
     def _without_driver(self, run: RunDir, history: History) -> Status:
+        from containerrun.backends.base import UNWATCHED, Alive
+        from containerrun.status.lost import status_when_gone
+
         if history.last(events.HostReplaced) and (stored := RunDir(run.path).plan) != run.plan:
             run.plan = stored  # a spare has taken a host's place since we began to watch
             self._schedulers.pop(stored.uid, None)

@@ -8,7 +8,7 @@ import time
 from shlex import join
 from typing import NamedTuple
 
-from containerrun.diagnosis.activity import StageSilence
+from containerrun.diagnosis.activity import StageActivity
 from containerrun.diagnosis.hangs.stacks import ProcessState, Stacks
 from containerrun.diagnosis.hangs.verdict import waiting_ranks
 from containerrun.errors import Error
@@ -32,8 +32,8 @@ class FileWatch:
     Files are compared with an earlier look, and never with a clock: a file server's may be far off.
     """
 
-    def __init__(self, run: RunDir, silence: StageSilence) -> None:
-        self._run, self._silence = run, silence
+    def __init__(self, run: RunDir, activity: StageActivity) -> None:
+        self._run, self._activity = run, activity
         self._cost = 0.0
         self.forget()
 
@@ -52,17 +52,19 @@ class FileWatch:
 
     def is_still_for(self, seconds: float, machines: list[Machine], folders: list[str]) -> bool:
         """Tell whether nothing has changed for so long, in the run directory or in `folders`."""
-        silence, began = self._silence, time.monotonic()
-        is_due = silence.seconds - self._changed_at >= seconds
+        activity, began = self._activity, time.monotonic()
+        is_due = activity.still_seconds - self._changed_at >= seconds
         # However many files there are, looking takes at most a tenth of the time.
-        if not is_due and silence.seconds - self._looked_at < max(seconds / _FILE_LOOKS, self._cost * _FILE_LOOKS):
+        if not is_due and activity.still_seconds - self._looked_at < max(
+            seconds / _FILE_LOOKS, self._cost * _FILE_LOOKS
+        ):
             return False
         files = [self._signature(machine, folders) for machine in {node.host: node for node in machines}.values()]
-        silence.count(time.monotonic())
-        self._looked_at, self._cost = silence.seconds, time.monotonic() - began
+        activity.tick(time.monotonic())
+        self._looked_at, self._cost = activity.still_seconds, time.monotonic() - began
         if files == self._files:
             return is_due
-        self._files, self._changed_at = files, silence.seconds
+        self._files, self._changed_at = files, activity.still_seconds
         return False
 
 
@@ -102,8 +104,8 @@ def change(before: Stacks, after: Stacks, seconds: float) -> Movement:
 class AutoStall:
     """Applies `stall_timeout = "auto"`: a silence is a hang once the ranks' stacks show that nothing moves."""
 
-    def __init__(self, silence: StageSilence) -> None:
-        self._silence = silence
+    def __init__(self, activity: StageActivity) -> None:
+        self._activity = activity
         self.forget()
 
     def forget(self) -> None:
@@ -112,15 +114,15 @@ class AutoStall:
 
     def _limit(self, *, is_busy: bool) -> float:
         """Tell how long nothing may move. That is longer before the first step, and while something is busy."""
-        least = _PATIENT_SECONDS if is_busy or not self._silence.has_stepped else _LEAST_SECONDS
-        return max(least, _TIMES_THE_LONGEST * self._silence.longest)
+        least = _PATIENT_SECONDS if is_busy or not self._activity.has_stepped else _LEAST_SECONDS
+        return max(least, _TIMES_THE_LONGEST * self._activity.longest_pause)
 
     def wants_a_look(self) -> bool:
         """Tell whether to take the stacks now, which is never in a pause that is no longer than an earlier one."""
-        return self._silence.seconds - self._looked_at >= self._limit(is_busy=False) / _STACK_LOOKS
+        return self._activity.still_seconds - self._looked_at >= self._limit(is_busy=False) / _STACK_LOOKS
 
     def is_hang(self, stacks: Stacks, *, files_changed: bool = False) -> bool:
-        now = self._silence.seconds
+        now = self._activity.still_seconds
         moved, busy = change(self._last, stacks, now - self._looked_at) if self._last else Movement(True, False)
         moved |= files_changed
         self._last, self._looked_at = stacks, now

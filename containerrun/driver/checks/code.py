@@ -1,4 +1,4 @@
-"""Keeping a run from going on with other code than it started with."""
+"""Keeps a run from going on with other code than it started with."""
 
 from shlex import quote
 

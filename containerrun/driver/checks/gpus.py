@@ -1,9 +1,7 @@
 """Ends an attempt whose GPU has failed, ties a crash to a GPU's fault, and warns of a slow GPU."""
 
 import time
-from collections import deque
 from shlex import join
-from statistics import median
 
 from msgspec.structs import replace
 
@@ -22,35 +20,7 @@ from containerrun.record.layout import RunDir, size_of
 from containerrun.record.states import Failure, Outcome, failed
 
 _MAY_BE_THE_CARD = ("exit", "signal", "stall", "start", "gpu")
-_PACE_READINGS, _MUCH_SLOWER, _SLOW_SECONDS = 15, 1.8, 10
 _HOTTER_DEGREES = 10
-
-
-class Pace:
-    """Measures the seconds a step takes, as a median: an evaluation or a save is only one reading of several."""
-
-    def __init__(self) -> None:
-        self._last: tuple[float, int] | None = None
-        self._recent: deque[float] = deque(maxlen=_PACE_READINGS)
-        self._history: deque[float] = deque(maxlen=40 * _PACE_READINGS)
-        self._slow_since: float | None = None
-
-    def add(self, now: float, step: int) -> tuple[float, float] | None:
-        """Return the usual pace and the present one, once that has been much slower for a while."""
-        last = self._last
-        if last and step == last[1]:
-            return None
-        self._last = now, step
-        if not last or step < last[1]:
-            return None
-        self._recent.append((now - last[0]) / (step - last[1]))
-        present = median(self._recent)
-        if len(self._history) < _PACE_READINGS or present < _MUCH_SLOWER * median(self._history):
-            self._history.append(self._recent[-1])
-            self._slow_since = None
-            return None
-        self._slow_since = self._slow_since or now
-        return (median(self._history), present) if now - self._slow_since >= _SLOW_SECONDS else None
 
 
 def _place(run: RunDir, node: int, gpu: Gpu | None) -> str:
@@ -94,13 +64,13 @@ def _likely_card(run: RunDir, stage: StageRun) -> str:
 
 
 class GpuCheck(Check):
-    """Reads what the nodes' GPU watchers have noticed, and times the steps."""
+    """Reads what the nodes' GPU watchers have noticed, and looks for the card behind a slowdown."""
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._next_look = 0.0
         self._warned: set[str] = set()
-        self._paces: dict[StageRun, Pace | None] = {}
+        self._slowed: set[StageRun] = set()
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -108,10 +78,9 @@ class GpuCheck(Check):
             if message not in [event.message for event in read_history(self._run).of_kind(events.Warned)]:
                 event_log.append(self._run, events.Warned(message))
 
-    def _time_steps(self, stage: StageRun) -> None:
-        pace, step = self._paces.setdefault(stage, Pace()), stage.tracker and stage.tracker.log_step
-        if pace and step and (slow := pace.add(time.monotonic(), step)):
-            self._paces[stage] = None
+    def _warn_of_slowdown(self, stage: StageRun) -> None:
+        if stage not in self._slowed and (slow := stage.activity.slowdown):
+            self._slowed.add(stage)
             change = "steps have become much slower: {1:.3g}s each, where they took {0:.3g}s".format(*slow)
             self._warn_once(f"{change}. {_likely_card(self._run, stage)}")
 
@@ -119,7 +88,7 @@ class GpuCheck(Check):
         run = self._run
         stages = [stage for stage in turn.stages if run.plan.config.gpu_health and stage.stage.gpus]
         for stage in stages:
-            self._time_steps(stage)
+            self._warn_of_slowdown(stage)
         if not stages or time.monotonic() < self._next_look:
             return None
         self._next_look = time.monotonic() + 1

@@ -1,11 +1,9 @@
 """Ends an attempt whose foreground stage has stalled. With no `stall_timeout`, a long silence earns a warning."""
 
-import time
 from concurrent.futures import Future
 from threading import Thread
 
 from containerrun import log
-from containerrun.diagnosis.activity import StageSilence
 from containerrun.diagnosis.hangs.culprit import take_stacks, with_culprit
 from containerrun.diagnosis.hangs.stacks import Stacks
 from containerrun.diagnosis.hangs.stall import AutoStall, FileWatch
@@ -22,7 +20,7 @@ _WARNING_SECONDS = 1800
 class StallCheck(Check):
     def __init__(self) -> None:
         self._watch: _StageWatch | None = None
-        self._printed_at = 0.0
+        self._printed: dict[StageRun, float] = {}
 
     def look(self, turn: Turn) -> Outcome | None:
         foreground = [stage for stage in turn.stages if not stage.stage.background] or turn.stages
@@ -30,12 +28,11 @@ class StallCheck(Check):
             return None
         if not self._watch or self._watch.stage is not foreground[-1]:
             self._watch = _StageWatch(foreground[-1])
-        self._watch.silence.count(time.monotonic())
-        # StageSilence is the whole run's, so a background stage that prints ends it too.
-        printed_at = max((stage.tracker.activity.printed_at for stage in turn.stages if stage.tracker), default=0)
-        if printed_at > self._printed_at or turn.unreachable:  # unreachable is not stalled
-            self._printed_at = max(self._printed_at, printed_at)
+        printed = {stage: stage.activity.printed_at for stage in turn.stages}
+        # A background stage that prints ends the silence too. Unreachable is not stalled.
+        if turn.unreachable or any(at > self._printed.get(stage, 0) for stage, at in printed.items()):
             self._watch.end_silence()
+        self._printed = printed
         return failed(failure) if (failure := self._watch.failure()) else None
 
 
@@ -57,15 +54,16 @@ class _StageWatch:
     """Applies one stage's `stall_timeout`, for as long as that stage is in the foreground."""
 
     def __init__(self, stage: StageRun) -> None:
-        self.stage, self.silence = stage, StageSilence(time.monotonic())
-        self._files, self._auto = FileWatch(stage.run, self.silence), AutoStall(self.silence)
+        self.stage, self._activity = stage, stage.activity
+        self._files, self._auto = FileWatch(stage.run, self._activity), AutoStall(self._activity)
         self._look: Future[Stacks] | None = None
         self._warned = False
+        self.end_silence()
 
     def end_silence(self) -> None:
         self._files.forget()
         self._auto.forget()
-        self.silence.end(has_stepped=bool(self.stage.tracker and self.stage.tracker.advanced))
+        self._activity.note_movement()
         self._look = None
 
     def _files_are_still_for(self, seconds: float) -> bool:
@@ -81,7 +79,7 @@ class _StageWatch:
             notify.tell_of_silence(self.stage.run, message)
 
     def _auto_finds_a_hang(self) -> bool:
-        seconds, auto, look = self.silence.seconds, self._auto, self._look
+        seconds, auto, look = self._activity.still_seconds, self._auto, self._look
         if not look and auto.wants_a_look():
             self._look = _look_in_background(self.stage)
         if not (look and look.done()):
@@ -97,7 +95,7 @@ class _StageWatch:
     def failure(self) -> Failure | None:
         limit = self.stage.stage.stall_timeout
         if isinstance(limit, str):
-            return self._stalled(round(self.silence.seconds)) if self._auto_finds_a_hang() else None
+            return self._stalled(round(self._activity.still_seconds)) if self._auto_finds_a_hang() else None
         if limit:
             return self._stalled(limit) if self._files_are_still_for(limit) else None
         if limit is None and not self._warned and self._files_are_still_for(_WARNING_SECONDS):

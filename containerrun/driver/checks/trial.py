@@ -11,12 +11,12 @@ from contextlib import suppress
 from functools import partial
 from statistics import median
 
-from containerrun.diagnosis.progress import parser_for, progress_lines, saved_progress
+from containerrun.diagnosis.progress import parser_for, saved_progress
 from containerrun.driver.checks import Check, Turn
 from containerrun.driver.stage import StageRun
 from containerrun.gpu.line import Line
 from containerrun.log import passed_over
-from containerrun.logs.files import Follower
+from containerrun.logs.files import Follower, progress_lines
 from containerrun.logs.lines import Reading
 from containerrun.record import event_log, events
 from containerrun.record.history import History, read_history
