@@ -2,7 +2,7 @@
 
 import pytest
 
-from containerrun.driver.checks.gpus import Pace
+from containerrun.diagnosis.activity import Pace
 from containerrun.gpu import cards, smi
 from containerrun.gpu.cards import BadGpus, Gpu
 from containerrun.gpu.nvml import NoDriver

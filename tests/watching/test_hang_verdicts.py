@@ -4,7 +4,7 @@ import msgspec
 import pytest
 from support import CHECKOUT
 
-from containerrun.diagnosis.activity import StageSilence
+from containerrun.diagnosis.activity import StageActivity
 from containerrun.diagnosis.hangs.stacks import ProcessState, RankState, StackFrame, Stacks, read_stacks
 from containerrun.diagnosis.hangs.stall import AutoStall
 from containerrun.diagnosis.hangs.verdict import verdict
@@ -130,13 +130,13 @@ def exchanges(ranks, now):
     ],
 )
 def test_how_long_auto_waits(happens, heard_at, limit):
-    silence, start, ended = StageSilence(0), max(heard_at, default=0), None
-    auto = AutoStall(silence)
+    activity, start, ended = StageActivity([0]), max(heard_at, default=0), None
+    auto = AutoStall(activity)
     stored = msgspec.json.encode(recorded("sleep"))
     for now in range(start + 4500 if limit else start + 2000):
-        silence.count(now)
+        activity.now = now
         if now in heard_at:
-            silence.end(has_stepped=True)
+            activity.note_progress(0, now)
         if now < start or not auto.wants_a_look():
             continue
         stacks = msgspec.json.decode(stored, type=Stacks)
@@ -148,7 +148,7 @@ def test_how_long_auto_waits(happens, heard_at, limit):
 
 
 def test_time_in_which_the_driver_was_held_up_is_not_silence():
-    silence = StageSilence(0)
-    for now in (1, 2, 602, 603):
-        silence.count(now)
-    assert silence.seconds == 3
+    activity = StageActivity([0])
+    for now in (-1, 0, 1, 601, 602):
+        activity.tick(now)
+    assert activity.still_seconds == 3
