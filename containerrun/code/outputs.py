@@ -27,6 +27,7 @@ from containerrun.record import event_log, events
 from containerrun.record.layout import PRIVATE, RunDir, text_of, write_whole
 from containerrun.record.states import Failure, Outcome
 from containerrun.text import printable, size, some
+from containerrun.trainers.in_rank.model_files import has_sign_of_model
 from containerrun.trainers.in_rank.own_copy import make_own, target_of
 
 _LIST = "outputs.json"
@@ -35,7 +36,6 @@ _MOST_LOOKED_AT, _MOST_KEPT, _MOST_SAMPLED, _MOST_EARLIER = 20_000, 500, 50, 30
 _MOST_CHECKED = 2000
 _WORTH_SHARING = 8 << 20
 _AFTER_AN_OUTPUT_FLAG = re.compile(r"""(?:(?:(?<!\S)-o|\b(?:out|output|save)(?:[-_]?dir)?)[= ]|>) *["']?([\w./-]+)""")
-_LIKE_A_MODEL = re.compile(r"ckpt|checkpoint|model|weights|state|\.(pth?|safetensors)$", re.IGNORECASE)
 _NOT_THERE = re.compile(
     r"no such file|not ?found|does(n.t| not) exist|(cannot|can.t|failed to|unable to) (open|find)", re.I
 )
@@ -171,14 +171,14 @@ def _to_share(plan: Plan, name: str) -> str:
 
 def _suggest_sharing(run: RunDir, files: dict[str, Any]) -> None:
     """Suggest `shared` for bytes that two runs both wrote, but not for a model, which they would overwrite."""
-    sampled = {name: about for name, about in files.items() if about[1] and not _LIKE_A_MODEL.search(Path(name).name)}
+    sampled = {name: about for name, about in files.items() if about[1] and not has_sign_of_model(name)}
     for _, theirs in islice(_earlier(run.plan, run.path), 3) if sampled else ():
         same = [name for name, about in sampled.items() if theirs.get(name) == about]
         for top in sorted({_top(name) for name in same} - {*_remembered(run, "suggested")}):
             inside = [name for name in same if _top(name) == top]
             if (total := sum(files[name][0] for name in inside)) >= _WORTH_SHARING:
                 _remember(run, "suggested", [top])
-                has_model = any(_top(name) == top and _LIKE_A_MODEL.search(Path(name).name) for name in files)
+                has_model = any(_top(name) == top and has_sign_of_model(name) for name in files)
                 line = _to_share(run.plan, os.path.commonpath(inside) if has_model else top)
                 message = f"each run writes the same {size(total)} into {printable(top)}. To keep one copy, add: {line}"
                 event_log.append(run, events.Warned(message))

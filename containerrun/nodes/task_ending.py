@@ -1,4 +1,4 @@
-"""What a supervisor does once its ranks have ended: it rescues models from a container, or stops the ranks' own."""
+"""Sets what a supervisor does after its ranks: rescue models from its container, or stop the ranks' containers."""
 
 import math
 from pathlib import Path
@@ -13,21 +13,9 @@ from containerrun.nodes.task import Task
 from containerrun.plan.bind import Binding
 from containerrun.record.layout import RunDir
 from containerrun.record.rescued import rescue_folder
-from containerrun.trainers.in_rank import model_files
 
 _RESCUE, _DOCKER = (script_text(name) for name in ("rescue.sh", "docker.sh"))
 _ENGINES = ("docker", "podman")
-
-
-def _for_grep(pattern: str) -> str:
-    """The image may have no Python, so grep applies the patterns of `looks_like_model`."""
-    return pattern.replace(r"\d", "[0-9]").replace("(?<![a-z])", r"(\b|_)").replace("(?![a-z])", r"(\b|[_0-9])")
-
-
-_DATA_SUFFIX = model_files._ANY_DATA_SUFFIX.pattern.partition("|")[2]
-_NAMED = f"({model_files._MODEL_WORD.pattern})([^/.]*$|[^/]*(/[^/]*)?{_DATA_SUFFIX})"
-_MODEL_NAMES = _for_grep(f"{model_files._MODEL_SUFFIX.pattern}|{_NAMED}") + r"|\.(pkl|pickle|dill|npz|h5|hdf5)$"
-_DOWNLOADS = _for_grep(model_files._LIBRARY_FOLDER.pattern) + r"|^/\.dockerenv$"
 
 
 def _wrappers(run: RunDir) -> Path:
@@ -40,7 +28,7 @@ def _for_labelled(run: RunDir, action: str, label: str, word: str) -> str:
 
 
 def stop_own_containers(machine: Machine, run: RunDir, task: str = "") -> None:
-    """Stop at once those that the run's ranks, or one task's, have started and no supervisor has stopped."""
+    """Stop the containers that the run's ranks, or one task's, have started and that no supervisor has stopped."""
     if machine.host or any(_wrappers(run).glob("used.*")):
         label = f"containerrun.task={task}" if task else f"containerrun.started_by={run.plan.uid}"
         with passed_over(Error):
@@ -78,7 +66,7 @@ def _on_the_host(run: RunDir, binding: Binding, task: Task, *, has_lease: bool) 
 
 
 def ending_lines(run: RunDir, binding: Binding, task: Task, *, has_lease: bool) -> tuple[list[str], str]:
-    """Lines for the ranks' environment, and the text of job.sh that defines cr_finish. It adds to the task's files."""
+    """Return lines for the ranks' environment and the text that defines cr_finish, and add to the task's files."""
     stage, runtime = binding.stage, runtime_class(binding.stage.runtime)
     if not stage.runtime_kind.is_container:
         starts, ends = _on_the_host(run, binding, task, has_lease=has_lease)
@@ -86,8 +74,7 @@ def ending_lines(run: RunDir, binding: Binding, task: Task, *, has_lease: bool) 
     if stage.is_build or not runtime.discards_writes(run.plan):
         return [], ""
     folder = binding.view.inside(str(rescue_folder(run, task.attempt, stage.name, task.node)))
-    values = {"rescued": folder, "model_names": _MODEL_NAMES, "downloads": _DOWNLOADS}
-    values["is_docker"] = "1" * stage.runtime_kind.builds_dockerfiles
+    values = {"rescued": folder, "is_docker": "1" * stage.runtime_kind.builds_dockerfiles}
     lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]
     rescue = join(["cr_rescue", *(mount.target for mount in binding.view.mounts)])
     return [], "\n".join([_RESCUE, *lines, f"cr_finish() {{ {rescue}; }}", ""])

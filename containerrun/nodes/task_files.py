@@ -1,4 +1,4 @@
-"""The files and the argv that start a task's supervisor."""
+"""Makes the files and the argv that start a task's supervisor."""
 
 import glob
 import json
@@ -28,6 +28,7 @@ from containerrun.record.privacy import state_folder
 from containerrun.secrets.references import Secrets, shell_word
 from containerrun.trainers.hooked import hook_files
 from containerrun.trainers.in_rank.cards import GPUS_UNSAID
+from containerrun.trainers.in_rank.model_files import NAMES_FOR_GREP
 from containerrun.trainers.in_rank.saves import SETTINGS
 from containerrun.trainers.in_rank.stacks import FOLDER_VARIABLE
 
@@ -44,13 +45,13 @@ _SLURM_LISTS = ("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE")
 
 
 def carry_functions(environ: Mapping[str, str]) -> dict[str, str]:
-    """Exported bash functions, such as `module`, in a variable that sh passes on. It drops their own, odd names."""
+    """Put exported bash functions, such as `module`, in a variable that sh passes on. It drops their own names."""
     functions = [f"{name}={body}" for name, body in environ.items() if name.startswith("BASH_FUNC_")]
     return {_FUNCTIONS: join(functions)} if functions else {}
 
 
 def start_function(processes: list[Process]) -> list[str]:
-    """The lines of job.sh that define cr_start, which is cr_exec once these things are right.
+    """Make the lines of job.sh that define cr_start, which checks and sets up a rank before cr_exec.
 
     Frameworks believe Slurm's task variables over RANK, and Slurm's task is a whole node. The user's `env` wins.
     """
@@ -116,7 +117,7 @@ def _script(
     processes: list[Process],
     checks: list[str],
 ) -> str:
-    """job.sh. Every value is quoted here, and the supervisor never evaluates one. `after` follows the user's `env`."""
+    """Make job.sh. Every value is quoted here, and the supervisor evaluates none. `after` follows the user's `env`."""
     ranks = [process for process in processes if process.rank >= 0]
     common = dict(set.intersection(*(set(process.env.items()) for process in processes)))
     lines = [f"cr_{name}={quote(value)}" for name, value in values.items()]
@@ -153,12 +154,12 @@ def _only_for_notify(config: Run) -> list[str]:
 
 
 def ranks_secrets(config: Run, secrets: Secrets) -> Secrets:
-    """The URLs of `notify` are the driver's own, and go to no node or container."""
+    """Leave out the URLs of `notify`, which are the driver's own, and go to no node or container."""
     return Secrets({name: value for name, value in secrets.items() if name not in _only_for_notify(config)})
 
 
 def rank_environment(binding: Binding, gpus: list[Gpu]) -> tuple[dict[str, str], list[str]]:
-    """The variables that we set for every process, and shell lines for those that depend on the image."""
+    """Return the variables that we set for every process, and shell lines for those that depend on the image."""
     env = {"PYTHONUNBUFFERED": "1"}
     defaults = [*runtime_class(binding.stage.runtime).shell_defaults, *card_lines(binding, gpus)]
     if binding.stage.launcher == "per-rank" and binding.stage.ranks_per_node > 1:
@@ -180,7 +181,7 @@ def make_task(
     *,
     has_cards: bool = False,
 ) -> Task:
-    """With `meta`, the task also writes run_meta.txt. With a `lease`, it stops when that is not renewed for so long.
+    """Make a task. With `meta` it writes run_meta.txt. With a `lease` it stops if that goes so long unrenewed.
 
     `saves` has the host's pattern and folder of the stage's checkpoints, where they are known.
     """
@@ -197,6 +198,7 @@ def make_task(
     values |= {"grace": f"{task.grace:f}".rstrip("0").rstrip(".")}
     values |= {"meta": inside(run.run_meta)} if meta else {}
     values |= {"lease": str(lease)} if lease else {}
+    values |= NAMES_FOR_GREP
     values |= {name: binding.view.inside(place) for name, place in saves.items() if place}
     if binding.stage.is_build:
         processes = [build_process(run, binding, node, gpus)]
@@ -225,7 +227,7 @@ def make_task(
     env |= binding.pinning_variables()
     env |= hook_variables(binding, gpus, has_cards=has_cards)
     checks = cuda_program_check(binding) if GPUS_UNSAID in env else []
-    python_files = hook_files("cards", "launchers", "copies") | trainer_of(binding.stage).python_files()
+    python_files = hook_files() | trainer_of(binding.stage).python_files()
     if not binding.stage.is_build:
         env |= guard_environment(run, binding, folder)
         task.files |= {str(folder.saves): "", str(run.refusal(stage)): ""}

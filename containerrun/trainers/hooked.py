@@ -14,7 +14,7 @@ from containerrun.trainers.in_rank.rank import GIVE_CHECKPOINT, GREETING, PREFIX
 GIVING_CHECKPOINT = {GIVE_CHECKPOINT: "1"}
 # Read now, before an upgrade can replace them.
 _SOURCES = {file.stem: file.read_text() for file in Path(__file__).with_name("in_rank").glob("*.py")}
-_ON_REQUEST = {"cards", "copies", "launchers", "hf", "lightning", "rich", "stacks"}
+_ON_REQUEST = {"hf", "lightning", "rich", "stacks"}
 """All other hooks go into every rank."""
 _NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|nan|inf)"
 _STEP = re.compile(rf"{PREFIX}step (\d{{1,15}})(?:/(\d{{1,15}}))?((?: \| [^|\s]+ {_NUMBER})*)$")

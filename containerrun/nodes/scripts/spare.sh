@@ -55,30 +55,15 @@ cr_find_leftovers() {
 
 # Saves
 
-cr_is_named_as_log() {
-    case $1 in
-        /dev/* | /proc/* | /memfd:* | *' (deleted)' | */.containerrun/* | */wandb/* | */__pycache__/*) ;;
-        *.log | *.log.* | *.txt | *.out | *.err | *.[ct]sv | *.json* | *.yaml | *tfevents* | *.lock | *.pid) ;;
-        *[/_-]log | *[/_-]logs | */heartbeat | */progress | *.db | *.db-* | *.sqlite* | *.png | *.jpg) ;;
-        *) return 1 ;;
-    esac
-}
-
+# The patterns of names are those of trainers/in_rank/model_files.py.
 cr_is_named_as_model() {
-    ! cr_is_named_as_log "$1" || return
     # shellcheck disable=SC2254 # a pattern
     case $1 in $cr_checkpoints | $cr_checkpoints/*) return ;; esac
-    cr_folder=${1%/*}
-    case ${cr_folder##*/}/${1##*/} in
-        *.pt | *.pth | *.pt[.-]* | *.pth[.-]* | *.safetensors* | *.distcp* | *.keras | *.gguf | *.onnx | *.msgpack) ;;
-        *ckpt* | *[Cc]heckpoint* | */*model* | */*weights* | */state_* | */optim* | */.tmp*) ;;
-        *) return 1 ;;
-    esac
+    printf '%s\n' "$1" | grep -Eqi "$cr_save_names"
 }
 
 # Under any other name, what is not lines of text may be one too.
 cr_may_be_model() {
-    ! cr_is_named_as_log "$1" || return
     cr_is_named_as_model "$1" && return
     case $1 in *.bin | *.np[yz] | *.pkl | *.h5) return ;; esac
     cr_head=$(head -c 4096 "$1" | tr -c '\000\n' x | tr '\000\n' 0n)
@@ -110,12 +95,13 @@ END
     done
 }
 
-# cr_first_that TEST LINES: set cr_path to the first of these files that passes.
+# cr_first_that TEST LINES: set cr_path to the first of these files that is no log, and passes.
 cr_first_that() {
+    [ -n "$2" ] || return
     while read -r cr_path; do
         [ ! -f "$cr_path" ] || ! "$1" "$cr_path" || return 0
     done <<END
-$2
+$(printf '%s\n' "$2" | grep -Ev "$cr_log_names")
 END
     return 1
 }

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
 
 from .rank import PREFIX, harmless
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 HELD = "CONTAINERRUN_CARDS"
 """CUDA_VISIBLE_DEVICES as we set it. It is unset on a machine without cards."""
@@ -27,6 +29,8 @@ _LIGHTNING_CHOOSES = ("_auto_accelerator", "_gpu_accelerator_backend")
 
 def fail(text: str, parent: int = 0) -> None:
     """Prints an error and ends the process. A script that falls back to the CPU would catch an exception."""
+    import signal
+
     with suppress(Exception):
         sys.stdout.flush()
     with suppress(OSError):
@@ -69,7 +73,7 @@ def _asking_line(frame: FrameType | None) -> str:
 
 
 def _has_chosen_cpu() -> bool:
-    """Whether the script chose the CPU, as by Hugging Face's `use_cpu`. Libraries still look for cards then."""
+    """Tells whether the script chose the CPU, as by Hugging Face's `use_cpu`. Libraries still look for cards then."""
     state = getattr(getattr(sys.modules.get("accelerate.state"), "PartialState", None), "_shared_state", {})
     return bool(state.get("_cpu")) or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
 
@@ -98,7 +102,7 @@ def _watch(owner: Any, name: str, counts: Callable[[FrameType], bool]) -> None:
 
 
 def _chooses_device(caller: FrameType) -> bool:
-    """Whether a call picks a device. torch also looks for cards in an optimizer's step, and Lightning on "cpu"."""
+    """Tells whether a call picks a device. torch also looks for cards in a step, and Lightning on "cpu"."""
     package = str(caller.f_globals.get("__name__")).partition(".")[0]
     frame: FrameType | None = caller
     while package in _LIGHTNING and frame and not frame.f_code.co_name.endswith(_LIGHTNING_CHOOSES):
@@ -123,8 +127,6 @@ def attach(module: Any) -> None:
 
 
 def start() -> None:
-    if HELD not in os.environ:
-        return
     set_variable = type(os.environ).__setitem__
 
     def set_and_check(self: Any, name: Any, value: Any) -> None:

@@ -47,9 +47,8 @@ def _redirect_editable_installs() -> None:
 
 
 def start() -> None:
-    if "CONTAINERRUN_CODE" in os.environ:
-        _places[:] = (realpath(os.environ[f"CONTAINERRUN_{name}"]) for name in ("WORKSPACE", "CODE"))
-        _places.append("".join(_places[1].rpartition("/code_tree/")[:2]).rstrip("/") or _places[1])
-        like_folders.start(_places[2])
-        _redirect_editable_installs()
-        sys.path_hooks.insert(0, _find_in_copy)  # type: ignore[arg-type]
+    _places[:] = (realpath(os.environ[f"CONTAINERRUN_{name}"]) for name in ("WORKSPACE", "CODE"))
+    _places.append("".join(_places[1].rpartition("/code_tree/")[:2]).rstrip("/") or _places[1])
+    like_folders.start(_places[2])
+    _redirect_editable_installs()
+    sys.path_hooks.insert(0, _find_in_copy)  # type: ignore[arg-type]

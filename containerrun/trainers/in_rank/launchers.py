@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import atexit
 import os
-import re
-import sys
 from contextlib import suppress
-from typing import Any
 
 from .cards import GPUS_UNSAID, fail
 from .rank import harmless
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 VARIABLE = "CONTAINERRUN_LAUNCHER"
 """The stage's launcher, the run's address and its port, and the node's ranks."""
@@ -32,7 +33,7 @@ class _Place:
             fail(f'{program} starts its own ranks, and was itself started once a rank. Set launcher = "own".')
 
     def is_ours(self, nodes: int) -> bool:
-        """Whether to place a launcher that was told of so many nodes. If not, the user places them."""
+        """Tells whether to place a launcher that was told of so many nodes. If not, the user places them."""
         if self.joins_nodes and nodes not in (1, self.nodes):
             fail(f"{self.program} is told of {nodes} nodes, and the run has {self.nodes}. Make them agree.")
         return nodes == 1 or self.joins_nodes
@@ -73,6 +74,8 @@ def _torchrun(given: Any, place: _Place) -> None:
 
 
 def _accelerate(given: Any, place: _Place) -> None:
+    import re
+
     nodes = given.num_machines
     with suppress(OSError, TypeError), open(given.config_file) as file:
         nodes = nodes or re.search(r"num_machines\W+(\d+)", file.read())[1]  # type: ignore[index]
@@ -139,8 +142,3 @@ def attach(argparse: Any) -> None:
         return parsed
 
     argparse.ArgumentParser.parse_known_args = parse_known_args
-
-
-def start() -> None:
-    if "argparse" in sys.modules:
-        attach(sys.modules["argparse"])

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from .own_copy import BORROWED, steps_to, target_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _scandir, _islink, _realpath = os.scandir, os.path.islink, os.path.realpath
 _tops: list[str] = []
@@ -31,7 +34,7 @@ def _stands_for_a_folder(path: Any) -> bool:
 
 
 def _is_ours(path: Any, target: str) -> bool:
-    """Whether a link is the snapshot's. Those are named as their targets are, which a script's own seldom are."""
+    """Tells whether a link is the snapshot's. Those are named as their targets are, which a script's own seldom are."""
     is_in_workspace = target.startswith(os.environ.get("CONTAINERRUN_WORKSPACE", "") + "/")
     return BORROWED in target or (is_in_workspace and os.path.basename(path) == os.path.basename(target))
 

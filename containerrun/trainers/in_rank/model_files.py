@@ -1,17 +1,19 @@
-"""Tells from a file's path whether it holds a model. The driver and the ranks both ask here."""
+"""Tells from a file's path whether it holds a model. The driver, the ranks and the sh scripts all ask here."""
 
 from __future__ import annotations
 
 import re
 
-_MODEL_SUFFIX = re.compile(
+_MODEL_ENDING = (
     r"\.(pt|pth|ckpt|safetensors|keras|gguf|onnx|joblib|msgpack|distcp|nemo|pdparams|tflite|model|weights|checkpoint"
-    r"|data-\d+-of-\d+)(\.(tar|gz|zip|\d+))?$"
+    r"|data-\d+-of-\d+)"
 )
-_ANY_DATA_SUFFIX = re.compile(r"^[^.]+$|\.(bin|pkl|pickle|npz|npy|h5|hdf5|dat|pb|params|state|tar|zip|gz|\d+)$")
+_DATA_ENDING = r"\.(bin|pkl|pickle|npz|npy|h5|hdf5|dat|pb|params|state|tar|zip|gz|\d+)$"
+_MODEL_NOUN = "model|ckpt|checkpoint|weights"
+_MODEL_SUFFIX = re.compile(rf"{_MODEL_ENDING}(\.(tar|gz|zip|\d+))?$")
+_ANY_DATA_SUFFIX = re.compile(rf"^[^.]+$|{_DATA_ENDING}")
 _MODEL_WORD = re.compile(
-    r"model|ckpt|checkpoint|chkpt|weights|snapshot|optim|adapter|policy"
-    r"|(?<![a-z])(best|last|final|state|step|epoch|iter)(?![a-z])"
+    rf"{_MODEL_NOUN}|chkpt|snapshot|optim|adapter|policy|(?<![a-z])(best|last|final|state|step|epoch|iter)(?![a-z])"
 )
 _CACHE_WORD = re.compile(r"cache|^tokenizer\b|^spiece\b")
 _DATA_WORD = re.compile(
@@ -28,10 +30,26 @@ _LIBRARY_FOLDER = re.compile(
     r"/(\.?cache/(huggingface|torch|pip|uv|vllm|clip|whisper|wandb)|(models|datasets)--[^/]+|hub/checkpoints"
     r"|torchinductor_[^/]*|torch_extensions|\.triton|\.keras|(site|dist)-packages|node_modules|\.git)/"
 )
+_FOR_GREP = {
+    # What is worth rescuing from a container, and what is not.
+    "model_names": rf"{_MODEL_SUFFIX.pattern}|({_MODEL_WORD.pattern})([^/.]*$|[^/]*(/[^/]*)?{_DATA_ENDING})"
+    r"|\.(pkl|pickle|dill|npz|h5|hdf5)$",
+    "downloads": rf"{_LIBRARY_FOLDER.pattern}|^/\.dockerenv$",
+    # What a stop waits for, also under a temporary name, and what it never waits for.
+    "save_names": rf"{_MODEL_ENDING}([.-][^/]*)?$|(ckpt|checkpoint)[^/]*/[^/]*$"
+    rf"|({_MODEL_NOUN}|/state_|/optim|/\.tmp)[^/]*$",
+    "log_names": rf"{_LOG_OR_SOURCE.pattern}|\.(txt|yaml|db)$|\.(json|sqlite|log\.|db-)|[/_-]logs?$"
+    r"|/(heartbeat|progress)$|^/(dev/|proc/|memfd:)| \(deleted\)$|/(\.containerrun|wandb|__pycache__)/",
+}
+NAMES_FOR_GREP = {
+    name: pattern.replace(r"\d", "[0-9]").replace("(?<![a-z])", r"(\b|_)").replace("(?![a-z])", r"(\b|[_0-9])")
+    for name, pattern in _FOR_GREP.items()
+}
+"""Patterns of whole paths for `grep -E`, since an image may have no Python. job.sh sets each as cr_NAME."""
 
 
 def is_cache(path: str) -> bool:
-    """Whether it is a download or prepared data. The file's name decides, and failing that its folder's."""
+    """Tells whether it is a download or prepared data. The file's name decides, and failing that its folder's."""
     path = path.lower()
     if _LIBRARY_FOLDER.search("/" + path):
         return True
@@ -44,7 +62,7 @@ def is_cache(path: str) -> bool:
 
 
 def _signs(path: str) -> tuple[bool, bool]:
-    """Whether it has a suffix that models have, and whether it or its folder has a model's word."""
+    """Tells whether it has a suffix that models have, and whether it or its folder has a model's word."""
     folder, name = ["", *path.lower().split("/")][-2:]
     if _LOG_OR_SOURCE.search(name):
         return False, False
@@ -59,9 +77,15 @@ def looks_like_model(path: str) -> bool:
 
 
 def may_be_result(path: str) -> bool:
-    """Whether the name is that of results or data, whatever its suffix: `final_preds.npy`, `train_ids.pt`."""
+    """Tells whether the name is that of results or data, whatever its suffix: `final_preds.npy`, `train_ids.pt`."""
     name = path.lower().rpartition("/")[2]
-    return bool(_RESULT_WORD.search(name)) and not re.search(r"model|ckpt|checkpoint|weights|safetensors", name)
+    return bool(_RESULT_WORD.search(name)) and not re.search(f"{_MODEL_NOUN}|safetensors", name)
+
+
+def has_sign_of_model(path: str) -> bool:
+    """Tells whether the file's own name has a model's suffix or noun, whatever else it says."""
+    name = path.lower().rpartition("/")[2]
+    return bool(_MODEL_SUFFIX.search(name) or re.search(f"{_MODEL_NOUN}|state", name))
 
 
 def is_surely_model(path: str) -> bool:
@@ -69,7 +93,7 @@ def is_surely_model(path: str) -> bool:
 
 
 def could_be_model(path: str) -> bool:
-    """Whether a file might be a model, even with an unknown suffix. For where a wrong yes costs only a copy."""
+    """Tells whether a file might be a model, even with an unknown suffix. For where a wrong yes costs only a copy."""
     name = path.lower().rpartition("/")[2]
     is_text = _TEXT.search(name) and not any(_signs(path))
     return not (is_text or _LOG_OR_SOURCE.search(name) or is_cache(path))

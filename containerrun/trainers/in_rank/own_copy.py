@@ -111,7 +111,7 @@ def target_of(path: str) -> str:
 
 
 def steps_to(path: str, follows_last: bool) -> Iterator[tuple[str, str]]:
-    """Each borrowed link on the way, with the rest of the path. The caller replaces one before it asks for the next."""
+    """Yields each borrowed link on the way, with the rest of the path. The caller replaces one before the next."""
     try:
         remaining = (path if os.path.isabs(path) else os.path.join(os.getcwd(), path)).rstrip("/").split("/")[::-1]
     except OSError:  # the working directory has been removed
@@ -134,7 +134,7 @@ def _own_the_way(path: str, keeps_content: bool, follows_last: bool) -> None:
 
 
 def _is_in_snapshot(path: str) -> bool:
-    """Whether a path is in the snapshot, which a container sees both as its working directory and in the run's."""
+    """Tells whether a path is in the snapshot, which a container sees as its working directory and in the run's."""
     return any(path.startswith(_realpath(top) + "/") for top in _TOPS if top)
 
 

@@ -82,10 +82,9 @@ def _take_absolute_patterns() -> None:
 
 
 def start() -> None:
-    if PINNED_VARIABLE in os.environ:
-        import json
+    import json
 
-        links, *patterns = json.loads(os.environ[PINNED_VARIABLE])
-        patterns = [[os.path.join(realpath(top), ""), rest] for top, rest in patterns]
-        os.listdir, os.scandir = (_PinnedListing(original, links, patterns) for original in (os.listdir, os.scandir))
-        _take_absolute_patterns()
+    links, *patterns = json.loads(os.environ[PINNED_VARIABLE])
+    patterns = [[os.path.join(realpath(top), ""), rest] for top, rest in patterns]
+    os.listdir, os.scandir = (_PinnedListing(original, links, patterns) for original in (os.listdir, os.scandir))
+    _take_absolute_patterns()

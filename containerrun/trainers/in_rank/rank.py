@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 PREFIX = "containerrun: "
 GREETING = "following the trainer"
@@ -51,7 +53,7 @@ def harmless(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def has_nan_weights(model: Any) -> bool:
-    """Whether this rank's share of the weights has a NaN. The other ranks would not join a collective."""
+    """Tells whether this rank's share of the weights has a NaN. The other ranks would not join a collective."""
     shares = (getattr(weight, "_local_tensor", weight) for weight in model.parameters() if weight.requires_grad)
     return any(share.device.type != "meta" and bool(share.isnan().any()) for share in shares)
 
@@ -98,6 +100,8 @@ def greet() -> None:
 @harmless
 def note_saved(path: str) -> None:
     """Lists a saved checkpoint with its time, which tells it from another run's under the same name."""
+    import json
+
     if os.path.exists(path):
         _append("\n" + json.dumps([os.path.abspath(path), os.path.getmtime(path)]))
 

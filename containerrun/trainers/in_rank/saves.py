@@ -27,7 +27,7 @@ _temporary_folders: list[str] = []
 
 
 def read_list(text: str) -> list[tuple[str, int]]:
-    """Each save's path, and the size of the first rank's log at the time. A path that ends in / is only a folder."""
+    """Returns each save's path, and the size of the first rank's log then. A path that ends in / is a folder."""
     entries = []
     for line in text.splitlines():
         with suppress(ValueError, TypeError):  # the rank was killed in mid-line
@@ -52,7 +52,7 @@ def _is_within(path: str, folders: list[str]) -> bool:
 
 
 def _is_guarded(path: str) -> bool:
-    """Whether a path is protected from overwriting. Files directly in the temporary folder are only scratch."""
+    """Tells whether a path is protected from overwriting. Files directly in the temporary folder are only scratch."""
     is_scratch = os.path.dirname(path) in ("/tmp", "/dev/shm", os.environ.get("TMPDIR"))
     if is_scratch or _settings["run_id"] in path:
         return False
@@ -70,7 +70,7 @@ def _is_recent(path: str) -> bool:
 
 
 def _is_by_a_program_of_ours(path: str) -> bool:
-    """Whether a program such as `cp` wrote the file for this run: it is new, and no other run's Python wrote it.
+    """Tells whether a program such as `cp` wrote the file for this run: it is new, and no other run's Python wrote it.
 
     A container cannot see the other runs, so there it is never known.
     """

@@ -9,8 +9,15 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 from . import packages, writes
 
-_AT_START = ("packages", "cards", "launchers", "frozen", "pinned", "stacks", "writes")
-"""Each one's `start()` is called as Python starts."""
+_AT_START = {
+    "packages": packages.FILE_VARIABLE,
+    "cards": "CONTAINERRUN_CARDS",
+    "frozen": "CONTAINERRUN_CODE",
+    "pinned": "CONTAINERRUN_PINNED",
+    "stacks": "CONTAINERRUN_STACKS",
+    "writes": "",
+}
+"""Each one's `start()` is called as Python starts. One that names a variable is loaded only if that is set."""
 _AT_IMPORT = {
     "transformers.trainer": ["hf"],
     "lightning.pytorch.trainer.trainer": ["lightning"],
@@ -68,5 +75,8 @@ class _Finder:
 
 if __name__ == "containerrun_hooks.start":
     sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
-    for _hook in _AT_START:
-        _call(_hook, "start")
+    for _hook, _variable in _AT_START.items():
+        if not _variable or _variable in os.environ:
+            _call(_hook, "start")
+    if "argparse" in sys.modules:  # a .pth file has imported it
+        _call("launchers", "attach", sys.modules["argparse"])

@@ -9,7 +9,10 @@ import os
 import sys
 from _thread import get_ident
 from importlib import import_module
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 SAVERS = {
     "torch.serialization": ("save", 1, "f"),
