@@ -142,10 +142,8 @@ class CardWatch:
                 self._tell(Noticed.WARNING, f"it is lastingly slowed by {card.slowdown}, {fix}", gpu)
 
     def _look_at_other_cards(self) -> None:
-        plan = self._run.plan
-        if plan.rules.detects_placement:
-            for gpu in gpu_health.used_without_claim(self._machine, self._gpus, f"{RUN_VARIABLE}={plan.uid}"):
-                self._tell(Noticed.NOT_HELD, "the run does not hold it", gpu)
+        for gpu in gpu_health.used_without_claim(self._machine, self._gpus, f"{RUN_VARIABLE}={self._run.plan.uid}"):
+            self._tell(Noticed.NOT_HELD, "the run does not hold it", gpu)
 
     def _listen(self) -> AbstractContextManager[Xids | None]:
         return _xids_over_ssh(self._machine, self._gpus) if self._machine.host else nvml.xids(self._gpus)
