@@ -1,1 +1,1 @@
-"""Checkpoints: finding them, choosing one, and whose they are."""
+"""Finds a run's checkpoints, chooses one to resume from, and keeps other runs from saving over them."""

@@ -1,4 +1,4 @@
-"""Telling which checkpoints are a stage's own, recording them, and choosing the one to resume from."""
+"""Tells which checkpoints are a stage's own, records them, and chooses the one to resume from."""
 
 import glob
 import os
@@ -26,6 +26,10 @@ from containerrun.trainers.base import Checkpoint
 from containerrun.trainers.files import Files
 
 _NEW_RUN = "start a new run with --from-checkpoint PATH"
+_RECENT = 16
+"""How many checkpoints of a series a driver keeps looking at."""
+_left_behind: dict[tuple[str, str], set[str]] = {}
+"""By run and stage, the older ones that this driver has recorded."""
 
 
 class Choice(NamedTuple):
@@ -53,7 +57,7 @@ def _with_own_disk(hosts: Sequence[Machine], folder: str) -> list[str]:
 
 
 class Checkpoints:
-    """`by_host` has the files of each node that does not share our run directory. `hosts` are the nodes themselves."""
+    """Follows a stage's checkpoints on its nodes (`hosts`). `by_host` has the files of those with a disk apart."""
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class Checkpoints:
 
     @property
     def watched_folders(self) -> list[str]:
-        """Where they are written, if not loose in the workspace: a trainer that is saving there is not stalled."""
+        """Lists the folders in which a write means that a save is going on. The workspace itself is not one."""
         folder, tops = self.listing.folder, [self._plan.config.workspace]
         tops += [self._run.working_folder] if is_within(folder, str(self._run.code)) else []
         return [folder] if folder and not any(is_within(top, folder) for top in tops) else []
@@ -109,7 +113,7 @@ class Checkpoints:
         return is_within(os.path.realpath(os.path.dirname(path)), os.path.realpath(self._run.path))
 
     def _in_unlisted_attempt(self, modified: float) -> bool:
-        """Format 1's first writer did not list an attempt's checkpoints, so there only their times can tell."""
+        """Tells whether a time falls within an attempt whose checkpoints were never listed, as in format 1."""
         spans = zip(self._starts, self._ends, strict=False)
         return any(start.seconds - 1 <= modified <= end.seconds for start, end in spans if end.checkpoints is None)
 
@@ -127,8 +131,23 @@ class Checkpoints:
         return before.get(path) != modified and self._in_unlisted_attempt(modified)
 
     def own(self) -> list[Checkpoint]:
-        """Oldest first: those in the run's directory, and those that appeared while one of its attempts ran."""
-        return self._own_among(self.listing.whole(self._seen, is_live=self.foreign is not None))
+        """Lists, oldest first, those in the run's directory and those that appeared during one of its attempts."""
+        return self._own_among(self._whole())
+
+    def _whole(self) -> list[Checkpoint]:
+        listing, is_live = self.listing, self.foreign is not None
+        found = listing.whole(self._seen, is_live=is_live)
+        if listing.left_out and sum(self._seen.get(each.path) == each.modified for each in found) < _RECENT:
+            listing.left_out.clear()  # some of the recent ones are gone or rewritten, so the older ones count again
+            return listing.whole(self._seen, is_live=is_live)
+        return found
+
+    def look_only_at_recent(self) -> None:
+        """Pass over what earlier attempts have left far behind, so that each attempt does not judge it all again."""
+        self.listing.left_out = _left_behind.setdefault((str(self._run.path), self._stage.name), set())
+        recorded = [found for found in self.own() if self._seen.get(found.path) == found.modified]
+        older = rules.superseded(recorded, self.listing.series, _RECENT, set())
+        self.listing.left_out.update(checkpoint.path for checkpoint in older)
 
     def _own_among(self, whole: list[Checkpoint]) -> list[Checkpoint]:
         found = list(filter(self._is_own, whole))
@@ -141,7 +160,7 @@ class Checkpoints:
         return rules.in_order(found, self._written)
 
     def _others_in_folder(self) -> Iterator["Checkpoints"]:
-        """The same for each other run that saves to this folder, and has been alive since this stage first started."""
+        """Yields the checkpoints of each other run that has used this folder since this stage first started."""
         if self._plan.node_rank is not None or not self._starts:  # the nodes of one run do share a folder
             return
         since = self._starts[0].seconds
@@ -159,7 +178,7 @@ class Checkpoints:
                 )
 
     def later_claim(self) -> tuple[RunDir, str] | None:
-        """Another run that has saved in this stage's place since it first started, and that checkpoint."""
+        """Finds another run that has saved in this stage's place since it first started, and that checkpoint."""
         for other in self._others_in_folder():
             theirs = other.own()[-1:] if other.listing.pattern == self.listing.pattern else []
             if theirs and version(theirs[0]) not in self._starts[0].foreign_checkpoints:
@@ -175,7 +194,7 @@ class Checkpoints:
                 )
 
     def _check_no_disk_was_left(self) -> None:
-        """A host that was lost could not be asked what it had saved."""
+        """Raises an error if a lost host may have a checkpoint on its own disk."""
         was_listed = len(self._ends) == len(self._starts) and all(end.checkpoints is not None for end in self._ends)
         for host in () if was_listed else (host for start in self._starts for host in start.own_disks):
             if host not in self._plan.hosts:
@@ -185,7 +204,7 @@ class Checkpoints:
                 )
 
     def _why_none(self) -> str:
-        """A stage that has saved before starts from nothing only if its checkpoint is known to be lost."""
+        """Says why a stage that has saved before starts from nothing. Raises Error unless the loss is certain."""
         if not self._recorded:
             self._check_no_disk_was_left()
             return ""
@@ -214,7 +233,7 @@ class Checkpoints:
         return choices
 
     def choose(self) -> Choice:
-        """What the next attempt continues from. Raises Error where it could only guess."""
+        """Chooses what the next attempt continues from. Raises Error where it could only guess."""
         if can_resume(self._plan, self._stage):
             return self._choose()
         try:  # nothing shows that it reads $CR_CHECKPOINT, but it may
@@ -234,6 +253,9 @@ class Checkpoints:
                 refusals.append(f"{checkpoint.path}: {reason}")
             else:
                 accepted.append(checkpoint)
+        if listing.left_out and len(accepted) <= rules.MOST_FALLBACKS:
+            listing.left_out.clear()  # the trainer may accept one of the older ones
+            return self._choose()
         if not accepted:
             raise NoUsableCheckpoint(f"cannot resume: the trainer would accept none of the checkpoints. {refusals[0]}")
         # Nodes that are started by hand cannot agree to fall back.
@@ -256,23 +278,23 @@ class Checkpoints:
         return Choice(chosen)
 
     def begin(self) -> None:
-        """The stage is about to start: what appears from now on is its own."""
-        whole = self.listing.whole(self._seen, is_live=self.foreign is not None)
+        """Notes what is there as the stage starts. What appears from now on is its own."""
+        whole = self._whole()
         self.foreign = set(map(version, whole)) - set(map(version, self._own_among(whole)))
         if (folder := self.listing.folder) and not self._in_run_dir(folder + "/"):
             index.add_writer(folder, self._run, self._stage.name)
 
     def foreign_changes(self) -> tuple[list[Version], list[str] | None]:
-        """For the record of a start: the foreign checkpoints that are new since the last, and the paths that went."""
+        """Returns the foreign checkpoints that are new since the last start, and the paths that have gone."""
         now, before = self.foreign or set(), self._last_foreign
         return sorted(now - before), sorted(path for path, _ in before - now) if before else None
 
     def unrecorded(self) -> list[Version]:
-        """For the record of an end: its own checkpoints that the record does not have yet."""
+        """Lists the stage's own checkpoints that the record does not have yet."""
         return [version(found) for found in self.own() if self._seen.get(found.path) != found.modified]
 
     def disown_others(self) -> None:
-        """After a time with no driver: what another run has seen itself write is not this one's."""
+        """Marks as foreign what other runs have recorded as theirs while this one had no driver."""
         for other in self._others_in_folder() if self.foreign is not None else ():
             self.foreign = (self.foreign or set()) | (other._seen.items() - self._seen.items())
 
@@ -304,7 +326,7 @@ class Checkpoints:
         return newest
 
     def _judge_again(self, log_step: int | None, log_epoch: int) -> None:
-        """A checkpoint with no step in its name may have been seen before the log line that shows its headway.
+        """Checks again whether the last checkpoint is headway, since its log line may have come after it.
 
         One look catches up with a line that was unread, and one more with a line that follows the save. Later steps
         are not in the checkpoint, and would earn a script that never saves again its retries for ever.
@@ -319,7 +341,7 @@ class Checkpoints:
             self._second_looks = 0
 
     def superseded(self, *, succeeded: bool) -> list[Checkpoint]:
-        """Those that a finished run can do without. Of one that did not succeed, the newest may be torn."""
+        """Lists those that a finished run can do without. If it did not succeed, the newest may be torn."""
         if not (found := self.own()):
             return []
         # The last written stays too, in case its number counts something other than steps.
@@ -330,7 +352,7 @@ class Checkpoints:
 
 
 def next_checkpoint(run: RunDir, history: History) -> str | None:
-    """The path that the next attempt would take or, of a stage that has finished, its last."""
+    """Returns the path that the next attempt would take or, of a stage that has finished, its last."""
     last = history.checkpoint
     # With no driver, a stage may have saved checkpoints that nobody has recorded.
     name = last.stage if last else history.stage

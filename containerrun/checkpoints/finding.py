@@ -1,9 +1,12 @@
-"""Finding the checkpoints that a stage's settings point at, whoever wrote them."""
+"""Finds the checkpoints that a stage's settings point at, whoever wrote them."""
 
+import fnmatch
 import glob
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from types import MappingProxyType
 from typing import BinaryIO
 
 from containerrun.checkpoints.step_names import StepNames
@@ -13,11 +16,11 @@ from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import behind_links
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint, Setup
-from containerrun.trainers.files import File, Files, LocalFiles, inside
+from containerrun.trainers.files import File, Files, LocalFiles, inside, local_files
 
 
 class NodeFiles:
-    """The files of several nodes as one. Where they differ, the first node's count."""
+    """Shows the files of several nodes as one. Where they differ, the first node's count."""
 
     def __init__(self, by_host: Mapping[str, Files]) -> None:
         self.by_host = by_host
@@ -66,6 +69,8 @@ class Listing:
         """All of them are below it. Empty for a stage that has none."""
         self.series: dict[str, str] = {}
         """By path, as of the last look."""
+        self.left_out: set[str] = set()
+        """The paths that are not to be looked at."""
         self._proven: dict[File, Checkpoint] = {}
 
     def _inspect(self, file: File) -> Checkpoint | None:
@@ -85,10 +90,17 @@ class Listing:
         return inside(self.files, folder.path, pattern)
 
     def candidates(self) -> list[File]:
-        return self.files.glob(self.pattern) if self.pattern else self.trainer.candidates(self.setup)
+        folder, name = os.path.split(self.pattern)
+        is_one_folder = folder == glob.escape(self.folder) and name != "**"
+        if self.left_out and is_one_folder and not any(self.files.by_host):
+            with suppress(OSError):  # `glob` would take ten times as long over the names that are left out
+                paths = {f"{self.folder}/{n}" for n in os.listdir(self.folder) if n[0] != "." or name[0] == "."}
+                return local_files(fnmatch.filter(sorted(paths - self.left_out), self.pattern))
+        found = self.files.glob(self.pattern) if self.pattern else self.trainer.candidates(self.setup)
+        return [file for file in found if file.path not in self.left_out]
 
-    def whole(self, seen: Mapping[str, float] | None = None, *, is_live: bool = False) -> list[Checkpoint]:
-        """Those that are not known to be torn.
+    def whole(self, seen: Mapping[str, float] = MappingProxyType({}), *, is_live: bool = False) -> list[Checkpoint]:
+        """Lists the checkpoints that are not known to be torn.
 
         `seen` has the times of earlier ones, which show a series even when only its last is kept.
         """
@@ -97,7 +109,8 @@ class Listing:
         found = list(
             {checkpoint.path: checkpoint for checkpoint in map(self._inspect, candidates) if checkpoint}.values()
         )
-        written = {checkpoint.path: checkpoint.modified for checkpoint in found} | dict(seen or {})
+        written = {checkpoint.path: checkpoint.modified for checkpoint in found}
+        written |= {path: seen[path] for path in seen.keys() - self.left_out}
         if is_live:  # a new time is then a new writing
             written |= {checkpoint.path: checkpoint.modified for checkpoint in found}
         below = {path: path.removeprefix(self.folder) for path in written}
@@ -109,6 +122,6 @@ class Listing:
         ]
 
     def given(self, path: str) -> Checkpoint:
-        """The checkpoint that `--from-checkpoint PATH` means."""
+        """Returns the checkpoint that `--from-checkpoint PATH` means."""
         found, name = self.trainer.given_checkpoint(path, self.setup), os.path.basename(path)
         return found._replace(step=StepNames([name]).steps.get(name)) if found.step is None else found

@@ -1,4 +1,4 @@
-"""Refusing to start a run that could save over another run's checkpoints."""
+"""Refuses to start a run that could save over another run's checkpoints."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _SURELY_DEAD_SECONDS = 120
 
 
 def is_fixed_place(listing: Listing) -> bool:
-    """Not if each run may have a folder of its own there, as with `/models/*/last.pt`."""
+    """Tells whether all runs would save in one place. With `/models/*/last.pt` each may have its own."""
     if not listing.pattern:
         return bool(listing.folder) and not listing.trainer.picks_free_names
     folders = listing.pattern.split("/")[listing.folder.count("/") + 1 : -1]
@@ -49,7 +49,7 @@ def _ways_on(plan: Plan, stage: Stage, listing: Listing) -> str:
 
 
 def check_place_is_free(plan: Plan, stage: Stage, listing: Listing, run: RunDir) -> None:
-    """For a run that has saved nothing yet. Raises WouldOverwrite."""
+    """Raises WouldOverwrite if a new run would save where another has saved, or is saving."""
     is_own_place = is_within(os.path.realpath(listing.folder), os.path.realpath(run.path))
     if plan.overwrite or is_own_place or not is_fixed_place(listing):
         return
@@ -71,7 +71,7 @@ def check_place_is_free(plan: Plan, stage: Stage, listing: Listing, run: RunDir)
 
 
 def check_place_is_still_free(plan: Plan, stage: Stage, checkpoints: Checkpoints) -> None:
-    """For a stage that is to go on. Raises WouldOverwrite."""
+    """Raises WouldOverwrite if another run has saved in this stage's place since it began."""
     listing = checkpoints.listing
     if not plan.overwrite and is_fixed_place(listing) and (claim := checkpoints.later_claim()):
         raise WouldOverwrite(

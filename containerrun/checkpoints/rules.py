@@ -1,4 +1,4 @@
-"""Decisions about checkpoints, from their steps and a stage's events alone: order, headway, falling back, thinning."""
+"""Decides, from steps and events alone, the order of checkpoints, which to fall back to and which to remove."""
 
 import re
 from bisect import bisect_right
@@ -23,7 +23,7 @@ def version(checkpoint: Checkpoint) -> Version:
 
 
 def foreign_at_last_start(starts: list[events.StageStarted]) -> set[Version]:
-    """Each start may record only what has changed since the one before."""
+    """Adds up the foreign checkpoints, of which each start records only the changes."""
     foreign: dict[str, float] = {}
     for start in starts:
         for path in list(foreign) if start.no_longer_foreign is None else start.no_longer_foreign:
@@ -33,7 +33,7 @@ def foreign_at_last_start(starts: list[events.StageStarted]) -> set[Version]:
 
 
 def in_order(found: list[Checkpoint], written: Mapping[Version, float]) -> list[Checkpoint]:
-    """Oldest first, by step. One with no step follows those that were written before it.
+    """Sorts by step, oldest first. One with no step follows those that were written before it.
 
     `written` has the time that a file had when we first saw it, where it has since been touched or copied.
     """
@@ -53,7 +53,7 @@ def in_order(found: list[Checkpoint], written: Mapping[Version, float]) -> list[
 
 
 def in_resuming_order(ordered: list[Checkpoint]) -> list[Checkpoint]:
-    """The first choice first, and one for each step: falling back from one rank's file to another's gains nothing.
+    """Puts the first choice first, and keeps one a step: another rank's file is nothing to fall back to.
 
     best.pt may have been written last, but it holds an earlier step, or only weights.
     """
@@ -75,7 +75,7 @@ def is_headway(saved: events.CheckpointSaved, earlier: list[events.CheckpointSav
 
 @dataclass
 class Doubts:
-    """The checkpoints from which an attempt has failed before it trained."""
+    """Remembers the checkpoints from which an attempt has failed before it trained."""
 
     rejected: set[Version] = field(default_factory=set)
     cleared: bool = False
@@ -95,7 +95,7 @@ class Doubts:
         return doubts
 
     def choose(self, choices: list[Checkpoint]) -> Checkpoint:
-        """`choices` has the first choice first."""
+        """Takes the first of `choices` from which no attempt has failed."""
         return next(
             (checkpoint for checkpoint in choices[: 1 + MOST_FALLBACKS] if version(checkpoint) not in self.rejected),
             choices[0],
@@ -103,7 +103,7 @@ class Doubts:
 
 
 def superseded(found: list[Checkpoint], series: Mapping[str, str], keep: int, needed: set[str]) -> list[Checkpoint]:
-    """All but the last `keep` of each numbered series. A step's files, such as model and optimizer, stay together.
+    """Lists all but the last `keep` of each numbered series. The files of one step stay together.
 
     `series` is by path, and `needed` are paths that must stay.
     """

@@ -1,4 +1,4 @@
-"""Finding the models that a run has written, without a `checkpoint_glob` or a trainer to point at them."""
+"""Finds the models that a run has written, without a `checkpoint_glob` or a trainer to point at them."""
 
 import glob
 import os
@@ -38,7 +38,7 @@ class Save(NamedTuple):
 
 
 def seen_saves(run: RunDir, stage: Stage, files: Files) -> list[Save]:
-    """Those that the stage's Python ranks have begun, oldest first."""
+    """Lists the saves that the stage's Python ranks have begun, oldest first."""
     view, saves = Binding(run.plan, stage, run.facts(1, stage.name)).view, []
     name = run.task(1, stage.name, 0).saves.name
     for file in files.glob(f"{glob.escape(str(run.private))}/attempt*/{glob.escape(stage.name)}/*/{name}"):
@@ -51,7 +51,7 @@ def seen_saves(run: RunDir, stage: Stage, files: Files) -> list[Save]:
 
 
 def last_saved(run: RunDir, history: History) -> str:
-    """What a host must be able to see if the run is to move there."""
+    """Returns the path that a host must be able to see if the run is to move there."""
     if history.checkpoint:
         return history.checkpoint.path
     stages = [stage for stage in run.plan.stages if stage.name == history.stage]
@@ -61,7 +61,7 @@ def last_saved(run: RunDir, history: History) -> str:
 
 
 def _files_at(machine: Machine, places: list[str], left_out: list[str]) -> Iterator[File]:
-    """The plain files at or below those paths. No link is followed."""
+    """Yields the plain files at or below those paths. No link is followed."""
     tests = [("-name", name) for name in _NEVER_ENTERED] + [("-path", glob.escape(path)) for path in left_out]
     pruned = [word for test in tests for word in ("-o", *test)][1:]
     for start in range(0, len(places), 500):
@@ -72,7 +72,7 @@ def _files_at(machine: Machine, places: list[str], left_out: list[str]) -> Itera
 
 
 def _first_start(run: RunDir, history: History, stage: Stage, files: Files) -> float | None:
-    """By the file system's clock, where the stage's first script is there to tell it."""
+    """Tells when the stage first started, by the file system's clock where that can be read."""
     starts = [start.seconds for start in history.of_kind(events.StageStarted) if start.stage == stage.name]
     name = run.task(1, stage.name, 0).script.name
     scripts = files.glob(f"{glob.escape(str(run.private))}/attempt*/{glob.escape(stage.name)}/*/{name}")
@@ -82,7 +82,7 @@ def _first_start(run: RunDir, history: History, stage: Stage, files: Files) -> f
 def written_models(
     run: RunDir, history: History, stage: Stage, machine: Machine, *, if_in_doubt: bool = False
 ) -> list[File]:
-    """Oldest first, whole or not: those in the run's directory, and those that its ranks were seen to save anywhere.
+    """Lists, oldest first and whole or not, the models in the run's directory and those seen to be saved elsewhere.
 
     With `if_in_doubt`, all that a later attempt could save over and that may be a model, whoever has written it.
     """
@@ -111,7 +111,7 @@ def written_models(
 
 
 def saved_models(run: RunDir, *, if_in_doubt: bool = False) -> list[File]:
-    """Oldest first: the models of all its stages that this machine can see, and that are not known to be torn."""
+    """Lists, oldest first, the run's models that this machine can see and that are not known to be torn."""
     history, here, found = read_history(run), LocalMachine(), set[File]()
     for stage in run.plan.stages:
         with passed_over(Error):

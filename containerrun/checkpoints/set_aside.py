@@ -1,4 +1,4 @@
-"""Copying the last attempt's models aside, before an attempt that starts over can save over them."""
+"""Copies the last attempt's models aside, before an attempt that starts over can save over them."""
 
 import glob
 import os
@@ -28,7 +28,7 @@ _WAYS_ON = "Make room and resume, or set resumes_itself = true if the script goe
 
 
 def newest_of_each_series(models: list[File], files: Files) -> list[File]:
-    """`models` is oldest first. best.pt and last.pt are two series, and step_10.pt and step_20.pt are one."""
+    """Picks from `models`, oldest first. best.pt and last.pt are two series; step_10.pt and step_20.pt are one."""
     series = defaultdict(list)
     for file in models:
         series[_NUMBER.sub(lambda number: number[1] or "#", file.path)].append(file)
@@ -45,7 +45,7 @@ def _place(run: RunDir, attempt: int | str, path: str) -> str:
 
 
 def _has_copy(run: RunDir, file: File, files: Files) -> bool:
-    """From before an attempt that then saved nothing."""
+    """Tells whether the file was set aside already, before an attempt that then saved nothing."""
     pattern = glob.escape(_place(run, "\0", file.path)).replace("\0", "*")
     return any(copy.size == file.size and abs(copy.modified - file.modified) < 1e-3 for copy in files.glob(pattern))
 
@@ -69,7 +69,7 @@ def _check_room(run: RunDir, machine: Machine, files: list[File]) -> None:
 
 
 def _check_saves_are_seen(run: RunDir, history: History, stage: Stage, machines: list[Machine]) -> None:
-    """Nothing is to start from step 0 only because its checkpoint is on another host's disk."""
+    """Refuses to start from step 0 only because the checkpoint is on another host's disk."""
     saves = [save.path for save in seen_saves(run, stage, machines[0]) if not save.path.endswith("/")]
     elsewhere = [path for path in saves if not is_within(os.path.realpath(path), os.path.realpath(run.path))]
     has_moved = history.last(events.HostReplaced) or len(history.of_kind(events.AllocationEntered)) > 1

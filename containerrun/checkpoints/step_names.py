@@ -1,4 +1,4 @@
-"""Reading steps from checkpoints' names. A number is not a step until something shows that it is."""
+"""Reads steps from checkpoints' names. A number is not a step until something shows that it is."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ _MAY_TOUCH = ("", "model", "weights", "state", "snapshot", "net", "e", "it", *_C
 
 
 def likeliest_step(path: str) -> int | None:
-    """A guess, which is good only for `${checkpoint_step}` where no step is certain."""
+    """Guesses the step, which is good only for `${checkpoint_step}` where none is certain."""
     name = path.rstrip("/").rpartition("/")[2]
     found = re.findall(r"(?i)(?:step|iter)[a-z]*[-_=]?(\d{1,18})", name) or re.findall(r"\d{1,18}", name)
     return int(found[-1]) if found else None
@@ -87,7 +87,7 @@ def _counts_steps(members: list[re.Match[str]], written: Mapping[str, float]) ->
 
 
 class StepNames:
-    """`names` are paths below the folder that they share, so that a step may be in a folder's name.
+    """Finds the steps in `names`, which are paths below a shared folder, so a step may be in a folder's name.
 
     `written` has the time at which each was written, where that is known.
     """

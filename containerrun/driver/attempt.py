@@ -1,4 +1,4 @@
-"""One attempt: get the nodes ready, build, and walk the stages that have not finished."""
+"""Makes one attempt: gets the nodes ready, builds, and walks the stages that have not finished."""
 
 import time
 from collections.abc import Callable
@@ -112,7 +112,7 @@ class Attempt:
         return finished
 
     def _adopt(self) -> set[str]:
-        """As `_begin`, with the tasks that are running already."""
+        """Takes over the tasks that are running already. Returns the stages that need no starting."""
         run, plan, history = self._run, self._plan, self._history
         self._executor.remote.begin_attempt()
         self._site = self._monitor.when_reachable(plan.nodes, partial(self._executor.prepare, self._number))
@@ -171,7 +171,7 @@ class Attempt:
         self._wait_for(names)
 
     def _count_workers(self) -> None:
-        """A launcher that is set up wrongly starts one worker, which trains alone and exits 0."""
+        """Warns if a launcher has started too few workers. One that trains alone still exits 0."""
         for running, first_seen in list(self._uncounted.items()):
             workers = {who for journal in running.journals.values() for who in journal.started} - {LAUNCHER}
             if workers and not first_seen:
@@ -237,6 +237,8 @@ class Attempt:
         machines = {machine.host: machine for machine in map(self._executor.remote.machine, nodes)}
         hosts = list(map(self._executor.remote.host, nodes))
         checkpoints, facts = Checkpoints(run, history, stage, machines, hosts), self._facts(stage.name)
+        if stage.name in history.stages:
+            checkpoints.look_only_at_recent()
         choice = checkpoints.choose()
         is_first = all(start.is_build for start in history.stages.values())
         for other in plan.stages if is_first else ():

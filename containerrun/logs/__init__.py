@@ -1,1 +1,1 @@
-"""A rank's log: its files, the progress that its lines give, and the metrics that are kept from them."""
+"""Reads a rank's log, the progress that it shows, and the metrics that are kept from it."""

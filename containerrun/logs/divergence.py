@@ -1,4 +1,4 @@
-"""Deciding from a log's losses whether training has diverged."""
+"""Decides from a log's losses whether training has diverged."""
 
 import math
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class Divergence:
     refresh_steps: int = 1
 
     def add(self, reading: Reading, step: int | None) -> None:
-        """`step` is the last one known, for a reading that has none."""
+        """Judges the next reading. `step` is the last one known, for a reading that has none."""
         loss, val_loss = reading.loss, reading.val_loss
         if reading.metrics:
             self.norm = reading.metrics.get("grad_norm", self.norm)
@@ -79,7 +79,7 @@ class Divergence:
             self.certain = self.first_bad
 
     def verdict(self, *, ended: bool) -> Reading | None:
-        """The reading with which the run diverged."""
+        """Returns the reading with which the run diverged, if it has."""
         # A finite validation after one bad batch shows that the weights are sound.
         is_excused = self.bad_count == 1 and self.is_validated
         return self.certain or (self.first_bad if ended and not is_excused else None)

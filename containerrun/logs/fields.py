@@ -1,4 +1,4 @@
-"""Which numbers of a log line are its step, its losses and its metrics, judged by the words before each."""
+"""Tells which numbers of a log line are its step, its losses and its metrics, by the words before each."""
 
 import re
 from functools import lru_cache
@@ -42,7 +42,7 @@ METRIC_NAMES = frozenset(_METRICS.values())
 
 
 class Layout(NamedTuple):
-    """Where each value stands in every line of one shape."""
+    """Says where each value stands in every line of one shape."""
 
     step: slice | None = None
     total: slice | None = None
@@ -91,7 +91,7 @@ def _fields(shape: str) -> list[_Field]:
 
 
 def _loss_kind(field: _Field, *, is_bar: bool) -> str | None:
-    """`loss`, `val_loss`, or None for anything else, such as `best_loss` or `loss scale`."""
+    """Returns `loss`, `val_loss`, or None for anything else, such as `best_loss` or `loss scale`."""
     words = {*field.before, *field.key}
     if field.number["unit"] or field.number["total"] or not words & {"loss", "bpb"}:
         return None
@@ -104,7 +104,7 @@ def _loss_kind(field: _Field, *, is_bar: bool) -> str | None:
 
 
 def _counter_rank(field: _Field, shape: str) -> int | None:
-    """How surely it counts the steps; the lowest is the surest."""
+    """Rates how surely a field counts the steps. The lowest is the surest."""
     number, (*parts, last) = field.number, field.key or [""]
     if number["unit"] or not _WHOLE.fullmatch(number["value"]):
         return None
@@ -126,7 +126,7 @@ def _metric(field: _Field, shape: str) -> str | None:
 
 
 def _context(shape: str, fields: list[_Field], loss: _Field) -> set[str]:
-    """The words before the loss that name no number, and those that lead up to a counter."""
+    """Returns the words before the loss that name no number, and those that lead up to a counter."""
     pieces, end = [], 0
     for field in fields[: fields.index(loss) + 1]:
         pieces.append(shape[end : field.start])
@@ -185,7 +185,7 @@ def _judge(shape: str) -> Layout | None:
 
 @lru_cache(maxsize=2048)
 def layout_of(zeroed: bytes) -> Layout | None:
-    """`zeroed` is a line in lower case with 0 for each digit. A log has few such shapes, so each is judged once."""
+    """Judges a line that is in lower case with 0 for each digit. A log has few such shapes, so each is cached."""
     shape = zeroed.decode()
     if not (layout := _judge(shape)):
         return None

@@ -1,4 +1,4 @@
-"""Reading logs of any size and any bytes, without reading more than is needed."""
+"""Reads logs of any size and any bytes, without reading more than is needed."""
 
 import os
 import weakref
@@ -15,7 +15,7 @@ _MOST_KEPT = 256  # a process may commonly have 1,024 files open
 
 
 class _OpenLog:
-    """A log that is kept open, since a rank goes on writing to one that has been renamed or deleted."""
+    """Keeps a log open, since a rank goes on writing to one that has been renamed or deleted."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -34,7 +34,7 @@ _followed: "weakref.WeakValueDictionary[Path, _OpenLog]" = weakref.WeakValueDict
 
 
 def _open(path: Path) -> _OpenLog | None:
-    """Opened afresh each time, which is what makes NFS look for new data."""
+    """Opens the log afresh, which is what makes NFS look for new data."""
     try:
         return _OpenLog(os.open(path, os.O_RDONLY))
     except OSError:
@@ -119,7 +119,7 @@ class Follower:
         return data
 
     def whole_lines(self, data: bytes, *, final: bool = False, ends: bytes = b"\n") -> bytes:
-        """`data` up to its last line end. The rest is held for the next call, unless it is too long."""
+        """Returns `data` up to its last line end. The rest is held for the next call, unless it is too long."""
         data = self._partial + data
         cut = max(data.rfind(end) for end in ends) + 1
         cut = len(data) if final or len(data) - cut > limits.LOG_LINE_BYTES else cut
@@ -133,7 +133,7 @@ class Follower:
 
 
 def progress_lines(follower: Follower, data: bytes, *, final: bool) -> bytes:
-    """The whole lines so far, given what the follower has just read. `final`: the log will not grow."""
+    """Returns the whole lines so far, given what the follower has just read. `final`: the log will not grow."""
     # tqdm ends a line only when it draws the next, but the `]` shows that it is whole.
     bar_is_whole = data.rstrip(b" ").endswith(b"]") and b"\r" in data[data.rfind(b"\n") + 1 :]
     return follower.whole_lines(data, final=bar_is_whole or (final and not data), ends=b"\r\n")

@@ -1,4 +1,4 @@
-"""Reading steps and losses from the lines that trainers print."""
+"""Reads steps and losses from the lines that trainers print."""
 
 import math
 import re
@@ -92,7 +92,7 @@ class LineReader:
         """The stage's command, which may give what the lines do not, such as the total."""
 
     def may_match(self, text: str) -> bool:
-        """A quick test of a line, or of many at once. Most of a flood of output ends here."""
+        """Tests a line quickly, or many at once. Most of a flood of output ends here."""
         return (
             "oss" in text
             or ("%" in text and " [" in text)
@@ -132,11 +132,11 @@ class ProgressParser:
         self._expects_sample, self._sample_lines_left = False, 0
 
     def fresh(self) -> "ProgressParser":
-        """One like it that has read nothing, for another log or another place in this one."""
+        """Returns a parser like this one that has read nothing."""
         return ProgressParser(self.regex, type(self.reader)(self.reader.words))
 
     def memory(self) -> Memory:
-        """What it knows from the lines so far, with which `recall` lets another go on from there."""
+        """Returns what it knows from the lines so far, with which `recall` lets another go on from there."""
         numbers = {name: value for name, value in vars(self.reader).items() if isinstance(value, int | float | None)}
         return self._expects_sample, self._sample_lines_left, numbers
 
@@ -155,7 +155,7 @@ class ProgressParser:
         return reading._replace(**given)._replace(metrics=metrics or None)
 
     def _without_samples(self, lines: list[str]) -> Iterator[str]:
-        """llm.c and its kin print free text between `generating:` and the second `---`."""
+        """Leaves out the free text that llm.c and its kin print between `generating:` and the second `---`."""
         for line in lines:
             if self._sample_lines_left:
                 self._sample_lines_left = 0 if line == "---" else self._sample_lines_left - 1
@@ -169,7 +169,7 @@ class ProgressParser:
         return bool(self._expects_sample or self._sample_lines_left or "generating:" in text)
 
     def lines_in(self, data: bytes) -> list[str]:
-        """Without colours and samples. Empty if none can be progress: most of a flood of output ends here."""
+        """Splits into lines without colours and samples. Returns none if none can be progress."""
         has_samples = self._has_samples(text := data.decode(errors="replace"))
         if not (self._own or has_samples or self.reader.may_match(text)):
             return []
@@ -196,7 +196,7 @@ class ProgressParser:
         return self.read_lines(self.lines_in(text))
 
     def skim(self, text: bytes) -> Iterator[Reading]:
-        """Like `read_all`, but leaves out the middle of a long row of lines that differ only in finite figures."""
+        """Reads like `read_all`, but skips the middle of a long row of lines that differ only in finite figures."""
         lines, kept, start = self._candidates(self.lines_in(text)), list[str](), 0
         if not lines:
             return iter(())

@@ -1,4 +1,4 @@
-"""Summing up a log's losses, throughput and named metrics, in a form that can be stored and carried on with."""
+"""Sums up a log's losses, throughput and named metrics, in a form that can be stored and carried on with."""
 
 import json
 import math
@@ -46,7 +46,7 @@ class _Bin(msgspec.Struct, array_like=True, gc=False):
 
 @dataclass
 class Series:
-    """A curve of any length, kept in bounded memory.
+    """Keeps a curve of any length in bounded memory.
 
     Values fall into bins of equal width, which doubles when there are too many. A bin keeps its extremes.
     """
@@ -86,7 +86,7 @@ class Loss(NamedTuple):
 
 @dataclass
 class Losses:
-    """`last` may be NaN or infinite. The others are finite."""
+    """Keeps one kind of loss. Only `last` may be NaN or infinite."""
 
     series: Series = field(default_factory=Series)
     first: Loss | None = None
@@ -103,7 +103,7 @@ class Losses:
 
 @dataclass
 class Stretch:
-    """A stage's progress in one attempt."""
+    """Holds a stage's progress in one attempt."""
 
     attempt: int
     train: Losses = field(default_factory=Losses)
@@ -229,7 +229,7 @@ class MetricsReader:
 
     @property
     def names(self) -> set[str]:
-        """Of the metrics that `stored` would hold."""
+        """Lists the names of the metrics that `stored` would hold."""
         stretch = self._counter.stretch
         readings = filter(None, [*self._counter.held, stretch.divergence.first_bad, stretch.divergence.certain])
         return {*stretch.last_metrics, *(name for reading in readings for name in reading.metrics or ())}
@@ -240,7 +240,7 @@ class MetricsReader:
         return json.dumps(msgspec.to_builtins(stored), separators=(",", ":"))  # msgspec's own JSON has no NaN
 
     def finish(self, *, final: bool) -> Stretch:
-        """Nothing can be read or stored after this. `final`: the last line will not grow, so it counts too."""
+        """Returns the sums, and ends the reading. `final`: the last line will not grow, so it counts too."""
         self._add(progress_lines(self._follower, b"", final=final))
         self._counter.finish()
         return self._counter.stretch

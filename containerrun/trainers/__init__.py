@@ -1,1 +1,1 @@
-"""Trainers: what each training program prints, saves and needs. The base class stands for any other."""
+"""Knows what each training program prints, where it saves and how it resumes."""

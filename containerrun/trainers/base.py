@@ -13,7 +13,7 @@ from containerrun.trainers.wholeness import is_whole
 
 
 class Command(NamedTuple):
-    """What a stage starts, as far as it is known when planning."""
+    """Describes what a stage starts, as far as it is known when planning."""
 
     words: list[str]
     """`command` and ARGS, filled in but for late names such as `${run_dir}`. For a `shell` stage, only ARGS."""
@@ -33,7 +33,7 @@ class Command(NamedTuple):
 
 
 class Assumed(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A trainer's defaults for what the user's keys do not set. They are frozen in the plan, and `plan` shows them.
+    """Holds a trainer's defaults for what the user's keys do not set. They are frozen in the plan.
 
     The values are templates, as in runs.toml, and paths are as the rank sees them.
     """
@@ -65,7 +65,7 @@ class Checkpoint(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What a trainer needs to know of a stage in order to find and choose its checkpoints."""
+    """Holds what a trainer needs to know of a stage in order to find and choose its checkpoints."""
 
     argv: list[str]
     """Rank 0's, when it does not resume."""
@@ -81,7 +81,7 @@ class Setup(NamedTuple):
 
 
 class Inputs(Protocol):
-    """What a trainer's pre-flight checks may ask. Paths and patterns are as the rank sees them."""
+    """Answers a trainer's pre-flight checks. Paths and patterns are as the rank sees them."""
 
     findings: Findings
     gpus_per_node: int

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer."""
+"""Finds and judges the checkpoints of the Hugging Face Trainer, and reads its bar."""
 
 import glob
 import json

@@ -1,4 +1,4 @@
-"""Lightning, and PyTorch Lightning."""
+"""Finds and judges the checkpoints of Lightning, under either of its names, and reads its bar."""
 
 import glob
 import re

@@ -1,4 +1,4 @@
-"""nanochat. Of its scripts only base_train can resume; chat_sft and chat_rl save, but always start again."""
+"""Knows nanochat. Only its base_train can resume; chat_sft and chat_rl save, but always start again."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""nanoGPT's train.py. It has one checkpoint, which it writes in place, so we keep a copy beside it."""
+"""Knows nanoGPT's train.py. It writes its one checkpoint in place, so we keep a copy beside it."""
 
 import ast
 import operator
@@ -30,13 +30,13 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
 
 
 def split_at_script(words: list[str]) -> tuple[str, list[str]]:
-    """The first Python file that the words name, and its arguments."""
+    """Returns the first Python file that the words name, and its arguments."""
     at = next((at for at, word in enumerate(words) if word.endswith(".py")), None)
     return ("", words) if at is None else (words[at], words[at + 1 :])
 
 
 def last_given(words: list[str], key: str) -> str | None:
-    """The value of the last `--key=value`, unless a config file follows it and may set the key again."""
+    """Returns the value of the last `--key=value`, unless a config file follows and may set the key again."""
     for word in reversed(words):
         if word.startswith(f"--{key}="):
             return word.partition("=")[2]
@@ -54,7 +54,7 @@ def _sets_any_name(statement: ast.stmt) -> bool:
 
 
 def _written(text: str, expected: object) -> str:
-    """How to write a value so that it has the type of `expected`."""
+    """Spells a value so that it has the type of `expected`."""
     if isinstance(expected, bool):
         return "False" if text.lower() in ("0", "false", "no", "off") else "True"
     try:

@@ -24,7 +24,7 @@ def words_of(command: Command) -> list[str]:
 
 
 def option(words: list[str], name: str) -> str | None:
-    """The last value of `--NAME VALUE`, `--NAME=VALUE` or Hydra's `NAME=VALUE`. `name` is a regular expression."""
+    """Returns the last value of `--NAME VALUE`, `--NAME=VALUE` or Hydra's `NAME=VALUE`. `name` is a regex."""
     value = None
     for word, following in zip(words, [*words[1:], ""], strict=False):
         key, equals, rest = word.partition("=")

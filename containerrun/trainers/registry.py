@@ -1,4 +1,4 @@
-"""The trainers and launchers, by the names that runs.toml gives them."""
+"""Lists the trainers and launchers by the names that runs.toml gives them."""
 
 from containerrun.launchers.base import Launcher, Once, Own, PerNode
 from containerrun.launchers.torch import Accelerate, Torchrun

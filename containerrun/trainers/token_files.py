@@ -1,4 +1,4 @@
-"""Counting the tokens in a shard from its header alone."""
+"""Counts the tokens in a shard from its header alone."""
 
 import ast
 import math
@@ -61,7 +61,7 @@ def _npy_tokens(descriptor: int, size: int) -> int:
 
 
 def index_of(path: str) -> str:
-    """Where Megatron looks for the index of a .bin file. Nothing, for any other name."""
+    """Returns where Megatron looks for the index of a .bin file. Nothing, for any other name."""
     return path.removesuffix(".bin") + ".idx" if path.endswith(".bin") else ""
 
 
@@ -102,7 +102,7 @@ def _count_by_index(path: str, size: int) -> tuple[int, str] | None:
 
 
 def count_tokens(descriptor: int, size: int, token_type: str, path: str = "") -> tuple[int, str]:
-    """How many tokens the open file holds, and what kind of shard it is. With its path, an index is looked for."""
+    """Returns the open file's count of tokens and its kind of shard. With its path, an index is looked for."""
     head = os.read(descriptor, 12)
     magic, version, tokens = first_three(head.ljust(12, b"\0"))
     if magic in _SHARDS:

@@ -1,1 +1,1 @@
-"""llm.c: its flags, files, log lines and checks."""
+"""Knows llm.c's flags, files and log lines, and checks a run of it."""

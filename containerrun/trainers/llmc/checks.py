@@ -238,7 +238,7 @@ def _check_model(flags: Flags, inputs: Inputs) -> int:
 
 
 def _precision(build_words: list[str] | None) -> str | None:
-    """What the build's PRECISION is, where that can be told."""
+    """Returns the build's PRECISION, where that can be told."""
     if not build_words:
         return None
     if named := re.findall(r"\bPRECISION=[\"']?(FP32|FP16|BF16)\b", " ".join(build_words)):

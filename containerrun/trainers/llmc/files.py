@@ -1,4 +1,4 @@
-"""The layouts of llm.c's model and state files. What does not fit them exactly is left uninterpreted."""
+"""Describes the layouts of llm.c's model and state files."""
 
 import struct
 from typing import BinaryIO, NamedTuple
@@ -23,7 +23,7 @@ class Model(NamedTuple):
 
 
 class Loader(NamedTuple):
-    """What a state file has after the optimizer's arrays."""
+    """Holds what a state file has after the optimizer's arrays."""
 
     order: tuple[int, ...]
     """The places in llm.c's list of shards, as this epoch reads them. Empty where the data is not shuffled."""
@@ -61,7 +61,7 @@ def read_model(path: str, files: Files) -> Model | None:
 
 
 def _loader_at(stream: BinaryIO, offset: int, size: int) -> tuple[tuple[int, ...], int, int] | None:
-    """The order of shards, the count of batches, and the size that the file should have. None if they are not there."""
+    """Reads the order of shards, the count of batches, and the size that the file should have, if they are there."""
     if size < offset + 8:
         return (), 0, offset + 8
     stream.seek(offset)

@@ -17,13 +17,13 @@ _DEFAULTS |= dict.fromkeys(("-u", "-n", "-a", "-z"), 0)
 
 
 def unpaired(words: list[str]) -> str | None:
-    """The first word that should start a `-x VALUE` pair, and does not."""
+    """Finds the first word that should start a `-x VALUE` pair, and does not."""
     pairs = zip(words[::2], [*words[1::2], None], strict=False)
     return next((f for f, value in pairs if not FLAG.fullmatch(f) or value is None or FLAG.fullmatch(value)), None)
 
 
 def named_program(argv: list[str]) -> int | None:
-    """Where train_gpt2cu is, if it has about that name."""
+    """Finds where train_gpt2cu is, if it has about that name."""
     for i, word in enumerate(argv):
         if re.fullmatch(r"train_gpt2[\w-]*cu[\w-]*", os.path.basename(word)) and (
             not i or argv[i - 1] not in _PATH_FLAGS
@@ -33,7 +33,7 @@ def named_program(argv: list[str]) -> int | None:
 
 
 def flag_words(argv: list[str]) -> list[str]:
-    """The program's own words. An interpreter, or a wrapper with flags of its own, may come before."""
+    """Returns the program's own words. An interpreter, or a wrapper with flags of its own, may come before."""
     if (program := named_program(argv)) is not None:
         return argv[program + 1 :]
     first = next((i for i, word in enumerate(argv) if i and word.startswith("-")), len(argv))
@@ -80,7 +80,7 @@ class Flags:
         self.uses_mpi = self.given.get("-pi", "mpi") == "mpi"
 
     def number(self, flag: str) -> int | None:
-        """The flag's value or its default. None where that is not known, or is no plain whole number."""
+        """Returns the flag's value or its default. None where that is not known, or is no plain whole number."""
         if flag == "-pn" and self.uses_mpi:
             return None
         if (value := self.given.get(flag)) is None:
@@ -88,12 +88,12 @@ class Flags:
         return int(value) if not isinstance(value, Late) and re.fullmatch(r"-?\d{1,18}", value) else None
 
     def micro_batch(self, ranks: int | None = None) -> int:
-        """The tokens that all ranks read at once, or 0 if that is not known."""
+        """Counts the tokens that all ranks read at once, or 0 if that is not known."""
         sizes = [max(0, size or 0) for size in (self.number("-b"), self.number("-t"), ranks or self.number("-pn"))]
         return sizes[0] * sizes[1] * sizes[2]
 
     def batch(self, ranks: int | None = None) -> int:
-        """The tokens of one step, or 0 if that is not known."""
+        """Counts the tokens of one step, or 0 if that is not known."""
         return self.micro_batch(ranks) if self.number("-d") == -1 else max(0, self.number("-d") or 0)
 
     def steps(self, train_tokens: int, ranks: int | None = None) -> int | None:

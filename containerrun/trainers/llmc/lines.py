@@ -1,4 +1,4 @@
-"""Reading what llm.c prints."""
+"""Reads what llm.c prints."""
 
 import re
 
@@ -17,7 +17,7 @@ _START = re.compile(r"batch_size B=\d+ \* seq_len T=\d+ \* num_processes=\d+ and
 
 
 class LlmcLines(LineReader):
-    """Generated samples do not come here: the parser leaves them out."""
+    """Reads llm.c's lines. The parser has left out its generated samples."""
 
     def __init__(self, words: list[str]) -> None:
         super().__init__(words)
@@ -55,5 +55,5 @@ class LlmcLines(LineReader):
 
     @property
     def _times_steps(self) -> bool:
-        """After a resume, llm.c's own figure for the speed is an average that starts from zero."""
+        """Tells whether to work out the speed here. After a resume, llm.c's own is an average from zero."""
         return bool(self._batch) and not self._saw_first_step

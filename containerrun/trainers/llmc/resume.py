@@ -36,7 +36,7 @@ def is_torn(model_file: File, states: list[File], files: Files) -> bool:
 
 
 def train_shards(flags: Flags, setup: Setup) -> dict[str, int]:
-    """Each shard's tokens, by the rank's path for it, in the order of llm.c's glob. Empty if they cannot be seen."""
+    """Returns each shard's tokens, by the rank's path for it, in llm.c's order. Empty if they cannot be seen."""
     if not (pattern := flags.train_pattern):
         return {}
     folder = os.path.dirname(re.split(r"[*?[]", pattern)[0])
@@ -65,7 +65,7 @@ def _state_files(checkpoint: Checkpoint, files: Files) -> list[File]:
 
 
 def unequal_resumes(checkpoint: Checkpoint, setup: Setup) -> list[RankResume]:
-    """What each rank needs in order to resume. Empty if the shards are of one size, or unknown. Raises OSError."""
+    """Returns what each rank needs to resume. Empty if the shards are of one size, or unknown. Raises OSError."""
     flags, files = Flags(setup.argv), setup.files
     states, tokens = _state_files(checkpoint, files), train_shards(flags, setup)
     micro_batch = flags.micro_batch(len(states))
@@ -81,7 +81,7 @@ def unequal_resumes(checkpoint: Checkpoint, setup: Setup) -> list[RankResume]:
 
 
 def refusals(checkpoint: Checkpoint, setup: Setup) -> Iterator[tuple[str, str]]:
-    """The check's name and the reason, for each assertion that would fail. Raises OSError."""
+    """Yields the check's name and the reason, for each assertion that would fail. Raises OSError."""
     flags, files = Flags(setup.argv), setup.files
     states, model = _state_files(checkpoint, files), read_model(checkpoint.path, files)
     if not (states and (state := read_state(states[0], model, files))):

@@ -1,4 +1,4 @@
-"""llm.c's train_gpt2cu: its checkpoints, and what it needs of a build."""
+"""Finds and selects the checkpoints of llm.c's train_gpt2cu, and checks its build."""
 
 import os
 import re

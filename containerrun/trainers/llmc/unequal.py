@@ -1,4 +1,4 @@
-"""Resuming llm.c on shards of unequal size, with the same batches in the same order and no change to llm.c.
+"""Resumes llm.c on shards of unequal size, with the same batches in the same order and no change to llm.c.
 
 Each rank shuffles the shards at every epoch, and a shard's batches when it opens it, from one Mersenne Twister.
 
@@ -40,7 +40,7 @@ def _generator(rank: int) -> random.Random:
 
 
 def epoch_order(batches: list[int], rank: int, read: int = 0) -> list[int]:
-    """The order of the shards in the epoch that a rank is in after `read` batches. `batches` has each shard's count."""
+    """Returns the order of the shards in a rank's epoch after `read` batches. `batches` has each shard's count."""
     generator, order = _generator(rank), list(range(len(batches)))
     for epoch in range(max(0, read - 1) // sum(batches) + 1):
         for count in batches if epoch else ():
@@ -82,7 +82,7 @@ class RankResume(NamedTuple):
 
 
 def _listing(batches: list[int], ranks: range) -> list[int]:
-    """The shards, with the longest ones moved to the places that these ranks open first."""
+    """Lists the shards, with the longest ones moved to the places that these ranks open first."""
     listing, free = list(range(len(batches))), set(range(len(batches)))
     for first in dict.fromkeys(epoch_order(batches, rank)[0] for rank in ranks):
         longest = max(free, key=lambda place: (batches[listing[place]], place == first, -place))
@@ -126,7 +126,7 @@ def _copy_line(resume: RankResume) -> str:
 
 
 def preparing_lines(resumes: list[RankResume], shards: list[str], step: int, modified: float) -> list[str]:
-    """Shell lines for the folder -o. `shards` are paths as the ranks see them."""
+    """Returns shell lines for the folder -o. `shards` are paths as the ranks see them."""
     lines = []
     for links, listing in {resume.links: resume.listing for resume in resumes if resume.links}.items():
         lines.append(f"rm -rf {links}; mkdir -p {links}")
