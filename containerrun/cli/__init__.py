@@ -1,1 +1,1 @@
-"""The commands: one small module each, rendering, and errors turned into exit codes."""
+"""Defines the commands, shows their results, and turns errors into exit codes."""

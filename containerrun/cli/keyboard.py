@@ -1,4 +1,4 @@
-"""The terminal's input side: whether it is ours, keeping keys off the screen, and asking for one key."""
+"""Tells whether the terminal is ours, keeps typed keys off the screen, and asks for one key."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ def can_draw() -> bool:
 
 
 def in_background(descriptor: int = 2) -> bool:
-    """Whether the shell has given the terminal to another job, as after `&` or `bg`."""
+    """Say whether the shell has given the terminal to another job, as after `&` or `bg`."""
     try:
         return os.tcgetpgrp(descriptor) != os.getpgrp()
     except OSError:

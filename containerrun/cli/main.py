@@ -1,4 +1,4 @@
-"""The `containerrun` command, and the one place where errors become messages and exit codes."""
+"""Runs the `containerrun` command. This is the one place where errors become messages and exit codes."""
 
 import gc
 import importlib

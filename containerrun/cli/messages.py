@@ -1,4 +1,4 @@
-"""Messages and progress on stderr, and results on stdout. Nobody's text can steer the terminal through these."""
+"""Prints messages and progress on stderr, and results on stdout, so that no text can steer the terminal."""
 
 import json
 import os
@@ -69,7 +69,7 @@ class Messages:
         self._write("")
 
     def progress(self, text: str) -> None:
-        """One line that is redrawn on a terminal. Elsewhere, a line for each topic and then one now and then."""
+        """Redraw one line on a terminal. Elsewhere, print a line for each topic and then one now and then."""
         now, topic = time.monotonic(), " ".join(text.split()[:2])
         # A shard scan is usually over before anyone could read of it.
         if self.quiet or (topic.startswith("reading") and now - self._began < 0.5):

@@ -1,4 +1,4 @@
-"""Options and arguments that several commands share."""
+"""Defines the options and arguments that several commands share."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def _remember_config(ctx: click.Context, _: click.Parameter, value: str | None) 
 
 
 def example(*lines: str) -> str:
-    """An epilog for --help."""
+    """Make an epilog for --help."""
     return "\b\nExample:\n" + "\n".join(f"  containerrun {line}" for line in lines)
 
 
@@ -55,7 +55,7 @@ Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 def completer(words: Callable[[Path | None], Iterable[str]]) -> Completer:
-    """Shell completion from `words`, which is given the runs.toml in use. A broken file completes to nothing."""
+    """Complete from `words`, which is given the runs.toml in use. A broken file completes to nothing."""
 
     def complete(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
         try:

@@ -1,4 +1,4 @@
-"""Which runs a RUN argument means."""
+"""Finds the runs that a RUN argument means."""
 
 import os
 import re
@@ -10,7 +10,6 @@ from pathlib import Path
 from containerrun.cli.options import optional_config_file
 from containerrun.config import adhoc
 from containerrun.errors import Error, Findings
-from containerrun.plan.draft import Draft
 from containerrun.plan.model import Identity, Request, digest
 from containerrun.record import index, links
 from containerrun.record.layout import RunDir
@@ -19,22 +18,24 @@ from containerrun.text import some, suggestion
 
 
 def adhoc_folder(file: Path | None) -> Path:
-    """Where `run -- CMD` keeps the files of what is run near that runs.toml."""
+    """Return where `run -- CMD` keeps the files of what is run near that runs.toml."""
     return index.state_folder() / "commands" / digest(str(file or ""))
 
 
 def _folders(file: Path | None) -> list[Path]:
-    """The index's folders for the file's runs, and for the commands that were run near it."""
+    """List the index's folders for the file's runs, and for the commands that were run near it."""
     commands = adhoc_folder(file).resolve().glob("*.toml") if file else ()
     return [folder for own in (file, *commands) for folder in index.identity_folders(own)]
 
 
 def _run_root(identity: Identity) -> str:
+    from containerrun.plan.draft import Draft  # only a run that the index lacks needs the planner
+
     return Draft(Request(identity), Findings(), lambda _: 1, lambda _: None).plan().config.run_root
 
 
 def _unindexed(file: Path | None, name: str, tag: str | None) -> Iterator[RunDir]:
-    """Runs that were started with another state directory, found through the file's run_root."""
+    """Yield runs that were started with another state directory, found through the file's run_root."""
     with suppress(Error):
         if file:
             identity = Identity(str(file), name, tag)
@@ -92,7 +93,7 @@ def _unindexed_matches(file: Path | None, name: str, pattern: str) -> list[RunDi
 
 
 def _matching(reference: str, file: Path | None) -> list[RunDir]:
-    """Each matching tag's newest run. There is at least one."""
+    """List each matching tag's newest run. There is at least one."""
     name, _, pattern = reference.partition(":")
     tagged = [folder for folder in _folders(file) if folder.name.startswith(f"{name}:")]
     runs = _newest_in(folder for folder in tagged if fnmatchcase(folder.name.partition(":")[2], pattern))
@@ -106,7 +107,7 @@ def _matching(reference: str, file: Path | None) -> list[RunDir]:
 
 
 def newest_of_each() -> list[RunDir]:
-    """The newest run of each name and tag."""
+    """List the newest run of each name and tag."""
     file = optional_config_file()
     if not (runs := _newest_in(_folders(file))):
         where = f" from {file}" if file else ""
@@ -115,7 +116,7 @@ def newest_of_each() -> list[RunDir]:
 
 
 def select_runs(references: Iterable[str | None], observer: Observer) -> list[RunDir]:
-    """As `select_run` for each, where NAME:PATTERN may mean many. No run comes twice."""
+    """Find the runs that the references mean, where NAME:PATTERN may mean many. No run comes twice."""
     runs: list[RunDir] = []
     for reference in references:
         if reference and is_pattern(reference):

@@ -1,4 +1,4 @@
-"""Watching runs from the terminal: what is shown, what Ctrl-C and SIGTERM do, and the exit code."""
+"""Watches runs from the terminal, acts on Ctrl-C and SIGTERM, and chooses the exit code."""
 
 import signal
 import sys

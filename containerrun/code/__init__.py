@@ -1,1 +1,1 @@
-"""A run's code: listing, freezing, restoring and comparing it."""
+"""Lists, freezes, restores and compares a run's code."""

@@ -1,4 +1,4 @@
-"""Giving a run its code, from the workspace or from another run, and recording it."""
+"""Gives a run its code, from the workspace or from another run, and records it."""
 
 import os
 import re
@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from containerrun.code import hashes, inputs, snapshot
 from containerrun.code.git import GitFailed, git, head
 from containerrun.code.git_record import GitState, read_git_state
-from containerrun.code.listing import Source, SourceFile, is_code, levels_up, list_source
+from containerrun.code.listing import Source, is_current, list_source
 from containerrun.code.model import Code
+from containerrun.code.walking import levels_up
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
 from containerrun.record import event_log, events
@@ -98,18 +99,14 @@ def _freeze(new: NewCode, secrets: Secrets, tree: Path) -> NewCode:
     """Copy the source to `tree`, and again if it changes meanwhile. What is copied may be newer than was checked."""
     workspace = new.plan.config.workspace
     for _ in range(_FREEZE_TRIES):
-        with suppress(FileNotFoundError):  # a file has gone, which the second listing shows
+        with suppress(FileNotFoundError):  # a file has gone, so the source is listed again
             if new.source:
                 frozen = snapshot.copy_source(workspace, new.source, tree)
-                if _code_files(new.source) == _code_files(list_source(new.plan)):
+                if is_current(new.source, new.plan):
                     return new._replace(frozen=frozen)
         snapshot.remove_tree(tree)
         new = _look(new.plan, secrets)
     raise Error(f"snapshot: the files in {workspace} keep changing while they are copied. Try again.")
-
-
-def _code_files(source: Source) -> dict[str, SourceFile]:
-    return {name: file for name, file in source.files.items() if is_code(name)}
 
 
 def _check_out(origin: RunDir, clone: Path) -> str:

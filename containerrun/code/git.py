@@ -1,4 +1,4 @@
-"""Running git: which files differ from the last commit, and a `.git` of its own for a snapshot."""
+"""Asks git which files differ from the last commit, and gives a snapshot a `.git` of its own."""
 
 import glob
 import os
@@ -50,6 +50,20 @@ def _fields(output: bytes) -> list[str]:
 def _as_pattern(path: str) -> str:
     """Return the ignore pattern that matches just this path from the top of a checkout."""
     return "/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", path)
+
+
+def top_of_checkout(folder: str) -> str:
+    """Return the top of the checkout that a folder is in, or nothing."""
+    if os.path.exists(f"{folder}/.git"):
+        return folder
+    return "" if folder == "/" else top_of_checkout(os.path.dirname(folder))
+
+
+def tracked_files(folder: str) -> list[str]:
+    try:
+        return [name.rstrip("/") for name in _fields(git(folder, "ls-files", "-z"))]
+    except GitFailed:  # pre-flight warns of that, and a snapshot is whole without it
+        return []
 
 
 def head(folder: str) -> tuple[str, str]:

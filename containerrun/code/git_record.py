@@ -1,4 +1,4 @@
-"""The state of the workspace's git checkout: its commit, and what is not committed."""
+"""Records the state of the workspace's git checkout: its commit, and what is not committed."""
 
 import ast
 import os
@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from containerrun.code.git import Change, Checkout, GitFailed, changes_in, checkout_at, head
-from containerrun.code.listing import Source, in_checkout
+from containerrun.code.git import Change, Checkout, GitFailed, changes_in, checkout_at, head, top_of_checkout
+from containerrun.code.listing import Source
 from containerrun.secrets import hiding
 from containerrun.secrets.private_files import is_private, looks_secret
 from containerrun.secrets.references import Secrets
@@ -173,7 +173,7 @@ def _read_checkout(workspace: str, env_file: str, secrets: Secrets, source: Sour
 
 
 def read_git_state(workspace: str, env_file: str, secrets: Secrets, source: Source | None = None) -> GitState:
-    if not (os.path.isdir(workspace) and in_checkout(os.path.realpath(workspace))):
+    if not (os.path.isdir(workspace) and top_of_checkout(os.path.realpath(workspace))):
         return GitState()
     try:
         return _read_checkout(workspace, env_file, secrets, source)

@@ -1,4 +1,4 @@
-"""Hashing files: one by one, here or on another host, and as the sets that `build.inputs` and `requires` name."""
+"""Hashes files: one by one, here or on another host, and as the sets that `build.inputs` and `requires` name."""
 
 import glob
 import hashlib
@@ -68,7 +68,7 @@ def _files_under(root: str, path: str) -> Iterator[str]:
 
 
 def build_inputs(config: Run) -> list[str]:
-    """The files that the build's `inputs` match, less its own outputs and any run directory."""
+    """List the files that the build's `inputs` match, less its own outputs and any run directory."""
     if not config.build:
         return []
     root = config.workspace

@@ -1,4 +1,4 @@
-"""The data that a run had beside its code, and what has changed in either: for `--if-changed`, `compare` and `diff`."""
+"""Records the data that a run had beside its code, and finds what has changed in either since."""
 
 import json
 import os
@@ -232,14 +232,14 @@ class InputChanges:
 
     @cached_property
     def _others(self) -> list[Traces]:
-        """The runs of any name in the same runs.toml that have started since."""
+        """List the runs of any name in the same runs.toml that have started since."""
         runs = index.newest_first(index.identity_folders(Path(self._plan.file)))
         since = takewhile(lambda other: other.id[:15] >= self._run.id[:15], runs)
         return [Traces(other) for other in islice(since, _MOST_OTHER_RUNS)]
 
     @cached_property
     def _with_inputs(self) -> set[str]:
-        """The places that held something when the run started, other than what earlier runs had left there."""
+        """Find the places that held something when the run started, other than what earlier runs had left there."""
         paths = [_full(name, self._plan) for name in self._before.data.keys() - self._earlier]
         paths += [_full(name, self._plan) for name in self._before.large]
         return {place for place in self._places if any(covers(place, path) for path in paths)}

@@ -1,4 +1,4 @@
-"""Telling what a run left behind from code or data that someone changed while it was running."""
+"""Tells what a run left behind from code or data that someone changed while it was running."""
 
 import os
 import re

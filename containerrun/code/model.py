@@ -1,4 +1,4 @@
-"""`Code`, the one record of a run's source, and how it is compared with what is on disk now."""
+"""Keeps `Code`, the one record of a run's source, and compares it with what is on disk now."""
 
 import json
 import os
@@ -10,7 +10,8 @@ from msgspec.structs import asdict
 
 from containerrun.code.hashes import hashes_under, stamp
 from containerrun.code.left_behind import Traces, is_named_as_output
-from containerrun.code.listing import Source, is_code, is_program, list_source
+from containerrun.code.listing import Source, is_code, list_source
+from containerrun.code.walking import is_program
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import is_borrowed

@@ -1,4 +1,4 @@
-"""The files and folders that a run's settings name, and what is in them."""
+"""Finds the files and folders that a run's settings name, and lists what is in them."""
 
 import glob
 import os
@@ -93,7 +93,7 @@ def _expanded(text: str, known: dict[str, str]) -> str:
 
 
 def _is_ours_to_fill(text: str) -> bool:
-    """Whether it starts with a placeholder or a variable that is known only once the run has started."""
+    """Say whether it starts with a placeholder or a variable that is known only once the run has started."""
     return bool(re.match(r"\$\{?([a-z]|CR_|SLURM_|\w*TMP)", text))
 
 

@@ -1,4 +1,4 @@
-"""What a project uses outside its workspace: folders above it, and packages that are installed as editable.
+"""Finds what a project uses outside its workspace: folders above it, and packages that are installed as editable.
 
 A guess that is too wide costs a few links. One that is too narrow is a missing file, never a write in the wrong place.
 """
@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from containerrun.config.schema import Run
@@ -39,7 +39,7 @@ class Reach(NamedTuple):
     """What it may be looking for up there."""
 
 
-@lru_cache(maxsize=4096)
+@cache
 def _reach_of_file(name: str, text: str) -> Reach:
     """Find how far above the workspace a file's paths climb. One from `__file__` must first climb out of `name`."""
     most, heights, names = 0, dict[str, int](), set[str]()

@@ -1,4 +1,4 @@
-"""Sending a run's snapshot to the hosts that do not share its directory."""
+"""Sends a run's snapshot to the hosts that do not share its directory."""
 
 import os
 import tarfile

@@ -1,4 +1,4 @@
-"""A snapshot on disk: copying the listed files into a tree, copying that to another run, and replacing it."""
+"""Writes a snapshot: copies the listed files into a tree, copies that to another run, or replaces it."""
 
 import fcntl
 import hashlib
@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from containerrun.code.git import give_own_git
 from containerrun.code.hashes import hash_file, stamp
-from containerrun.code.listing import Source, is_code, levels_up
+from containerrun.code.listing import Source, is_code
 from containerrun.code.model import Code
+from containerrun.code.walking import levels_up
 from containerrun.errors import Error
 from containerrun.record.layout import RunDir
 from containerrun.trainers.in_rank.own_copy import borrowed
@@ -76,6 +77,10 @@ def _lay_out(tree: Path, folders: dict[str, int], links: dict[str, str], place: 
         os.symlink(target, tree / name)
 
 
+def _cannot_copy(what: str, error: OSError) -> Error:
+    return Error(f"snapshot: cannot copy {what}: {error.strerror or error}. {_WAYS_ON}")
+
+
 @contextmanager
 def _with_the_reason(what: str) -> Iterator[None]:
     try:
@@ -83,7 +88,7 @@ def _with_the_reason(what: str) -> Iterator[None]:
     except FileNotFoundError:
         raise
     except OSError as error:
-        raise Error(f"snapshot: cannot copy {what}: {error.strerror or error}. {_WAYS_ON}") from None
+        raise _cannot_copy(what, error) from None
 
 
 def _add_large(workspace: str, source: Source, tree: Path) -> dict[str, str]:
@@ -105,8 +110,13 @@ def copy_source(workspace: str, source: Source, tree: Path) -> Code:
     with _with_the_reason(f"the workspace to {tree}"):
         _lay_out(tree, source.folders, links, source.place)
     for name, file in source.files.items():
-        with _with_the_reason(f"{name} to {tree}"), suppress(*[FileNotFoundError] * (not is_code(name, file.tracked))):
+        try:
             files[name] = copy_file(f"{workspace}/{name}", f"{tree}/{name}")
+        except FileNotFoundError:
+            if is_code(name, file.tracked):
+                raise
+        except OSError as error:
+            raise _cannot_copy(f"{name} to {tree}", error) from None
     links |= _add_large(workspace, source, tree)
     large = {name: found for name in source.large if (found := stamp(tree / name))}
     checkouts = add_own_git(workspace, source, tree)

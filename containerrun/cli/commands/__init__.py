@@ -1,1 +1,1 @@
-"""One module for each command, named after it, with the click command as `command`."""
+"""Holds one module for each command, named after it, with the click command as `command`."""

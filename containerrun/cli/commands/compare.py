@@ -7,7 +7,7 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import Messages, result, result_json, table
 from containerrun.cli.selection import newest_of_each, select_runs
-from containerrun.cli.views.explain import step_text
+from containerrun.cli.views import step_text
 from containerrun.config.placeholders import as_text
 from containerrun.errors import Error
 from containerrun.report.differences import CodeVersions, code_versions
@@ -35,7 +35,7 @@ def _table(ranking: Ranking, code: CodeVersions) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula. The apostrophe makes it text."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return value
     text = printable(as_text(value))

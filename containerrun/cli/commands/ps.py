@@ -3,7 +3,7 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import Messages, result, result_json, table
 from containerrun.cli.selection import select_runs
-from containerrun.cli.views.explain import step_text
+from containerrun.cli.views import step_text
 from containerrun.record import index, links
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer

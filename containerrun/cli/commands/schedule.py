@@ -117,5 +117,5 @@ def remove(name: str | None, tag: str | None) -> None:
 @options.setting_options
 @options.common
 def resolve(**what: Any) -> None:
-    """Private to `install`, which runs it in cron's environment."""
+    """Plan the run for `install`, which runs this in cron's environment."""
     result_json(env_check.resolve(options.request_of(**what)))

@@ -1,1 +1,8 @@
-"""What the commands show: a status in words, a plan, logs, and the live view."""
+"""Turns statuses, plans and logs into what the commands show."""
+
+from containerrun.status.model import Status
+
+
+def step_text(status: Status) -> str:
+    progress = status.progress or {}
+    return "/".join(str(progress[name]) for name in ("step", "total") if progress.get(name) is not None)

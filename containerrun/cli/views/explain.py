@@ -1,9 +1,10 @@
-"""A run's status and events, in words."""
+"""Puts a run's status and events into words."""
 
 import math
 import os
 import re
 
+from containerrun.cli.views import step_text
 from containerrun.code import outputs
 from containerrun.code.model import CODE_CHANGED
 from containerrun.diagnosis import hints
@@ -22,11 +23,6 @@ from containerrun.text import duration, printable, some
 
 _SAMPLING_ROUND_SECONDS = 5
 _TIME_OPTION = re.compile(r"--time[= ]|-t")
-
-
-def step_text(status: Status) -> str:
-    progress = status.progress or {}
-    return "/".join(str(progress[name]) for name in ("step", "total") if progress.get(name) is not None)
 
 
 def _progress_text(status: Status) -> str:
@@ -56,7 +52,7 @@ def _minutes(limit: str) -> float:
 
 
 def _factor(status: Status) -> float:
-    """How much to raise a time limit: twofold, or more where the steps so far show that that would not do."""
+    """Choose how much to raise a time limit: twofold, or more if the steps so far call for it."""
     progress, saved = status.progress or {}, status.history.checkpoint
     step, total = progress.get("step"), progress.get("total")
     start = status.history.stages.get(status.history.stage or "")
@@ -66,7 +62,7 @@ def _factor(status: Status) -> float:
 
 
 def _raised_limit(status: Status) -> str | None:
-    """The KEY=VALUE that raises the time limit which ended the run, or None if no limit of ours did."""
+    """Return the KEY=VALUE that raises the time limit which ended the run, or None if no limit of ours did."""
     failure, settings = status.failure, status.run.plan.settings
     if not failure or failure.kind not in ("timeout", "stall"):
         return None
@@ -116,7 +112,7 @@ def _ways_on(status: Status) -> list[tuple[str, str | None]]:
 
 
 def last_gpu_sample(run: RunDir, node: int) -> list[str]:
-    """The latest row of each GPU that the run still had, from the node's metrics file."""
+    """Read the latest row of each GPU that the run still had, from the node's metrics file."""
     cards = samples.latest(read_end(run.gpu_metrics(node), 1 << 13))
     newest = max((card.clock for card in cards.values()), default=0)
 
@@ -132,7 +128,7 @@ def last_gpu_sample(run: RunDir, node: int) -> list[str]:
 
 
 def event_text(run: RunDir, event: Event) -> str | None:
-    """What someone who is watching should be told of an event, if anything."""
+    """Say what someone who is watching should be told of an event, if anything."""
     match event:
         case events.Submitted():
             return f"submitted Slurm job {event.job}"
@@ -164,7 +160,7 @@ def hook_problem(status: Status) -> str | None:
 
 
 def explain(status: Status) -> str:
-    """One screen: how the run is going or how it ended. A failure ends with the error's lines and the log's path."""
+    """Say on one screen how the run is going or how it ended. A failure ends with its lines and the log's path."""
     run, history, failure = status.run, status.history, status.failure
     headline = f"{run.label} {'is ' if status.is_live or status.state == 'lost' else ''}{status.state}"
     headline += f" {'for' if status.is_live else 'after'} {duration(status.elapsed_seconds)}"

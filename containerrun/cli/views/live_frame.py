@@ -1,4 +1,4 @@
-"""One picture of a run, as lines of rich text. Text is never read as markup."""
+"""Draws one picture of a run, as lines of rich text. Text is never read as markup."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from rich.text import Text
 
-from containerrun.cli.views.explain import step_text
+from containerrun.cli.views import step_text
 from containerrun.diagnosis.progress import parser_for
 from containerrun.gpu import samples
 from containerrun.gpu.samples import Sample
@@ -33,7 +33,7 @@ _PROBE_BYTES = 1 << 13
 
 
 def last_cards(run: RunDir, node: int, wanted: list[int]) -> list[Sample]:
-    """The latest sample of each wanted card. The file may also hold the cards of an earlier attempt."""
+    """Read the latest sample of each wanted card. The file may also hold the cards of an earlier attempt."""
     latest = samples.latest(read_end(run.gpu_metrics(node), 1 << 14))
     return [sample for number, sample in latest.items() if number in wanted]
 
@@ -57,7 +57,7 @@ def _ended_as(end: Exit) -> str:
 
 
 def rank_states(status: Status, stage: str) -> dict[int, str]:
-    """Each rank is starting, running, done, failed, stopped or unreachable."""
+    """Say whether each rank is starting, running, done, failed, stopped or unreachable."""
     run, history, failure = status.run, status.history, status.failure
     plan, states = run.plan, {}
     for node, journal in read_journals(run, history.attempt, stage).items():
@@ -95,7 +95,7 @@ def _card(label: str, card: Sample) -> Text:
 
 
 def _node(label: str, cards: list[Sample]) -> Text:
-    """One column for each card, then the lowest use, and the highest memory and temperature."""
+    """Draw one column for each card, then the lowest use, and the highest memory and temperature."""
     uses, heats = [card.use for card in cards], [card.temperature for card in cards]
     shares = [
         card.memory / card.total_memory if card.memory is not None and card.total_memory else None for card in cards

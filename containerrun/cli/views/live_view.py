@@ -1,4 +1,4 @@
-"""Watching a run on a terminal: one frame that is redrawn in place, with what happens printed above it."""
+"""Shows a run on a terminal as one frame that is redrawn in place, with what happens printed above it."""
 
 import math
 import os

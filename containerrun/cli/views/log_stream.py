@@ -1,4 +1,4 @@
-"""A run's logs as one stream: one file's bytes as written, or several files' lines with a prefix."""
+"""Reads a run's logs as one stream: one file's bytes as written, or several files' lines with a prefix."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -61,7 +61,7 @@ class LogStream:
 
 
 def current_stage(run: RunDir, history: History) -> str:
-    """The stage that failed, or else the foreground stage that started last."""
+    """Name the stage that failed, or else the foreground stage that started last."""
     failure = history.outcome and history.outcome.failure
     foreground = [stage.name for stage in run.plan.stages if not stage.background] or [run.plan.stages[0].name]
     started = [name for name in foreground if name in history.stages]

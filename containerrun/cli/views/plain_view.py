@@ -1,4 +1,4 @@
-"""Watching a run as plain lines: its first rank's log on stdout, and what happens to it on stderr."""
+"""Shows a run as plain lines: its first rank's log on stdout, and what happens to it on stderr."""
 
 import os
 import sys

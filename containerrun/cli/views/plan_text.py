@@ -1,4 +1,4 @@
-"""The text that `plan` prints."""
+"""Writes the text that `plan` prints."""
 
 import json
 import re
@@ -48,7 +48,7 @@ def _container(container: Json | list[str] | None) -> list[str]:
 
 
 def _by_turns(words: tuple[str, ...]) -> str:
-    """A word of several commands: itself where they agree, else each one's, as a shell's braces would give them."""
+    """Show one word of several commands: itself where they agree, else each one's, in a shell's braces."""
     if len(set(words)) == 1:
         return _line([words[0]])
     stem = words[0].rstrip("0123456789")
@@ -61,7 +61,7 @@ def _by_turns(words: tuple[str, ...]) -> str:
 
 
 def _differences(others: list[list[str]], shown: list[str]) -> str:
-    """The words in which the other commands differ from the one that is shown, each after its flag."""
+    """List the words in which the other commands differ from the one that is shown, each after its flag."""
     columns = list(zip(*others, strict=True))
     differing = {place for place, words in enumerate(columns) if set(words) != {shown[place]}}
     flags = {place - 1 for place in differing if place and re.fullmatch(r"-[^=]+", shown[place - 1])}

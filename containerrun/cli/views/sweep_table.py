@@ -1,10 +1,10 @@
-"""A sweep's trials as a table: redrawn in place on a terminal, and printed when the sweep ends."""
+"""Shows a sweep's trials as a table, which is redrawn on a terminal and printed when the sweep ends."""
 
 from collections import Counter
 from typing import NamedTuple
 
 from containerrun.cli.messages import table
-from containerrun.cli.views.explain import step_text
+from containerrun.cli.views import step_text
 from containerrun.record import events
 from containerrun.record.states import State
 from containerrun.report.ranking import figure_text
@@ -34,7 +34,7 @@ def values_of(overrides: list[str] | tuple[str, ...]) -> dict[str, str]:
 
 
 def _values_now(status: Status) -> dict[str, str]:
-    """A trial's own overrides, under those that a resume by hand has added since."""
+    """Return a trial's own overrides, under those that a resume by hand has added since."""
     trial, given = status.history.last(events.Trial), status.run.plan.overrides
     if not trial:
         return {}
@@ -66,7 +66,7 @@ def best_first(statuses: list[Status]) -> list[Status]:
 
 
 def rows(statuses: list[Status], best: Status | None) -> list[StyledLine]:
-    """The table's heading, and a line for each trial. Columns that no trial has are left out."""
+    """Make the table's heading, and a line for each trial. Columns that no trial has are left out."""
     values = list(map(_values_now, statuses))
     keys = list({key: None for own in values for key in own})
     cells = [["trial", *keys, "state", "step", "loss", "val_loss", ""]]
@@ -80,7 +80,7 @@ def rows(statuses: list[Status], best: Status | None) -> list[StyledLine]:
 
 
 def frame(title: str, statuses: list[Status], height: int) -> list[StyledLine]:
-    """The table cut to a height. The best trial is kept first, then the running, the failed, and the next best."""
+    """Cut the table to a height. The best trial is kept first, then the running, the failed, and the next best."""
     ranked, room = best_first(statuses), max(1, height - 3)
     best, shown = next(iter(ranked), None), statuses
     if len(statuses) > room:
