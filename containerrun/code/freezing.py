@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,13 +64,22 @@ def discard_new_code(run: RunDir) -> None:
     snapshot.remove_tree(run.private / _FRESH)
 
 
-def take_new_code(run: RunDir, new: NewCode, attic: Path) -> Plan:
-    """Put the prepared code in the place of the run's, which is moved to `attic`."""
+def take_new_code(run: RunDir, new: NewCode, attic: Path, undo: ExitStack | None = None) -> Plan:
+    """Put the prepared code in the place of the run's, which is moved to `attic`. `undo` can reverse it."""
+    undo = undo or ExitStack()
+    for file in (run.git_diff, run.host_meta, run.private / inputs.FILE, *[run.code_manifest] * (not new.frozen)):
+        if file.exists():
+            undo.callback(os.utime, file, ns=(file.stat().st_atime_ns, file.stat().st_mtime_ns))
+            undo.callback(write_whole, file, file.read_bytes())
+        else:
+            undo.callback(file.unlink, missing_ok=True)
     if new.frozen:
-        placed = snapshot.replace_code(run, Code.read(run), new.frozen, run.private / _FRESH, attic / run.code.name)
+        fresh = run.private / _FRESH
+        placed = snapshot.replace_code(run, Code.read(run), new.frozen, fresh, attic / run.code.name, undo)
         new = new._replace(frozen=placed)
     if run.git_diff.exists():
         os.replace(run.git_diff, attic / run.git_diff.name)
+        undo.callback((attic / run.git_diff.name).unlink)
     return _record(run, new)
 
 

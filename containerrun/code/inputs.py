@@ -26,7 +26,7 @@ from containerrun.record.layout import RunDir, text_of, write_whole
 from containerrun.secrets import hiding
 from containerrun.text import printable, some
 
-_FILE = "inputs.json"
+FILE = "inputs.json"
 _MOST_LISTED = 5000
 _FRESH_SECONDS = 5
 _MOST_OTHER_RUNS = 50
@@ -153,7 +153,7 @@ def write(run: RunDir, plan: Plan, source: Source | None, frozen: Code | None) -
     with suppress(Error, OSError):  # the earlier run may have just been removed
         found = replace(found, earlier=_changed_during_earlier_runs(run, plan, found))
     stored = {name: getattr(found, name) for name in ("data", "large", "unseen", "earlier")}
-    write_whole(run.private / _FILE, json.dumps(stored))
+    write_whole(run.private / FILE, json.dumps(stored))
     if not frozen:
         replace(code, watched=_to_watch(found, plan)).write(run)
 
@@ -180,7 +180,7 @@ def read(run: RunDir) -> RunInputs:
         return RunInputs({}, [], is_whole=False)
     with suppress(ValueError, TypeError):
         if run.code_manifest.exists():
-            return replace(found, **json.loads(text_of(run.private / _FILE)))
+            return replace(found, **json.loads(text_of(run.private / FILE)))
     return replace(found, is_whole=False)
 
 
@@ -285,7 +285,7 @@ class InputChanges:
     def _in_large(self, place: str) -> list[str]:
         """Find what is newer than the run's start in a place too large to list. A folder shows what has gone."""
         # The start is taken from a file's time, so that both come from the file system's own clock.
-        since, folders, written = (self._run.private / _FILE).stat().st_mtime, [], set()
+        since, folders, written = (self._run.private / FILE).stat().st_mtime, [], set()
         files: list[str] = []
         for path, found in _files_in(place, self._plan):
             if found and found.st_ctime < since:

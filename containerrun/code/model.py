@@ -15,7 +15,7 @@ from containerrun.code.walking import is_program
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import is_borrowed
-from containerrun.record import events
+from containerrun.record import events, formats
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, text_of, write_whole
 
@@ -60,11 +60,7 @@ class Code(Struct, frozen=True):
     @classmethod
     def read(cls, run: RunDir) -> "Code":
         try:
-            if run.code_manifest.exists() or run.plan.config.snapshot:
-                return cls(**json.loads(run.code_manifest.read_bytes()))
-            # Without a snapshot, format 2 stored only the watched files, and format 1 nothing.
-            hashes = json.loads(text_of(run.code_hashes) or "{}")
-            return cls(hashes, watched=list(hashes))
+            return cls(**formats.code_fields(run))
         except (OSError, ValueError, TypeError) as error:
             raise Error(f"cannot read {run.code_manifest}, which lists the run's code: {error}.") from None
 
@@ -133,8 +129,9 @@ class LiveCode:
 
     def _also_run(self) -> list[list[str]]:
         """List what a first attempt found in place of the recorded files, after a wait or on another host."""
-        record = self._run.code_manifest if self._run.code_manifest.exists() else self._run.code_hashes
-        is_current = self._file.exists() and self._file.stat().st_mtime >= record.stat().st_mtime
+        record = self._run.code_manifest
+        recorded_at = record.stat().st_mtime if record.exists() else 0
+        is_current = self._file.exists() and self._file.stat().st_mtime >= recorded_at
         return list(json.loads(text_of(self._file))) if is_current else []
 
     def not_run_yet(self, changed: dict[str, str]) -> list[str]:

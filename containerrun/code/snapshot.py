@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -173,15 +173,6 @@ def set_aside(origin: RunDir, folder: Path) -> RunDir:
     return spare
 
 
-def end_hard_links(run: RunDir) -> None:
-    """Give a trial of format 2 its own files before it goes on, as it shares them with the other trials."""
-    for name in Code.read(run).files if (run.private / "originals").exists() else ():
-        if os.path.isfile(path := f"{run.code}/{name}") and os.lstat(path).st_nlink > 1:
-            (spare := run.private / "next_file").unlink(missing_ok=True)
-            copy_file(path, str(spare))
-            spare.replace(path)
-
-
 def lost(run: RunDir) -> list[str]:
     """List the files of code of which there is no true copy any more."""
     code = Code.read(run)
@@ -214,22 +205,30 @@ def _move_down(tree: Path, old: str, new: str) -> None:
     tree.symlink_to(f"{top.name}/{new}")
 
 
-def replace_code(run: RunDir, old: Code, new: Code, fresh: Path, attic: Path) -> Code:
+def replace_code(run: RunDir, old: Code, new: Code, fresh: Path, attic: Path, undo: ExitStack) -> Code:
     """Move the snapshot in `fresh` into the run's tree, and the old one to `attic`. The run's outputs stay."""
     if new.place.count("/") > old.place.count("/") and not run.plan.is_remote:
         _move_down(run.code, old.place, new.place)
+        old = replace(old, place=new.place)
     else:  # other hosts have outputs where the tree is now
         new = replace(new, place=old.place)
+    undo.callback(old.write, run)
+
+    def move_to_attic(name: str) -> None:
+        if os.path.lexists(path := run.code / name):
+            (kept := attic / name.replace("../", "above/")).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(kept)
+            undo.callback(kept.rename, path)
+
     written = set(old.altered(run.code, [name for name in old.files if not is_code(name)]))
     written |= {name for name in old.links if not (run.code / name).is_symlink()}
     written |= {name for name, known in old.large.items() if name not in old.links and stamp(run.code / name) != known}
     for name in {*old.files, *old.links, *old.large, *(os.path.join(name, ".git") for name in old.checkouts)} - written:
-        if os.path.lexists(path := run.code / name):
-            (kept := attic / name.replace("../", "above/")).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(kept)
+        move_to_attic(name)
     for name in sorted(old.folders.keys() - new.folders.keys(), reverse=True):
         with suppress(OSError):  # it holds outputs
             (run.code / name).rmdir()
+            undo.callback((run.code / name).mkdir, old.folders[name] | 0o700)
     levels = new.place.count("/")
     new.checkouts[:] = [name for name in new.checkouts if levels_up(name) <= levels]
     for name, mode in list(new.folders.items()):
@@ -237,17 +236,21 @@ def replace_code(run: RunDir, old: Code, new: Code, fresh: Path, attic: Path) ->
             del new.folders[name]
         elif not os.path.lexists(run.code / name):
             (run.code / name).mkdir(mode | 0o700)
+            undo.callback((run.code / name).rmdir)
     for name in {*new.files, *new.links, *new.large}:
         is_taken = os.path.lexists(path := run.code / name) and not (name in new.files and is_code(name))
         if is_taken or levels_up(name) > levels or not path.parent.is_dir():
             new.files.pop(name, None), new.links.pop(name, None), new.large.pop(name, None)
             continue
+        move_to_attic(name)
         (fresh / name).replace(path)
+        undo.callback(path.unlink)
         if name in new.files and is_code(name) and new.files[name] != old.files.get(name):
             os.utime(path)  # or make would keep what it compiled from the old file, after this one was edited
     for name in new.checkouts:
         if not os.path.lexists(path := run.code / name / ".git"):
             (fresh / name / ".git").rename(path)
+            undo.callback(remove_tree, path)
     new.write(run)
     remove_tree(fresh)
     return new
