@@ -1,1 +1,1 @@
-"""Completing a run that has ended: its record, promotion, hooks and `keep`."""
+"""Completes a run that has ended: its record, promotion, hooks and `keep`."""

@@ -1,4 +1,4 @@
-"""Completing a finished run's record, links and hooks: by its driver or, failing that, by the next command."""
+"""Completes a finished run's record, links and hooks: by its driver or, failing that, by the next command."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""`on_success` and `on_failure`: host commands that are given the status on stdin."""
+"""Runs `on_success` and `on_failure`, which are host commands that get the status on stdin."""
 
 import json
 import os

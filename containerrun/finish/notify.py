@@ -1,4 +1,4 @@
-"""`notify`: telling Apprise URLs of endings, retries and hangs. The URLs are secrets, and are never recorded."""
+"""Tells the Apprise URLs of `notify` of endings, retries and hangs. The URLs are secrets, and are never recorded."""
 
 import json
 import os

@@ -144,7 +144,7 @@ def previous_checkpoint(plan: Plan) -> str:
 
 
 def seen_shards(plan: Plan) -> list[SeenShard]:
-    """What the promoted model has been trained on, where `data.only_new` asks."""
+    """Lists the shards that the promoted model has been trained on, where `data.only_new` asks."""
     if not (plan.config.data and plan.config.data.only_new):
         return []
     if not (promoted := promoted_run(plan)):

@@ -1,4 +1,4 @@
-"""Which run directories may be removed, and removing them."""
+"""Decides which run directories may be removed, and removes them."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from containerrun.status.observer import Observer
 
 
 def _named_paths(run: RunDir) -> set[str]:
-    """Every host path that the run's settings may name. A word that is no path matches nothing, and does no harm."""
+    """Lists every host path that the run's settings may name. A word that is no path matches nothing."""
     plan, config = run.plan, run.plan.config
     values = [*plan.settings.values(), *config.requires, *plan.args, plan.from_checkpoint, plan.previous_checkpoint]
     texts = {str(text) for value in values for text in (value if isinstance(value, list) else [value]) if text}
@@ -67,7 +67,7 @@ def _worth_keeping(finished: list[Status]) -> list[RunDir]:
 
 
 def finished_runs(identity: Identity, run_root: str) -> list[tuple[Status, bool]]:
-    """The identity's finished runs, newest first, each with whether it is protected from pruning."""
+    """Lists the identity's finished runs, newest first, each with whether it is protected from pruning."""
     observer = Observer()
     statuses = observer.statuses(filter(_has_our_name, index.runs_of(identity, run_root)))
     last_success = next((status for status in statuses if status.state == State.SUCCEEDED), None)

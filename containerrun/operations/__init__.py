@@ -1,1 +1,1 @@
-"""What each command does, with no printing and no backend's name."""
+"""Carries out the commands, with no printing and no backend's name."""

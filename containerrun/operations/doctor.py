@@ -1,4 +1,4 @@
-"""What `doctor` asks of which machine. A fault is a problem only where a run needs what is at fault."""
+"""Examines the machines for `doctor`. A fault is a problem only where a run needs what is at fault."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -24,7 +24,7 @@ Section = tuple[str, list[Finding]]
 
 
 def _with_known_hint(finding: Finding) -> Finding:
-    """The toolkit's usual fix is to install it, but its words may show another fault."""
+    """Replace the usual advice to install the toolkit, if its error shows another fault."""
     known = hints.explain(finding.said) if finding.topic == "toolkit" else None
     return finding._replace(text=f"{finding.said} {known.hint}") if known and known.cause != "no-toolkit" else finding
 
@@ -93,7 +93,7 @@ def _read(file: Path, only: str | None) -> tuple[list[Plan], list[Finding]]:
 
 
 def examine(file: Path | None, only: str | None) -> Iterator[Section]:
-    """The file, this machine, and then each host of its runs."""
+    """Examine the file, this machine, and then each host of its runs."""
     plans: list[Plan] = []
     if file:
         plans, found = _read(file, only)

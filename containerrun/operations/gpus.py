@@ -1,4 +1,4 @@
-"""What `gpus` shows of one machine's cards, and putting one back in use."""
+"""Lists one machine's cards for `gpus`, and puts one back in use."""
 
 import time
 from typing import Any
@@ -34,7 +34,7 @@ def listing(machine: Machine) -> list[dict[str, Any]]:
 
 
 def queue(uuids: list[str]) -> list[dict[str, Any]]:
-    """Those who wait here for any of these cards, first come first. Another host's line cannot be seen from here."""
+    """List in order the runs that wait for any of these cards. Another host's queue cannot be seen from here."""
     return [
         {
             "place": place.number,

@@ -1,4 +1,4 @@
-"""What `prune` removes: runs beyond `keep`, superseded checkpoints, and containers that have outlived their runs."""
+"""Finds what `prune` removes: runs beyond `keep`, superseded checkpoints, and leftover containers."""
 
 import os
 import shutil
@@ -41,7 +41,7 @@ def _newest(identity: Identity) -> RunDir | None:
 
 
 def current_plan(identity: Identity) -> Plan:
-    """With the newest run's --set values: they may hold its run_root, or a larger `keep`."""
+    """Read the plan with the newest run's --set values, which may hold its run_root or a larger `keep`."""
     overrides = tuple(run.plan.overrides) if (run := _newest(identity)) else ()
     findings = Findings()
     plan = Draft(Request(identity, overrides), findings, lambda _: 1, lambda _: None).plan()
@@ -50,7 +50,7 @@ def current_plan(identity: Identity) -> Plan:
 
 
 def all_plans(file: Path, findings: Findings) -> list[Plan]:
-    """Every run of the file, and every tag that has been run."""
+    """Read the plan of every run of the file, and of every tag that has been run."""
     unknown_keys = Findings()
     names = read_runs(file, unknown_keys)[1]
     unknown_keys.refuse()
@@ -84,7 +84,7 @@ def _remove_files(paths: tuple[str, ...]) -> None:
 
 
 def _link_targets(run: RunDir) -> set[str]:
-    """Of the links in the run's directory, and of those directly in run_root and the workspace."""
+    """Resolve the links in the run's directory, and those directly in run_root and the workspace."""
     paths = [os.path.join(folder, name) for folder, folders, names in os.walk(run.path) for name in folders + names]
     paths += [
         str(top / name) for top in (run.path.parent, Path(run.plan.config.workspace)) for name in index.listing(top)
@@ -154,7 +154,7 @@ def _is_orphan(leftover: Leftover, observer: Observer, only: Plan | None) -> boo
 
 
 def containers(plans: list[Plan], only: Plan | None, findings: Findings) -> Iterator[Removal]:
-    """On this machine, and on those that the plans have been run on."""
+    """Find leftover containers on this machine, and on those that the plans have been run on."""
     started = [plan for plan in plans if index.identity_folder(plan.identity).exists()]
     for runtime, users in users_by_runtime(started):
         places = [(host, plan) for plan in users for host in scheduler_for(plan).known_hosts.names]

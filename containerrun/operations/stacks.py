@@ -1,4 +1,4 @@
-"""`stacks`: where each rank of a live run is now."""
+"""Finds where each rank of a live run is now, for `stacks`."""
 
 from containerrun.backends.registry import scheduler_for
 from containerrun.diagnosis.hangs.stacks import Stacks, read_stacks
@@ -12,7 +12,7 @@ from containerrun.status.model import Status
 
 
 def live_stacks(status: Status) -> Stacks:
-    """Of the foreground stage, or else of a background one."""
+    """Ask for the stacks of the foreground stage, or else of a background one."""
     run, history = status.run, status.history
     if not status.is_live:
         kept = sorted(run.private.glob("attempt*/*/stacks.txt"), key=lambda file: (len(str(file)), file))

@@ -1,7 +1,8 @@
-"""Stopping a run from outside, and waiting for a run's end."""
+"""Stops a run from outside, and waits until its record is complete."""
 
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from containerrun.errors import Error, Unreachable
 from containerrun.finish import finalize
 from containerrun.log import passed_over
 from containerrun.nodes.task import active_tasks
+from containerrun.operations.follow import follow
 from containerrun.record import heartbeat, requests
 from containerrun.record.history import read_history
 from containerrun.record.journal import StopDeadline, read_journal
@@ -48,26 +50,23 @@ def _thaw(status: Status) -> bool:
 
 
 def settle(observer: Observer, status: Status) -> Status:
-    """The status of a run that has ended, once its record is complete and its hooks have run."""
+    """Wait until an ended run's record is complete and its hooks have run, and return its status."""
     driver = status.history.driver
-    if driver and not status.is_live and not status.history.closed and _thaw(status):
-        while (
-            driver.is_alive
-            and not status.history.outcome
-            and not heartbeat.driver_is_frozen(status.run, status.history)
-        ):
-            time.sleep(0.05)
-            status = observer.status(status.run)
-    while observer.is_closing(status):
-        time.sleep(0.01)
-        status = observer.status(status.run)
+    is_thawed = not status.is_live and not status.history.closed and _thaw(status)
+
+    def is_driver_at_work(now: Status) -> bool:
+        if is_thawed and driver and not now.history.outcome:
+            return driver.is_alive and not heartbeat.driver_is_frozen(now.run, now.history)
+        return observer.is_closing(now)
+
+    [status] = deque(follow(observer, [status], goes_on=is_driver_at_work), maxlen=1).pop()
     if not status.is_live:
         finalize.complete(status)
     return observer.status(status.run)
 
 
 def request_stop(run: RunDir) -> None:
-    """The second request for a run waits neither for `grace` nor for a save."""
+    """Ask a run to stop. A second request waits neither for `grace` nor for a save."""
     try:
         if requests.is_asked_to_stop(run.stop_request):
             requests.ask_to_hurry(run.stop_request)
@@ -88,10 +87,12 @@ def stop(observer: Observer, run: RunDir, say: Callable[[str], None]) -> Status:
 
 
 def _await_stop(observer: Observer, run: RunDir, say: Callable[[str], None]) -> Status:
-    """Files carry the request, so it works from any host that shares them, and with or without a driver."""
+    """Pass the request on until the run ends. Files carry it, so it works from any host, and without a driver."""
     deadline = StopDeadline(max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS)
     has_told = False
-    while (status := observer.status(run)).is_live:
+    for [status] in follow(observer, [observer.status(run)]):
+        if not status.is_live:
+            break
         _stop_tasks(status)
         journals = [read_journal(task.folder) for task in active_tasks(run, status.history)]
         saving = [journal.saving for journal in journals if journal.saving]
@@ -106,5 +107,4 @@ def _await_stop(observer: Observer, run: RunDir, say: Callable[[str], None]) -> 
         if observer.scheduler(run).cancel(run, history, status.state, overdue=deadline.has_passed(journals)):
             finalize.complete(Status(run, status.history, STOPPED))
             raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
-        time.sleep(0.05)
     return status

@@ -1,4 +1,4 @@
-"""Ranks that outlived their run, on a host that could not be reached when it ended."""
+"""Stops ranks that outlived their run, on a host that could not be reached when it ended."""
 
 import time
 
@@ -46,7 +46,7 @@ def _stop(status: Status, task: Task) -> str:
 
 
 def stop_strays(status: Status) -> list[str]:
-    """Of a run that has ended. Returns a line for each host where there were any, or where we cannot tell."""
+    """Stop an ended run's ranks. Returns a line for each host that had any, or where we cannot tell."""
     # A copy's record names the original's ranks.
     if status.is_live or not status.run.plan.is_remote or original_of(status.run):
         return []

@@ -1,1 +1,1 @@
-"""Scheduled starts: the crontab, cron's environment, and the nights on which nothing started."""
+"""Schedules runs with cron, and keeps track of the nights on which nothing started."""

@@ -1,4 +1,4 @@
-"""The user's crontab: our lines in it, and the environment that cron gives them. Other lines stay byte for byte."""
+"""Reads and edits our lines in the user's crontab. Other lines stay byte for byte."""
 
 import fcntl
 import os
@@ -117,7 +117,7 @@ def put(lines: list[str], identity: Identity, line: str) -> None:
 
 
 def environment(lines: list[str], identity: Identity) -> dict[str, str]:
-    """What cron gives the identity's line: next to nothing, and the variables that are set above it."""
+    """Returns the environment that cron gives the identity's line: its defaults, and the variables above it."""
     account = pwd.getpwuid(os.getuid())
     bare = {"SHELL": "/bin/sh", "PATH": "/usr/bin:/bin", "HOME": account.pw_dir, "LOGNAME": account.pw_name}
     above = lines[: min(places_of(lines, identity), default=len(lines))]

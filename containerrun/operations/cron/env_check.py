@@ -1,4 +1,4 @@
-"""Planning a run as cron would, and comparing that with what it means in the user's shell."""
+"""Plans a run as cron would, and compares that with what it means in the user's shell."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from containerrun.backends.registry import scheduler_class
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
 from containerrun.nodes.task_files import build_argv
-from containerrun.operations.start import preflight
+from containerrun.operations.start.preflight import Preflight
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, Request
 from containerrun.secrets.shapes import in_value
@@ -51,7 +51,7 @@ def _first_words(script: str) -> list[str]:
 
 
 def _host_programs(plan: Plan, stage: Stage) -> tuple[list[str], list[str]]:
-    """The programs that the stage surely finds through our PATH, and those that it may."""
+    """Lists the programs that the stage surely finds through our PATH, and those that it may."""
     if stage.runtime_kind.is_container or plan.is_remote or "PATH" in stage.env or stage.prelude.strip():
         return [], []
     binding, node, build = Binding(plan, stage, Facts()), plan.nodes[0], plan.config.build
@@ -84,21 +84,22 @@ def _surroundings(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def resolve(request: Request) -> Resolution:
     """Runs all of pre-flight in this process's environment, and returns what the run means there."""
-    findings, draft, missing = Findings(), None, []
+    findings, missing = Findings(), []
+    preflight = Preflight(request, findings, lambda _: None)
     try:
-        draft = preflight.new_draft(request, findings, lambda _: None)
-        planned = preflight.check(draft, draft.plan(), lambda _: None).planned
+        planned = preflight.check().planned
         missing = [name for name in planned.plan.config.pass_env if name not in planned.secrets]
         findings.refuse()
     except Error as error:
-        variables = list(draft.scope.used_environment) if draft else []
+        variables = list(preflight.draft.scope.used_environment) if preflight.draft else []
         return Resolution(str(error), error.code, variables=variables, missing_secrets=missing)
+    assert preflight.draft
     plan, config = planned.plan, planned.plan.config
     settings, doubts = _surroundings(plan)
     return Resolution(
         settings={key: value for key, value in plan.settings.items() if not key.startswith("$")} | settings,
         doubts=doubts,
-        variables=[*draft.scope.used_environment, *plan.environment],
+        variables=[*preflight.draft.scope.used_environment, *plan.environment],
         missing_secrets=missing,
         schedule=config.schedule,
         has_failure_hook=bool(config.on_failure),
@@ -133,7 +134,7 @@ def _shown(key: str, here: dict[str, Any], there: dict[str, Any]) -> str:
 
 
 def _causes(keys: list[str]) -> list[str]:
-    """The variables, other than those in placeholders, that can be behind these differences."""
+    """Lists the variables, other than those in placeholders, that can be behind these differences."""
     docker = ["DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH"]
     named = [key for key in keys if key.isupper()]
     return named + docker * ("the Docker engine" in keys) + ["PATH"] * any("the program" in key for key in keys)

@@ -1,4 +1,4 @@
-"""Which warnings an unattended start has not printed before. cron mails every line, so each is printed once."""
+"""Finds the warnings that an unattended start has not printed before. cron mails every line that is printed."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Schedules: the crontab line for a run, and what last came of it."""
+"""Makes a run's crontab line, and finds what last came of it."""
 
 import os
 import shutil
@@ -84,7 +84,7 @@ class LastOutcome(NamedTuple):
 
 
 def last_outcome(identity: Identity, observer: Observer) -> LastOutcome | None:
-    """The newest run, or a later start by cron that was skipped or refused."""
+    """Returns the outcome of the newest run, or of a later start by cron that was skipped or refused."""
     found = []
     if no_start := skipped.last_no_start(identity):
         found.append(LastOutcome(events.seconds_of(no_start.time), no_start.outcome, no_start.reason))

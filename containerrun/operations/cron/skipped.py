@@ -1,4 +1,4 @@
-"""Unattended starts that made no run: telling someone of a refusal, and remembering it for `schedule list`."""
+"""Reports an unattended start that made no run, and remembers it for `schedule list`."""
 
 import json
 import sys
@@ -47,7 +47,7 @@ def last_no_start(identity: Identity) -> NoStart | None:
 
 
 def _plan_with_hook(identity: Identity, draft: Draft | None) -> Plan | None:
-    """When runs.toml itself is what is broken, the last run's hook is the best that we have."""
+    """Find a plan that names the hooks: today's, or the last run's if runs.toml itself is broken."""
     with passed_over(Error):
         if draft:
             return draft.plan_for_hooks()

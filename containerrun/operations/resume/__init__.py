@@ -1,1 +1,1 @@
-"""Going on with a run that exists: what may change, and what is checked first."""
+"""Goes on with a run that exists: after a stop, or with a new driver."""

@@ -1,10 +1,11 @@
-"""Whether `--resume` may continue a run, and from what. `plan` and `up` both ask here."""
+"""Decides whether `--resume` may continue a run, and from which checkpoint."""
 
 import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from containerrun.backends.base import Scheduler
 from containerrun.backends.registry import scheduler_for
 from containerrun.checkpoints.choosing import Checkpoints
 from containerrun.checkpoints.ownership import check_place_is_still_free
@@ -13,9 +14,8 @@ from containerrun.checkpoints.set_aside import check_can_start_over
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, Findings
 from containerrun.operations.resume import run_environment
-from containerrun.operations.resume.revision import revise
+from containerrun.operations.resume.revision import Revision, revise
 from containerrun.operations.start import changes
-from containerrun.operations.start.preflight import Checked, check_site
 from containerrun.plan.data.shards import Progress, Scan
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, trainer_of
@@ -34,7 +34,7 @@ _START_ANEW = "start a new run without --resume, which can take --from-checkpoin
 
 
 def _damage(plan: Plan, run: RunDir) -> str:
-    """The refusal for a run whose plan cannot be read, if the links to it show that it is this identity's."""
+    """Word the refusal for a run whose plan cannot be read, if the links to it show that it is this identity's."""
     latest = links.usual(plan.config.run_root, links.LATEST, plan.identity)
     is_linked = (index.identity_folder(plan.identity) / run.id).is_symlink() or latest.resolve() == run.path.resolve()
     problem = f"--resume: the newest run's plan, {run.plan_file}, is damaged, closed to you, or of a later release."
@@ -113,9 +113,9 @@ def _absolute_mounts(plan: Plan) -> list[str]:
     return [str(parse_mount(plan.config.workspace, text)) for text in plan.config.mounts]
 
 
-def check_resume(latest: Status, draft: Draft, now: Plan, progress: Progress, *, lenient: bool = False) -> Checked:
+def plan_resume(latest: Status, draft: Draft, now: Plan, progress: Progress) -> Revision:
     """Check that a run can go on with `now`, the plan that runs.toml gives today. Problems go to the findings."""
-    findings, gpus = draft.findings, now.config.gpus
+    findings = draft.findings
     revision = revise(latest.run, latest.history, draft, now)
     if not findings.problems:
         saved = last_saved(latest.run, latest.history)
@@ -130,12 +130,18 @@ def check_resume(latest: Status, draft: Draft, now: Plan, progress: Progress, *,
     scans = changes.check_shards_are_unchanged(run, findings, progress, data) if data else {}
     if not revision.new_code:
         changes.check_code_is_unchanged(run, history, findings)
-    left = [stage for stage in plan.stages if stage.name not in history.finished]
     if revision.changes_the_work and not findings.problems:
+        left = [stage for stage in plan.stages if stage.name not in history.finished]
         is_frozen = plan.config.snapshot and not revision.new_code
         check_stages(run, plan, left, scans, findings, run.code if is_frozen else None)
-    scheduler, chosen = check_site(plan, gpus, scans, findings, lenient=lenient), {}
-    for stage in () if findings.problems else (stage for stage in left if stage.name in history.stages):
+    return revision._replace(secrets=secrets, scans=scans)
+
+
+def choose_checkpoints(revision: Revision, scheduler: Scheduler, findings: Findings) -> dict[str, Checkpoint | None]:
+    """Find what each unfinished stage would go on from, and check that it may."""
+    run, history = revision.revised()
+    plan, unfinished, chosen = scheduler.plan, history.stages.keys() - history.finished, {}
+    for stage in () if findings.problems else (stage for stage in plan.stages if stage.name in unfinished):
         with findings.collect():
             files = {} if findings.unchecked else scheduler.known_hosts.files_by_host(run, stage)
             hosts = [] if findings.unchecked else scheduler.known_hosts.machines(stage)
@@ -146,7 +152,7 @@ def check_resume(latest: Status, draft: Draft, now: Plan, progress: Progress, *,
                 check_can_start_over(run, history, stage, checkpoints, hosts)
             if plan.node_rank is not None and plan.config.nodes > 1:
                 _check_nodes_agree(run, stage, checkpoint)
-            if checkpoint and stage.name in latest.history.finished and can_resume(plan, stage):
+            if checkpoint and stage.name in revision.history.finished and can_resume(plan, stage):
                 findings.warn(
                     f"stage {stage.name} goes on from {checkpoint.path}. To start it afresh, start a new run."
                 )
@@ -155,4 +161,4 @@ def check_resume(latest: Status, draft: Draft, now: Plan, progress: Progress, *,
                     f"stage {stage.name} is given no checkpoint, so it starts over unless it finds one by itself. "
                     "To give it one, set checkpoint_glob and resume_args, and add --allow-changes."
                 )
-    return Checked(revision, plan, scheduler, gpus, secrets, scans, history.images, chosen)
+    return chosen

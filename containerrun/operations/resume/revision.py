@@ -1,7 +1,10 @@
-"""Going on with changes: the plan that a resumed run is to have, and putting it in the record."""
+"""Works out the plan that a resumed run is to have, and puts its changes in the record."""
 
+import os
 import shutil
+from contextlib import ExitStack, suppress
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,10 +17,12 @@ from containerrun.config.placeholders import differ
 from containerrun.config.schema import BUILD
 from containerrun.errors import Error, Findings
 from containerrun.finish.promotion import set_promoted_model_aside
+from containerrun.gpu.cards import Wanted
 from containerrun.operations.start.planning import planned_values, used_environment
 from containerrun.plan import fingerprint
 from containerrun.plan.assume import with_assumptions
 from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.data.shards import Scan
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan
 from containerrun.plan.placing import may_want_gpus
@@ -43,11 +48,13 @@ class Revision(NamedTuple):
     changes: list[events.Changed]
     stages: events.StagesReset | None
     new_code: bool
-    frozen: freezing.NewCode | None = None
-    """The new code, once `prepare` has read it."""
+    gpus: Wanted
+    """As runs.toml has them now: a resumed run may go on on other cards."""
+    secrets: Secrets = Secrets()
+    scans: dict[str, Scan] = {}  # noqa: RUF012
 
     def revised(self) -> tuple[RunDir, History]:
-        """The run and its history as they will be once the changes are in the record."""
+        """Return the run and its history as they will be once the changes are in the record."""
         run = RunDir(self.run.path)
         run.plan = self.plan
         return run, fold([*self.history.events, *filter(None, [self.stages])])
@@ -122,7 +129,7 @@ def revise(run: RunDir, history: History, draft: Draft, now: Plan) -> Revision:
     if changes:
         check_all_is_used(now, added, now.args if now.args != stored.args else [], folder, findings)
     if findings.problems:
-        return Revision(run, history, stored, [], None, new_code=False)
+        return Revision(run, history, stored, [], None, new_code=False, gpus=now.config.gpus)
     plan = stored = replace(stored, overwrite=stored.overwrite or request.overwrite)
     if changes or now.config != stored.config or may_want_gpus(now) != may_want_gpus(stored):
         kept = {name: getattr(stored.config, name) for name in _FIXED}
@@ -148,27 +155,32 @@ def revise(run: RunDir, history: History, draft: Draft, now: Plan) -> Revision:
     if request.new_code and plan.config.snapshot:
         with findings.collect():
             list_source(plan)
-    return Revision(run, history, plan, changes, reset, request.new_code)
+    return Revision(run, history, plan, changes, reset, request.new_code, now.config.gpus)
 
 
-def prepare(revision: Revision, secrets: Secrets) -> Revision:
-    """Do all that is slow or may fail, beside the record: copy the promoted model to safety, and freeze new code."""
-    set_promoted_model_aside(revision.run, revision.history, revision.stages)
-    if not revision.new_code:
-        return revision
-    return revision._replace(frozen=freezing.prepare_new_code(revision.run, revision.plan, secrets))
+def _remove_empty_folders(top: Path) -> None:
+    for folder, _, _ in os.walk(top, topdown=False):
+        with suppress(OSError):  # what could not be put back is kept
+            os.rmdir(folder)
 
 
-def apply(revision: Revision) -> None:
-    """Put a prepared revision in the record. The plan that it replaces is kept, with its code."""
-    run, plan, changes = revision.run, revision.plan, list(revision.changes)
-    if plan != run.plan or revision.frozen:
+def record(revision: Revision, run: RunDir, undo: ExitStack) -> None:
+    """Put the changes in the run's record, and in `undo` the way back. The plan that they replace is kept."""
+    plan, changes = revision.plan, list(revision.changes)
+    set_promoted_model_aside(run, revision.history, revision.stages)
+    undo.callback(freezing.discard_new_code, run)
+    code = freezing.prepare_new_code(run, plan, revision.secrets) if revision.new_code else None
+    if plan != run.plan or code:
         earlier = next(folder for folder in map(run.earlier, count(1)) if not folder.exists())
         earlier.mkdir()
-        shutil.copy(run.plan_file, earlier / f"old_{run.plan_file.name}")
-        if revision.frozen:
-            plan = freezing.take_new_code(run, revision.frozen, earlier)
+        undo.callback(_remove_empty_folders, earlier)
+        old_plan = shutil.copy(run.plan_file, earlier / f"old_{run.plan_file.name}")
+        undo.callback(os.replace, old_plan, run.plan_file)
+        if code:
+            plan = freezing.take_new_code(run, code, earlier, undo)
             changes.append(events.Changed("code", revision.plan.git_commit or None, plan.git_commit or None))
         write_plan(run, plan)
+    # The one exception to a record that only grows: until it is submitted, this command alone writes to it.
+    undo.callback(os.truncate, run.events, run.events.stat().st_size)
     for event in filter(None, [*changes, revision.stages]):
         event_log.append(run, event)

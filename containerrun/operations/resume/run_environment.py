@@ -1,4 +1,4 @@
-"""The environment that a run was started in, for a resume or a new driver. None of its secrets is on any disk."""
+"""Restores the environment that a run was started in, for a resume or a new driver."""
 
 import base64
 import os
@@ -37,7 +37,7 @@ def typed_secrets(run: RunDir, history: History) -> dict[str, str]:
 
 
 def _of_a_supervisor(run: RunDir, history: History) -> dict[str, str]:
-    """The whole environment of a supervisor that runs here with no container, if there is one."""
+    """Read the whole environment of a supervisor that runs here with no container, if there is one."""
     for (stage, _), task in () if run.plan.is_remote else history.tasks.items():
         if task.process and not run.plan.stage(stage).runtime_kind.is_container:
             found = _environment(task.process.pid)

@@ -1,1 +1,1 @@
-"""Starting a run: plan, check, record and submit."""
+"""Plans, checks, records and submits a run."""

@@ -1,4 +1,4 @@
-"""What has changed since an earlier run: for `--if-changed`, `plan` and `--resume`."""
+"""Finds what has changed since an earlier run, for `--if-changed`, `plan` and `--resume`."""
 
 import os
 
@@ -14,7 +14,7 @@ from containerrun.nodes.runtimes.base import Image
 from containerrun.operations.start.planning import Planned
 from containerrun.plan import fingerprint
 from containerrun.plan.data.shards import Progress, Scan, is_pinned, parse_shard_table, read_data, shard_changes
-from containerrun.plan.model import Plan, Request
+from containerrun.plan.model import Plan
 from containerrun.plan.suggested import start_command
 from containerrun.record import index, links
 from containerrun.record.history import History, read_history
@@ -51,7 +51,7 @@ def _changed_parts(stored: Plan, parts: dict[str, str]) -> list[str]:
 def _code_changes(run: RunDir, planned: Planned) -> list[str]:
     parts = _changed_parts(run.plan, planned.plan.fingerprint)
     found = [part for part in parts if part not in ("shards", hashes.REQUIRED_FOLDERS)]
-    return found + ["the code, about which git could not be asked"] * planned.code.is_unknown
+    return found + ["the code, about which git could not be asked"] * planned.git.is_unknown
 
 
 def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> list[str]:
@@ -76,13 +76,6 @@ def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> li
         found["code"] += files.code() if "code" in counted else []
         found["data"] += files.data() if "data" in counted else []
     return list(dict.fromkeys(change for kind in found if kind in counted for change in found[kind]))
-
-
-def as_started(request: Request, stored: Plan) -> Request:
-    """Add to a resume's request what the run was started with, so that it need not be typed again."""
-    if stored.rerun_of and stored.table:  # its settings are not those of runs.toml
-        request = request._replace(document={"runs": {stored.name: stored.table}})
-    return request._replace(overrides=(*stored.overrides, *request.overrides), args=request.args or tuple(stored.args))
 
 
 def check_shards_are_unchanged(run: RunDir, findings: Findings, progress: Progress, data: Data) -> dict[str, Scan]:

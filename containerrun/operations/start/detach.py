@@ -1,4 +1,4 @@
-"""Leaving the terminal behind."""
+"""Forks a process that outlives the terminal."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM while a run is being launched, until someone is there to stop it."""
+"""Holds back Ctrl-C and SIGTERM while a run is being launched, until someone is there to stop it."""
 
 import signal
 

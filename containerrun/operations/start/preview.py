@@ -1,4 +1,4 @@
-"""What `up` would do, as the object that `plan --json` prints. It is made from the same plan that `up` runs."""
+"""Describes what `up` would do, as the object that `plan --json` prints, from the same plan that `up` runs."""
 
 from typing import Any
 
@@ -10,17 +10,17 @@ from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu, GpuRequest
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.task_files import build_argv
-from containerrun.operations.resume.checks import check_nothing_is_missed, check_resume
+from containerrun.operations.resume.checks import check_nothing_is_missed
 from containerrun.operations.start import changes, preflight
-from containerrun.operations.start.planning import Planned
+from containerrun.operations.start.planning import Planned, given_checkpoint
 from containerrun.operations.start.up import latest_run
 from containerrun.plan.advice import advice
 from containerrun.plan.bind import Binding, Facts, late
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.model import JSON_FORMAT, Plan, Request, trainer_of
 from containerrun.plan.usage import first_to_resume
-from containerrun.record.formats import as_first_read
 from containerrun.record.states import State
+from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 from containerrun.trainers.base import Checkpoint
 
@@ -34,7 +34,7 @@ def _container(binding: Binding, gpus: list[Gpu]) -> Json | list[str] | None:
 
 
 def _assumed(binding: Binding) -> Json:
-    """What the trainer supplies, where the user's keys do not."""
+    """Describe what the trainer supplies, where the user's keys do not."""
     stage, scope = binding.stage, Binding(binding.plan, binding.stage, Facts()).scope()
     assumed, trainer = binding.plan.assumed_for(stage), trainer_of(stage)
     folder = trainer.checkpoint_folder(binding.trainer_argv(scope, 0, 0)) or scope.text(assumed.checkpoint_folder, "")
@@ -71,7 +71,7 @@ def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, placement: P
 
 
 def _describe(checked: preflight.Checked, placement: Placement) -> Json:
-    plan, config, scans, checkpoints = checked.plan, checked.plan.config, checked.scans, checked.checkpoints
+    plan, config, scans, checkpoints = checked.plan, checked.plan.config, checked.work.scans, checked.checkpoints
     return {
         "format": JSON_FORMAT,
         **plan.identity._asdict(),
@@ -99,7 +99,7 @@ def _outlook(checked: preflight.Checked, findings: Findings, *, share: bool) -> 
         return {}
     placement = checked.scheduler.dry_run(GpuRequest(checked.gpus, share), findings)
     if isinstance(work, Planned) and work.plan.from_checkpoint and (loader := first_to_resume(work.plan)):
-        checked = checked._replace(checkpoints={loader.name: preflight.given_checkpoint(work.plan, loader)})
+        checked = checked._replace(checkpoints={loader.name: given_checkpoint(work.plan, loader)})
     found = _describe(checked, placement)
     if not isinstance(work, Planned):
         finished = work.revised()[1].finished
@@ -114,23 +114,22 @@ def _outlook(checked: preflight.Checked, findings: Findings, *, share: bool) -> 
 
 def preview(request: Request, findings: Findings, progress: Progress, *, share: bool) -> Json | None:
     """Describe what `up` would do with the request. None where its problems leave nothing sound to show."""
-    draft = preflight.new_draft(request, findings, progress, lenient=True)
-    plan = draft.plan()
-    latest = Observer().status(run) if (run := latest_run(plan)) else None
-    if request.resume:
-        check_nothing_is_missed(plan, latest)
-    if latest and latest.is_live:
-        findings.warn(f"{latest.run.label} is {latest.state}, so `up` would be refused.")
-    if request.resume and latest and (latest.state != State.SUCCEEDED or request.from_stage):
-        request = as_first_read(changes.as_started(request, latest.run.plan), latest.run.plan)
-        now = preflight.new_draft(request, findings, progress, lenient=True)
-        checked = check_resume(latest, now, now.plan(), progress, lenient=True)
-    else:
-        if request.resume and latest:
-            findings.warn(f"{latest.run.label} has already succeeded, so `up --resume` would do nothing.")
-        checked = preflight.check(draft, plan, progress, lenient=True)
+    notes = []
+
+    def to_resume(plan: Plan) -> Status | None:
+        latest = Observer().status(run) if (run := latest_run(plan)) else None
+        if request.resume:
+            check_nothing_is_missed(plan, latest)
+        if latest and latest.is_live:
+            notes.append(f"{latest.run.label} is {latest.state}, so `up` would be refused.")
+        if request.resume and latest and latest.state == State.SUCCEEDED and not request.from_stage:
+            notes.append(f"{latest.run.label} has already succeeded, so `up --resume` would do nothing.")
+            return None
+        return latest if request.resume else None
+
+    checked = preflight.Preflight(request, findings, progress, lenient=True).check(to_resume)
     found = _outlook(checked, findings, share=share)
-    for text in advice(plan):
+    for text in [*notes, *advice(checked.plan)]:
         findings.warn(text)
     found = {"resumes": None, "last_success": None, "changes": None} | found
     return None if findings.problems else found | {"warnings": findings.warnings, "unchecked": findings.unchecked}

@@ -1,4 +1,4 @@
-"""Standing in the line for GPUs: in the background with `--queue`, or in `up` itself with `--wait-gpus`."""
+"""Queues a run for GPUs: in the background with `--queue`, or in `up` itself with `--wait-gpus`."""
 
 import time
 
@@ -17,7 +17,7 @@ _LOOK_SECONDS = 0.5
 def entry(
     scheduler: Scheduler, gpus: GpuRequest, unfinished: RunDir | None, *, group: str = "", parallel: int = 0
 ) -> events.Queued | None:
-    """What a run will wait for in the background. None if for nothing, or if its scheduler has a queue of its own."""
+    """Say what a run will wait for in the background. None if for nothing, or if its scheduler has a queue."""
     needs = scheduler.gpus.needs(gpus)
     if scheduler.batch.queues or not (needs or parallel):
         return None
@@ -29,7 +29,7 @@ def entry(
 
 
 class ForegroundWait:
-    """`--wait-gpus`. The place is kept while everything is checked again, and left once the cards are held."""
+    """Waits for `--wait-gpus`. The place is kept while all is checked again, and left once the cards are held."""
 
     def __init__(self, seconds: float, progress: Progress) -> None:
         self._seconds, self._progress = seconds, progress
@@ -37,7 +37,7 @@ class ForegroundWait:
         self._ticket: Ticket | None = None
 
     def in_turn(self, scheduler: Scheduler, gpus: GpuRequest) -> GpuRequest:
-        """The request, less the cards that are kept for those ahead. A run that will not wait comes after them all."""
+        """Take from the request the cards that are kept for those ahead. A run that will not wait comes last."""
         line = Line()
         if self._ticket:
             self._ticket.renew()

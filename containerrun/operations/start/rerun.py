@@ -1,4 +1,4 @@
-"""`rerun`: a new run of an earlier run's plan, code and images, whatever runs.toml and the workspace hold now."""
+"""Plans a `rerun`: a new run of an earlier run's plan, code and images, whatever the workspace holds now."""
 
 import os
 
@@ -13,8 +13,7 @@ from containerrun.errors import Error, Findings
 from containerrun.log import passed_over
 from containerrun.nodes.packages import changes_since
 from containerrun.operations.resume.checks import check_stages
-from containerrun.operations.start import preflight
-from containerrun.operations.start.planning import Planned, planned_values, used_environment
+from containerrun.operations.start.planning import Planned, new_draft, planned_values, used_environment
 from containerrun.operations.start.shared_outputs import check_saves_apart
 from containerrun.plan import fingerprint
 from containerrun.plan.assume import with_assumptions
@@ -55,7 +54,7 @@ def _with_overrides(origin: RunDir, request: Request, findings: Findings, progre
         raise Error(f"--set: {origin.label} was recorded without its keys as typed. Rerun it with no --set.")
     os.environ.update({name: value for name, value in old.environment.items() if not labels_in(value)})
     request = as_first_read(request._replace(document={"runs": {old.name: old.table}}), old)
-    draft = preflight.new_draft(request, findings, progress)
+    draft = new_draft(request, findings, progress)
     now = draft.plan()
     if now.config.workspace != old.config.workspace:
         raise Error("--set workspace: a rerun has its run's code. To run other code, use `up`.")
@@ -149,9 +148,3 @@ def request_for(origin: RunDir, overrides: tuple[str, ...], tag: str, *, overwri
     old = origin.plan
     request = Request(old.identity._replace(tag=tag), overrides, tuple(old.args), old.node_rank, old.from_checkpoint)
     return request._replace(document={}, overwrite=overwrite, rerun_of=str(origin.path))
-
-
-def check_rerun(planned: Planned, findings: Findings) -> preflight.Checked:
-    assert planned.code_from
-    images = {name: replace(image, ids={}) for name, image in read_history(RunDir(planned.code_from)).images.items()}
-    return preflight.check_placing(planned, findings)._replace(images=images)

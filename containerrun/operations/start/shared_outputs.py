@@ -1,4 +1,4 @@
-"""Refusing a run, or a sweep, that would save its checkpoints over another's."""
+"""Refuses a run, or a sweep, that would save its checkpoints over another's."""
 
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from containerrun.checkpoints.named_outputs import check_named_places_are_free, 
 from containerrun.checkpoints.ownership import check_place_is_free, is_fixed_place
 from containerrun.config.schema import Stage
 from containerrun.errors import Findings
-from containerrun.operations.start.planning import Planned
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import host_path, is_within, shared_paths
 from containerrun.record.layout import RunDir
@@ -37,12 +36,12 @@ def check_saves_apart(plan: Plan, findings: Findings) -> None:
             check_named_places_are_free(plan)
 
 
-def check_trials_save_apart(trials: dict[str, Planned], findings: Findings) -> None:
+def check_trials_save_apart(trials: dict[str, Plan], findings: Findings) -> None:
     """Refuse a sweep in which two trials would save to one place. `trials` is by each one's name in a message."""
     first: dict[tuple[str, str], str] = {}
-    for name, planned in trials.items():
-        for stage in planned.plan.stages:
-            listing = _listing(planned.plan, stage)
+    for name, plan in trials.items():
+        for stage in plan.stages:
+            listing = _listing(plan, stage)
             place = listing.folder, listing.pattern
             if is_fixed_place(listing) and first.setdefault(place, name) != name:
                 findings.add(
@@ -50,7 +49,7 @@ def check_trials_save_apart(trials: dict[str, Planned], findings: Findings) -> N
                     "Have the trainer save under ${run_dir}, and point checkpoint_glob there."
                 )
                 return
-        for path in set(models_to_be_saved(planned.plan)):
+        for path in set(models_to_be_saved(plan)):
             if first.setdefault((path, ""), name) != name:
                 findings.add(
                     f"{first[path, '']} and {name} would both save to {path}. Have each save under ${{run_dir}}."

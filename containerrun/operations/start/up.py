@@ -1,4 +1,4 @@
-"""Starting one run, for `up`, `run` and `rerun`: one at a time for each identity, with pre-flight, images and GPUs."""
+"""Checks, records and submits one request, for `up`, `run` and `rerun`. An identity starts one run at a time."""
 
 import fcntl
 import os
@@ -13,16 +13,16 @@ from containerrun.errors import NO_ROOM, Busy, Error, Findings, Unreachable
 from containerrun.gpu import nvml
 from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.log import passed_over
-from containerrun.operations.resume.checks import check_nothing_is_missed, check_resume
-from containerrun.operations.start import changes, launch, preflight, queueing, rerun
+from containerrun.operations.resume.checks import check_nothing_is_missed
+from containerrun.operations.start import changes, launch, queueing
 from containerrun.operations.start.planning import Planned
+from containerrun.operations.start.preflight import Preflight
 from containerrun.operations.stop import settle
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.suggested import command
 from containerrun.record import events, index
-from containerrun.record.formats import as_first_read
 from containerrun.record.layout import RunDir
 from containerrun.record.locks import Lock
 from containerrun.record.privacy import make_state_folder
@@ -61,11 +61,16 @@ class Start:
         self._observer = Observer()
         self._turn = -1
         self._wait = queueing.ForegroundWait(options.wait_gpus, progress)
-        self.draft: Draft | None = None
+        self._preflight: Preflight | None = None
+        self._latest: Status | None = None
         self.live: Status | None = None
         """The earlier run that is in the way."""
         self.unwatched_failures: list[Status] = []
         """Earlier runs that were lost, or failed with no driver, and whose records this `up` completed."""
+
+    @property
+    def draft(self) -> Draft | None:
+        return self._preflight.draft if self._preflight else None
 
     def start(self) -> RunDir:
         """Check, record and submit the request. Raises Error or Skipped, with nothing changed."""
@@ -145,41 +150,28 @@ class Start:
         finally:
             lock.release()
 
-    def _draft(self, request: Request) -> tuple[Draft, Plan]:
-        self.draft = preflight.new_draft(request, Findings(), self._progress)
-        return self.draft, self.draft.plan()
-
-    def _take_identity(self, plan: Plan) -> Status | None:
-        """Make sure that no other run of the identity is starting or live. Returns the latest."""
-        self._take_turn()
-        return self._settle_earlier_runs(plan)
-
-    def _check(self) -> tuple[preflight.Checked, Findings, Status | None]:
-        """Run pre-flight. Returns its result, its findings, and the identity's latest run."""
+    def _to_resume(self, plan: Plan) -> Status | None:
+        """Make sure that no other run of the identity is starting or live, and return the one to resume, if any."""
         request = self._request
-        if request.rerun_of:
-            planned = rerun.plan_rerun(request, findings := Findings(), self._progress)
-            latest = self._take_identity(planned.plan)
-            return rerun.check_rerun(planned, findings), findings, latest
-        draft, plan = self._draft(request)
-        latest = self._take_identity(plan)
+        self._take_turn()
+        self._latest = latest = self._settle_earlier_runs(plan)
         if request.resume:
             check_nothing_is_missed(plan, latest)
         if not (request.resume and latest):
             if request.from_stage:
                 raise Error(f"--from-stage: {plan.identity} has no run to go on with. Start one without it.")
-            return preflight.check(draft, plan, self._progress), draft.findings, latest
+            return None
         if latest.state == State.SUCCEEDED and not request.from_stage:
             raise Skipped(f"{latest.run.label} has already succeeded")
         if latest.history.waiting and not self._options.wait_gpus:  # it ended in the queue, and goes back there
             self._options = self._options._replace(queue=True)
-        draft, plan = self._draft(as_first_read(changes.as_started(request, latest.run.plan), latest.run.plan))
-        return check_resume(latest, draft, plan, self._progress), draft.findings, latest
+        return latest
 
     @nvml.kept_open()
     def _try(self) -> RunDir:
-        checked, findings, latest = self._check()
-        work, plan, scheduler = checked.work, checked.plan, checked.scheduler
+        self._preflight = Preflight(self._request, findings := Findings(), self._progress)
+        checked = self._preflight.check(self._to_resume)
+        work, plan, scheduler, latest = checked.work, checked.plan, checked.scheduler, self._latest
         gpus = GpuRequest(checked.gpus, self._options.allow_busy_gpus)
         self._refuse_if_unsound(findings, scheduler, gpus)
         if isinstance(work, Planned) and work.selection.too_little:
@@ -194,7 +186,7 @@ class Start:
                 counted = f" (if_changed counts {', '.join(plan.config.if_changed)})" if plan.config.if_changed else ""
                 raise Skipped(f"nothing has changed since {success.label} succeeded{counted}")
         with self._reserved(scheduler, gpus, latest) as queued, self._last_look(plan, latest):
-            return launch.launch([launch.Launch(work, scheduler, checked.secrets, queued)], private=[self._turn])[0]
+            return launch.launch([launch.Launch(work, scheduler, work.secrets, queued)], private=[self._turn])[0]
 
     def _refuse_if_unsound(self, findings: Findings, scheduler: Scheduler, gpus: GpuRequest) -> None:
         for warning in findings.warnings:

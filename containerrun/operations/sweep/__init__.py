@@ -1,1 +1,1 @@
-"""Starting the trials of a sweep."""
+"""Starts the trials of a sweep."""

@@ -1,4 +1,4 @@
-"""The code of a sweep's trials. Those that freeze the same files get them as they were at one moment."""
+"""Gives a sweep's trials their code. Those that freeze the same files get them as they were at one moment."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ class SweepCode:
         self._folder = Path()
 
     def changes_since(self, runs: Iterable[RunDir]) -> list[str]:
-        """The files in which the workspaces differ from the earlier trials. New ones will take the code of those."""
+        """List the files in which the workspaces differ from the earlier trials, whose code new ones will take."""
         kinds: dict[str, RunDir] = {}
         for run in runs:
             config = run.plan.config
@@ -49,7 +49,7 @@ class SweepCode:
     def shared(self, planned: Planned) -> Planned:
         """Give a trial the listing of the first of its kind, as a thousand listings would fill the memory."""
         first = self._first.setdefault(kind, planned) if (kind := _kind_of(planned)) else planned
-        return planned._replace(source=first.source, code=first.code)
+        return planned._replace(source=first.source, git=first.git)
 
     def begin(self, folder: Path, trials: list[Planned]) -> None:
         """Set the earlier trials' code aside in `folder`, as a trial may write to its own or be removed meanwhile."""

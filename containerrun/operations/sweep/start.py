@@ -1,4 +1,4 @@
-"""`sweep`, as far as the queue: which trials are still to run, pre-flight for all of them, and then their launch."""
+"""Starts a sweep: finds the trials that are still to run, checks all of them, and then queues them."""
 
 import gc
 import os
@@ -19,11 +19,11 @@ from containerrun.config.merge import load_run, params_of
 from containerrun.config.placeholders import plain
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import GpuRequest
-from containerrun.operations.resume.checks import check_resume
 from containerrun.operations.resume.revision import Revision
-from containerrun.operations.start import interrupts, preflight, queueing
+from containerrun.operations.start import interrupts, queueing
 from containerrun.operations.start.launch import Launch, launch, make_run_root
-from containerrun.operations.start.planning import Planned
+from containerrun.operations.start.planning import Planned, new_draft
+from containerrun.operations.start.preflight import Checked, Preflight
 from containerrun.operations.start.shared_outputs import check_trials_save_apart
 from containerrun.operations.start.up import AlreadyLive
 from containerrun.operations.stop import settle
@@ -31,7 +31,6 @@ from containerrun.operations.sweep import trials
 from containerrun.operations.sweep.code import SweepCode
 from containerrun.plan import fingerprint
 from containerrun.plan.data.shards import Progress
-from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.secrets import Lifter, load_secrets
 from containerrun.record import event_log, events
@@ -104,7 +103,7 @@ class SweepStart:
         self._run_root, self._batch = "", os.urandom(4).hex()
         self.trials: list[SweepTrial] = []
 
-    def _draft(self, trial: SweepTrial, findings: Findings) -> tuple[Draft, Plan]:
+    def _request_of(self, trial: SweepTrial) -> Request:
         request = self._request._replace(
             identity=trial_identity(self._identity, trial.number),
             overrides=(*self._request.overrides, *trial.overrides),
@@ -113,8 +112,10 @@ class SweepStart:
             request = as_first_read(request, first := next(iter(self._earlier.values())).plan)
             if first.overrides[:1] == ["snapshot=true"]:  # which sweeps added themselves before format 3
                 request = request._replace(overrides=("snapshot=true", *request.overrides))
-        draft = preflight.new_draft(request, findings, self._progress, lenient=self._options.dry_run)
-        return draft, draft.plan()
+        return request
+
+    def _read(self, trial: SweepTrial) -> Plan:
+        return new_draft(self._request_of(trial), Findings(), self._progress, lenient=self._options.dry_run).plan()
 
     def _find_earlier(self) -> dict[int, RunDir]:
         return TrialFinder(self._identity, Path(self._run_root)).newest()
@@ -134,9 +135,9 @@ class SweepStart:
         lifter = Lifter(suffix=secret_mark)  # so that a trial is known again by its secret, which is not stored
         lifter.look_at(table)
         wanted = [tuple(lifter.override(one, params_of(table)) for one in trial) for trial in wanted]
-        first, findings = SweepTrial(1, wanted[0]), Findings()
+        first = SweepTrial(1, wanted[0])
         with self._findings.collect(f"{first}: "):
-            self._run_root = self._draft(first, findings)[1].config.run_root
+            self._run_root = self._read(first).config.run_root
         self._findings.refuse()
 
         self._earlier = self._find_earlier()
@@ -163,7 +164,7 @@ class SweepStart:
         files = self._code.changes_since(runs)
         changes = [f"the code: {some(files)}"] if files else []
         for trial, run in zip(earlier, runs, strict=True):
-            now = fingerprint.settings(self._draft(trial, Findings())[1])
+            now = fingerprint.settings(self._read(trial))
             if changed := fingerprint.changed_settings(settings_of(run.plan), now):
                 changes += changed
                 break
@@ -173,27 +174,27 @@ class SweepStart:
                 "or start another with --name:" + "".join(f"\n  {change}" for change in changes)
             )
 
-    def _check_one(self, trial: SweepTrial, findings: Findings) -> preflight.Checked:
-        draft, plan = self._draft(trial, findings)
-        lenient, earlier = self._options.dry_run, trial.earlier
+    def _to_resume(self, trial: SweepTrial, plan: Plan) -> Status | None:
         if plan.config.run_root != self._run_root:
             raise Error(
                 "run_root: a sweep's trials must all have the same. Make it independent of their values and tags."
             )
-        if earlier and not lenient:
-            earlier = trial.earlier = settle(self._observer, earlier)
-        if earlier and _can_go_on(earlier):
-            checked = check_resume(earlier, draft, plan, self._progress, lenient=lenient)
-            trial.work = checked.work
+        if trial.earlier and not self._options.dry_run:
+            trial.earlier = settle(self._observer, trial.earlier)
+        return trial.earlier if trial.earlier and _can_go_on(trial.earlier) else None
+
+    def _check_one(self, trial: SweepTrial, findings: Findings) -> Checked:
+        preflight = Preflight(self._request_of(trial), findings, self._progress, lenient=self._options.dry_run)
+        checked = preflight.check(partial(self._to_resume, trial))
+        trial.work = checked.work
+        if not (planned := trial.planned):
             return checked
-        checked = preflight.check(draft, plan, self._progress, lenient=lenient)
-        planned = checked.planned
         if planned.selection.too_little:
             findings.add(planned.selection.too_little)
         before = next(iter(self._earlier.values()), None)
         if (
             before
-            and before.plan.config.data == plan.config.data
+            and before.plan.config.data == planned.plan.config.data
             and before.plan.train_tokens != planned.plan.train_tokens
         ):
             findings.warn("the data has changed since the sweep's first trials, so results may not be comparable.")
@@ -201,7 +202,7 @@ class SweepStart:
         return checked
 
     def check(self) -> list[SweepTrial]:
-        """The trials that are to run, once all of them have passed pre-flight. Those that failed before go last."""
+        """Check the trials that are to run, and return them. Those that failed before go last."""
         to_run = [trial for trial in self.trials if trial.is_to_run]
         to_run.sort(key=lambda trial: bool(trial.earlier and trial.earlier.failure))
         unsound: dict[str, tuple[Error, list[SweepTrial]]] = {}
@@ -225,7 +226,7 @@ class SweepStart:
         for problem, (first, *others) in unsound.values():
             self._findings.add(problem.reworded(f"{first}{' and others' * bool(others)}: {problem}"))
         if not unsound:
-            check_trials_save_apart({str(trial): trial.planned for trial in to_run if trial.planned}, self._findings)
+            check_trials_save_apart({str(trial): trial.plan for trial in to_run if trial.planned}, self._findings)
         if len(kinds_of_queue) > 1:
             self._findings.add("some trials would run under Slurm and some would not. Make them two sweeps.")
         elif to_run and not unsound and (array := scheduler_for(to_run[0].plan).batch.job_array()):
@@ -246,7 +247,7 @@ class SweepStart:
 
     @property
     def _spare_code(self) -> Path:
-        """Where trials take their code from, since the first may write to its own or be removed meanwhile."""
+        """The folder from which trials take their code, as the first may write to its own or be removed."""
         return Path(self._run_root, f".starting.code.{self._identity.key}.{os.getpid()}")
 
     def _launch_of(self, trial: SweepTrial, scheduler: Scheduler, queued: events.Queued | None = None) -> Launch:

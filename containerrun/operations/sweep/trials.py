@@ -1,4 +1,4 @@
-"""The trials of a sweep, as overrides: from `[runs.NAME.sweep]` and from KEY=V1,V2 on the command line."""
+"""Lists the trials of a sweep as overrides, from `[runs.NAME.sweep]` and from KEY=V1,V2 on the command line."""
 
 import json
 import math
@@ -72,7 +72,7 @@ def _arriving(value: Any) -> Any:
 
 
 def identity_of(overrides: Sequence[str], params: Table, respell: Callable[[Any], Any] = plain) -> str:
-    """A key that trials share if their programs get the same text. `respell` is for a sweep of an earlier format."""
+    """Make a key that trials share if their programs get the same text. `respell` is for an earlier format."""
     values = {}
     for key, _, text in (override.partition("=") for override in overrides):
         path = path_of(key, params)

@@ -1,1 +1,1 @@
-"""Commands that give the user a terminal: shell, exec and debug."""
+"""Gives the user a terminal, for `shell`, `exec` and `debug`."""

@@ -1,4 +1,4 @@
-"""`debug`: a run's own command as one rank, on the user's terminal. It starts no run."""
+"""Runs a run's own command as one rank on the user's terminal, for `debug`. It records no run."""
 
 import os
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def _named_stage(plan: Plan, name: str | None) -> Stage:
 
 
 def _as_one_rank(plan: Plan, stage: Stage) -> Plan:
-    """It works on the workspace itself, and reads what earlier stages made in the latest run."""
+    """Make a plan for one rank that works on the workspace, and reads what earlier stages made in the latest run."""
     if launcher_of(stage).starts_ranks:
         gpus = stage.gpus[:1] if isinstance(stage.gpus, list) else int(bool(stage.gpus))
         stage = replace(stage, ranks_per_node=1, gpus=gpus)
@@ -80,7 +80,7 @@ def _removed_afterwards(session: Session, scratch: RunDir) -> Iterator[None]:
 
 @contextmanager
 def _without_input() -> Iterator[None]:
-    """What is typed or piped is the debugger's. Whatever passes input to a container would outlive the build."""
+    """Keep stdin from the build: it is the debugger's, and what passes it to a container would outlive the build."""
     kept = os.dup(0)
     try:
         with open(os.devnull) as nothing:
@@ -114,7 +114,7 @@ def _build(session: Session, scratch: RunDir, binding: Binding, progress: Progre
 
 
 def debug(request: Request, options: DebugOptions, progress: Progress, say: Say, warn: Say) -> int:
-    """The command's exit code. `${run_dir}` is a folder of its own, which is removed at the end."""
+    """Run the command, and return its exit code. `${run_dir}` is a new folder, which is removed at the end."""
     plan = plan_for_shell(request, progress)
     if plan.config.snapshot and plan.is_remote:
         warn(f"debug takes no snapshot: it runs what {plan.node_name(0)} has in {plan.config.workspace}.")

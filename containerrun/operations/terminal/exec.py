@@ -1,4 +1,4 @@
-"""`exec`: the user's own command beside a live run's ranks."""
+"""Runs the user's own command beside a live run's ranks, for `exec`."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ from containerrun.status.model import Status
 
 
 def _live_task(status: Status, node: int) -> Task:
-    """The foreground stage's on that node, or else a background stage's."""
+    """Find the foreground stage's task on that node, or else a background stage's."""
     run, history = status.run, status.history
     if node not in run.plan.nodes:
         first, last = run.plan.nodes[0], run.plan.nodes[-1]
@@ -32,7 +32,7 @@ def _live_task(status: Status, node: int) -> Task:
 
 
 def enter(status: Status, node_rank: int | None, command: tuple[str, ...], warn: Say) -> int:
-    """The command ends, at the latest, with the run."""
+    """Run the command on a node, and return its exit code. It ends, at the latest, with the run."""
     run, history = status.run, status.history
     plan = effective_plan(run, history)
     task = _live_task(status, plan.nodes[0] if node_rank is None else node_rank)

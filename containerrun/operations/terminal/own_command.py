@@ -1,4 +1,4 @@
-"""What `shell`, `debug` and `exec` share: the user's own command, under a run's environment."""
+"""Puts the user's own command under a run's environment, for `shell`, `debug` and `exec`."""
 
 import os
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def command_argv(
     *,
     has_prelude: bool = False,
 ) -> list[str]:
-    """The command under the node's environment. Without a `place` it is no rank, and cannot take a real one's."""
+    """Wrap the command in the node's environment. Without a `place` it is no rank, and cannot pass for one."""
     env, defaults = rank_environment(binding, gpus)
     env |= place or {}
     first = (binding.plan.ranks_of(binding.stage, node) or [0])[0]

@@ -1,4 +1,4 @@
-"""`shell`: the user's own command in a fresh container like a run's."""
+"""Runs the user's own command in a fresh container like a run's, for `shell`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from containerrun.log import passed_over
 from containerrun.nodes.node import Node
 from containerrun.nodes.runtimes.base import Image
 from containerrun.nodes.task import Task
-from containerrun.operations.start import preflight
+from containerrun.operations.start.planning import new_draft
 from containerrun.operations.terminal.own_command import Say, checked_secrets, command_argv
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.data.shards import Progress
@@ -39,7 +39,7 @@ class Session(NamedTuple):
 
 def plan_for_shell(request: Request, progress: Progress) -> Plan:
     findings = Findings()
-    draft = preflight.new_draft(request, findings, progress)
+    draft = new_draft(request, findings, progress)
     plan = draft.plan()
     findings.problems = [problem for problem in findings.problems if not isinstance(problem, StartProblem)]
     findings.refuse()
@@ -64,7 +64,7 @@ def _take_gpus(node: Node, stage: Stage, *, share: bool) -> list[Gpu]:
 def open_session(
     plan: Plan, stage: Stage, progress: Progress, warn: Say, *, share: bool, makes_run_root: bool = False
 ) -> Iterator[Session]:
-    """The stage's image and GPUs on the first node, held as a run holds them."""
+    """Get the stage's image on the first node, and hold its GPUs there as a run does."""
     config, findings = plan.config, Findings()
     node, secrets = scheduler_for(plan).terminal.shell_node(), checked_secrets(plan, warn)
     view, runtime = Binding(plan, stage, Facts()).view, node.runtime(stage.runtime)
@@ -95,7 +95,7 @@ def open_session(
 
 
 def shell(request: Request, command: tuple[str, ...], progress: Progress, ready: Say, warn: Say, *, share: bool) -> int:
-    """A fresh container like the main stage's. `ready` is told where it is, just before the command starts."""
+    """Run the command in a container like the main stage's. `ready` is told where, just before it starts."""
     plan = plan_for_shell(request, progress)
     with open_session(plan, plan.main_stage, progress, warn, share=share) as session:
         ready(session.where)
