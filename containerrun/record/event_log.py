@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 60
 _CANNOT_WAIT = (Requeued, RunEnded, HookStarted, Closed)
 _FREE_TEXT = ("message", "reason", "problem", "hint", "before", "after")
 _unwritten: dict[Path, list[bytes]] = {}
+_parsed: dict[Path, tuple[bytes, list[Event]]] = {}
 _writing = threading.RLock()
 
 
@@ -111,8 +112,13 @@ def parse(text: bytes) -> list[Event]:
 
 
 def _read_with_unwritten(run: RunDir) -> list[Event]:
+    """Read the driver's own record. It does that often, so only the new lines are parsed."""
     with _writing:
-        return parse(run.events.read_bytes()) + parse(b"".join(_unwritten[run.events]))
+        text = run.events.read_bytes()
+        known, events = _parsed.get(run.events, (b"", []))
+        events = events + parse(text[len(known) :]) if text.startswith(known) else parse(text)
+        _parsed[run.events] = text[: text.rfind(b"\n") + 1], events
+        return events + parse(b"".join(_unwritten[run.events]))
 
 
 def read(run: RunDir) -> list[Event]:
