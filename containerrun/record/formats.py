@@ -14,7 +14,7 @@ from containerrun.config.merge import Table, merge
 from containerrun.config.placeholders import plain, rewritten
 from containerrun.config.spelling import Verbatim, from_json, spelled
 from containerrun.errors import Error
-from containerrun.plan import fingerprint
+from containerrun.plan import dotted_keys
 from containerrun.plan.model import FORMAT, Plan, Request, Rules
 from containerrun.secrets import hiding
 
@@ -116,7 +116,7 @@ def as_first_read(request: Request, stored: Plan) -> Request:
 
 def settings_of(stored: Plan) -> dict[str, Any]:
     """Return the settings to compare. An earlier format's are made anew, as they lack what was a default then."""
-    return stored.settings if stored.rules != _BEFORE_FORMAT_3 else fingerprint.settings(stored)
+    return stored.settings if stored.rules != _BEFORE_FORMAT_3 else dotted_keys.settings(stored)
 
 
 def code_fields(run: "RunDir") -> dict[str, Any]:

@@ -9,8 +9,8 @@ from support.frozen import commit
 from containerrun.code.named_data import named_data
 from containerrun.errors import Findings
 from containerrun.operations.cron.new_warnings import gist
+from containerrun.plan.dotted_keys import settings
 from containerrun.plan.draft import Draft
-from containerrun.plan.fingerprint import settings
 from containerrun.plan.model import Identity, Request
 
 

@@ -19,7 +19,7 @@ from containerrun.errors import Error, Findings
 from containerrun.finish.promotion import set_promoted_model_aside
 from containerrun.gpu.cards import Wanted
 from containerrun.operations.start.planning import planned_values, used_environment
-from containerrun.plan import fingerprint
+from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.data.shards import Scan
@@ -71,7 +71,7 @@ def _values(plan: Plan, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _setting_changes(stored: Plan, now: Plan) -> list[events.Changed]:
-    before, after = _values(stored, settings_of(stored)), _values(now, fingerprint.settings(now))
+    before, after = _values(stored, settings_of(stored)), _values(now, dotted_keys.settings(now))
     keys = [key for key in before | after if differ(*revealed([before.get(key), after.get(key)]))]
     # A variable's effect is the clearer thing to name, where it has one.
     keys = [key for key in keys if not key.startswith("$")] or keys
@@ -79,7 +79,7 @@ def _setting_changes(stored: Plan, now: Plan) -> list[events.Changed]:
 
 
 def _described(change: events.Changed) -> str:
-    lines = fingerprint.changed_settings({change.key: change.before}, {change.key: change.after})
+    lines = dotted_keys.changed_settings({change.key: change.before}, {change.key: change.after})
     return lines[0] if lines else change.key
 
 
@@ -143,7 +143,7 @@ def revise(run: RunDir, history: History, draft: Draft, now: Plan) -> Revision:
         used = used_environment(draft, plan, findings)
         plan = replace(plan, environment={name: value for name, value in used.items() if value is not None})
         values = planned_values(Binding(plan, plan.main_stage, Facts()).scope())
-        plan = replace(plan, settings=fingerprint.settings(now), values=values)
+        plan = replace(plan, settings=dotted_keys.settings(now), values=values)
     main = f"stages.{plan.main_stage.name}."
     builds_otherwise = any(key.removeprefix(main).startswith(("build.", "image", "dockerfile")) for key in keys)
     reset = _reset(plan, history, request.from_stage, rebuild=request.new_code or builds_otherwise)

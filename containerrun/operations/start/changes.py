@@ -12,7 +12,7 @@ from containerrun.errors import Error, Findings
 from containerrun.log import passed_over
 from containerrun.nodes.runtimes.base import Image
 from containerrun.operations.start.planning import Planned
-from containerrun.plan import fingerprint
+from containerrun.plan import dotted_keys
 from containerrun.plan.data.shards import Progress, Scan, is_pinned, parse_shard_table, read_data, shard_changes
 from containerrun.plan.model import Plan
 from containerrun.plan.suggested import start_command
@@ -60,7 +60,7 @@ def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> li
         return []
     before, now, known = run.plan, planned.plan, read_history(run).images
     found = {
-        "settings": fingerprint.changed_settings(before.settings, now.settings),
+        "settings": dotted_keys.changed_settings(before.settings, now.settings),
         "data": _data_changes(run, planned),
         "code": _code_changes(run, planned),
         "image": [f"image {name}" for name, image in images.items() if name not in known or known[name].id != image.id],

@@ -20,7 +20,7 @@ from containerrun.finish.notify import check_notify
 from containerrun.finish.promotion import previous_checkpoint, seen_shards
 from containerrun.gpu.nvml import NoDriver
 from containerrun.operations.start.shared_outputs import check_saves_apart
-from containerrun.plan import fingerprint, preflight
+from containerrun.plan import dotted_keys, preflight
 from containerrun.plan.bind import LATE_NAMES, Binding, Facts, known_values, view_of
 from containerrun.plan.data.selection import Selection
 from containerrun.plan.data.shards import Progress, Scan, pinned_suffixes, shard_table
@@ -127,7 +127,7 @@ def _make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> 
         plan = replace(
             plan,
             values=planned_values(Binding(plan, plan.main_stage, Facts()).scope()),
-            settings=fingerprint.settings(plan),
+            settings=dotted_keys.settings(plan),
             fingerprint={"shards": digest(table)} | hashes.code_parts(config) | hashes.folder_part(config),
             git_commit=git.commit,
             left_out_of_diff={printable(name): why for name, why in git.left_out.items()},

@@ -15,7 +15,7 @@ from containerrun.nodes.packages import changes_since
 from containerrun.operations.resume.checks import check_stages
 from containerrun.operations.start.planning import Planned, new_draft, planned_values, used_environment
 from containerrun.operations.start.shared_outputs import check_saves_apart
-from containerrun.plan import fingerprint
+from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.data.selection import Selection
@@ -138,7 +138,7 @@ def plan_rerun(request: Request, findings: Findings, progress: Progress) -> Plan
     with findings.collect():
         values = planned_values(Binding(plan, plan.main_stage, Facts()).scope())
         parts = plan.fingerprint | {"shards": digest(table)}
-        plan = replace(plan, values=values, settings=fingerprint.settings(plan), fingerprint=parts)
+        plan = replace(plan, values=values, settings=dotted_keys.settings(plan), fingerprint=parts)
     secrets = check_secrets(plan, findings)
     plan = with_given(plan, secrets)
     return Planned(plan, scans, table, GitState(), secrets, Selection(scans), code_from=origin.path, is_rerun=True)

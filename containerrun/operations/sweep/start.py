@@ -29,7 +29,7 @@ from containerrun.operations.start.up import AlreadyLive
 from containerrun.operations.stop import settle
 from containerrun.operations.sweep import trials
 from containerrun.operations.sweep.code import SweepCode
-from containerrun.plan import fingerprint
+from containerrun.plan import dotted_keys
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.secrets import Lifter, load_secrets
@@ -164,8 +164,8 @@ class SweepStart:
         files = self._code.changes_since(runs)
         changes = [f"the code: {some(files)}"] if files else []
         for trial, run in zip(earlier, runs, strict=True):
-            now = fingerprint.settings(self._read(trial))
-            if changed := fingerprint.changed_settings(settings_of(run.plan), now):
+            now = dotted_keys.settings(self._read(trial))
+            if changed := dotted_keys.changed_settings(settings_of(run.plan), now):
                 changes += changed
                 break
         if changes:
