@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from containerrun.logs.lines import Reading
 
 _SEVERAL = 5
+_MOST_SKIPPED = 50
+"""fp16 skips its first steps while the loss scale comes down by halves, from as much as 2^32."""
 
 
 @dataclass
@@ -75,7 +77,9 @@ class Divergence:
             self.bad_steps = [*self.bad_steps[-1:], reading.step]
         self.first_bad = self.first_bad or reading._replace(step=step)
         self.bad_count += 1
-        if self.bad_count >= max(_SEVERAL, 2 * self.refresh_steps + 1):
+        may_be_skipped = reading.loss == 0 and self.loss is None
+        self.has_been_finite |= may_be_skipped
+        if self.bad_count >= (_MOST_SKIPPED if may_be_skipped else max(_SEVERAL, 2 * self.refresh_steps + 1)):
             self.certain = self.first_bad
 
     def verdict(self, *, ended: bool) -> Reading | None:

@@ -20,9 +20,16 @@ _NAME = re.compile(r"[\w/.]+(?: [\w/.]+)*$")
 _SETTING = re.compile(r"(?<!\S)(?!split=|phase=|mode=|stage=)\w+=\S+ ")
 _CONTEXT_WORD = re.compile(r"(?<![\w/.-])[a-z]+(?![\w/-]|\.\w)")
 _TRAILING_NAME = re.compile(r" (?:(?P<rate>tok(?:en)?s?/s(?:ec)?)|(?:\w+ )?mfu)\b(?! ?[:=]| +\d)")
+_REST_OF_A_DATE = re.compile(r" +\d\d:\d\d")
+# timm's `Train: 3 [50/200` counts its epochs from 0, and MMEngine's `Epoch(train) [3][50/200]` from 1.
+_EPOCH = re.compile(
+    r"""\b(?:(?P<from_0>train: (?=\d+ \[))|(?P<from_1>epoch\(train\))|epoch|ep)[ :=\["']{0,8}"""
+    r"(?P<epoch>\d{1,9})(?!\.?\d)(?: ?/ ?(?P<epochs>\d{1,9}))?"
+)
+_KERAS_BAR = re.compile(r" *(?P<step>\d{1,15})/(?P<total>\d{1,15}|unknown) (?:━|\[[=>.]+\]|(?:- )?\d+s )")
 
 _LOG_LEVELS = {"info", "debug", "warning", "warn"}
-_VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev"}
+_VALIDATION = {"val", "valid", "validate", "validation", "eval", "evaluation", "dev"}
 _OF_THE_LOSS = {"train", "training", "lm", "mlm", "ce", "nll", "step", "batch", "avg", "average", "mean", "total"}
 _OF_THE_LOSS |= {"running", "smooth", "smoothed", "global", "current", "value"}
 _OF_THE_STEP = {"global", "train", "training", "trainer", "optimizer", "current", "num"}
@@ -30,7 +37,7 @@ _NOT_THE_STEP = {"max", "total", "per", "warmup", "start", "last", "every"}
 # A line that opens with one of these recalls a loss, or is about something else.
 _NOT_TRAINING = {"best", "lowest", "test", "testing", "sanity", "namespace", "config", "args", "arguments", "sample"}
 _NOT_TRAINING |= {"resuming", "resumed", "restored", "loading", "loaded", "saving", "saved", "prompt", "generated"}
-_COUNTERS = ("step", "iter", "iteration", "it", "update")
+_COUNTERS = ("step", "iter", "iteration", "it", "update", "updates")
 _METRICS = {
     **dict.fromkeys(("grad_norm", "gradient_norm", "gradnorm", "gnorm", "norm"), "grad_norm"),
     **dict.fromkeys(("lr", "learning_rate"), "lr"),
@@ -53,6 +60,12 @@ class Layout(NamedTuple):
     is_bar: bool = False
     is_plain: bool = False
     """Whether `int` and `float` can take the numbers as they stand, which is much quicker."""
+    epoch: slice | None = None
+    """An epoch that is named before the step, which may then count within it."""
+    epochs: slice | None = None
+    first_epoch: int | None = None
+    """Where the format is known to count within epochs, the number of its first."""
+    is_keras: bool = False
 
 
 class _Field(NamedTuple):
@@ -108,6 +121,10 @@ def _counter_rank(field: _Field, shape: str) -> int | None:
     number, (*parts, last) = field.number, field.key or [""]
     if number["unit"] or not _WHOLE.fullmatch(number["value"]):
         return None
+    if not last and field.total and _REST_OF_A_DATE.match(shape, number.end()):
+        return None
+    if last == "updates" and "num" not in parts:  # only fairseq's num_updates is known to be a count so far
+        return None
     if last in _COUNTERS and {*parts} <= _OF_THE_STEP and not {*field.before[-1:]} & _NOT_THE_STEP:
         return _COUNTERS.index(last)
     opens_the_line = not shape[: number.start()].strip() and shape.startswith(" |", number.end())
@@ -132,6 +149,8 @@ def _context(shape: str, fields: list[_Field], loss: _Field) -> set[str]:
         pieces.append(shape[end : field.start])
         if field is not loss and {*field.key} & {*_COUNTERS, "batch", "epoch"}:
             pieces += field.before
+        elif field.total and len(field.key) == 1:  # as in `Test: [24/48]`
+            pieces += field.key
         end = field.number.end()
     return set(_CONTEXT_WORD.findall(_SETTING.sub("", " ".join(pieces))))
 
@@ -161,6 +180,9 @@ def _judge(shape: str) -> Layout | None:
         follows_loss = field.key == ["val"] and "loss" in named  # as in `loss train: 2.1, val: 2.3`
         if name := "val_loss" if follows_loss else _loss_kind(field, is_bar=bool(bar)) or _metric(field, shape):
             named.setdefault(name, field)
+    if (keras := _KERAS_BAR.match(shape)) and "loss" in named:
+        total = None if keras["total"] == "unknown" else slice(*keras.span("total"))
+        return _layout(slice(*keras.span("step")), total, named)._replace(is_keras=True)
     if bar:
         return _bar_layout(shape, bar, named)
     ranked = [(rank, at) for at, field in enumerate(fields) if (rank := _counter_rank(field, shape)) is not None]
@@ -183,6 +205,17 @@ def _judge(shape: str) -> Layout | None:
     return _layout(step, total, named)
 
 
+def _with_epoch(layout: Layout, shape: str) -> Layout:
+    found = _EPOCH.search(shape) if layout.step and layout.total else None
+    if not (found and layout.step and found.end() < layout.step.start):
+        return layout
+    return layout._replace(
+        epoch=slice(*found.span("epoch")),
+        epochs=slice(*found.span("epochs")) if found["epochs"] else None,
+        first_epoch=0 if found["from_0"] else 1 if found["from_1"] else None,
+    )
+
+
 @lru_cache(maxsize=2048)
 def layout_of(zeroed: bytes) -> Layout | None:
     """Judges a line that is in lower case with 0 for each digit. A log has few such shapes, so each is cached."""
@@ -191,4 +224,4 @@ def layout_of(zeroed: bytes) -> Layout | None:
         return None
     counts = [shape[place] for place in (layout.step, layout.total, layout.rate) if place]
     is_plain = "0,0" not in shape and all(count.isdigit() and len(count) < 18 for count in counts)
-    return layout._replace(is_plain=is_plain)
+    return _with_epoch(layout, shape)._replace(is_plain=is_plain)

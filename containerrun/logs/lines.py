@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from containerrun import limits
-from containerrun.logs.fields import layout_of
+from containerrun.logs.fields import Layout, layout_of
 
 MOST_METRICS = 32
 _MOST_CHARACTERS = 4096
@@ -17,6 +17,7 @@ _FIGURES = b"0123456789.,+-e #" + bytes(range(128, 256))
 _NOT_FINITE = re.compile(r"\b(?:nan|inf|infinity)\b", re.IGNORECASE)
 _RATE = re.compile(r"tok/sec: (\d[\d,]{0,20})| (\d[\d,]{0,20}) tok/s")
 _STYLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_EPOCH_HEADING = re.compile(r"\W{0,80}epoch:? \[?(\d{1,9})(?: ?/ ?(\d{1,9}))?\W*", re.IGNORECASE)
 _EDGE_LINES = 16
 _MOST_SAMPLE_LINES = 1024
 Memory = tuple[bool, int, dict[str, bool | int | float | None]]
@@ -87,6 +88,17 @@ class LineReader:
     What it remembers between lines is stored with the metrics, so it must be numbers, in private attributes.
     """
 
+    _epoch: int | None = None
+    _epochs: int | None = None
+    """As the last heading such as `Epoch 2/10`, or the last step's own line, named them."""
+    _is_under_heading = False
+    """Whether the bar that follows the last heading has yet to be full."""
+    _last_step = 0
+    _last_total: int | None = None
+    _last_epoch: int | None = None
+    _outlives_epochs: bool | None = None
+    """Whether the count with `_last_total` goes on from one epoch to the next, once that has been seen."""
+
     def __init__(self, words: list[str]) -> None:
         self.words = words
         """The stage's command, which may give what the lines do not, such as the total."""
@@ -100,26 +112,56 @@ class LineReader:
             or "bpb" in text
             or "OSS" in text
             or "wag" in text
+            or "poch" in text
         )
 
     def read(self, line: str) -> Reading | None:
         if line.startswith("wandb:"):  # its summary repeats the last loss, after any error
             return None
         if not (layout := layout_of(line[:_MOST_CHARACTERS].encode().translate(_ZEROED))):
+            if heading := _EPOCH_HEADING.fullmatch(line):
+                self._epoch, self._epochs = int(heading[1]), _whole(heading[2])
+                self._is_under_heading = True
             return None
-        step, total, loss, val_loss, rate, places, is_bar, is_plain = layout
+        step_at, total_at, loss, val_loss, rate, places, is_bar, is_plain, _, _, _, is_keras = layout
         whole, number = _PLAIN if is_plain else _WITH_COMMAS
-        count = step and whole(line[step])
-        if is_bar and not count:  # before the first step a loss is only a placeholder
-            return Reading(count, whole(line[total])) if total else None
+        step, total = step_at and whole(line[step_at]), total_at and whole(line[total_at])
+        if is_bar and not step:  # before the first step a loss is only a placeholder
+            return Reading(step, total) if total and not layout.epoch and self._epoch is None else None
+        if is_keras:
+            # `evaluate` draws the same bar, but under no heading of its own.
+            if self._epoch is None or not (self._is_under_heading or val_loss):
+                return None
+            step, total = self._over_keras_epochs(step or 0, total, self._epoch)
+        elif step is not None and total and (loss or self._last_total in (None, total)):
+            step, total = self._over_epochs(step, total, layout, line)
         return Reading(
-            count,
-            total and whole(line[total]),
+            step,
+            total,
             loss and number(line[loss]),
             val_loss and number(line[val_loss]),
             rate and whole(line[rate]),
             {name: number(line[place]) for name, place in places} if places else None,
         )
+
+    def _over_keras_epochs(self, step: int, batches: int | None, epoch: int) -> tuple[int, int | None]:
+        """Counts a Keras bar's step over all epochs. Until the first has ended, their length may be unknown."""
+        self._is_under_heading = step != batches
+        return max(0, epoch - 1) * (batches or 0) + step, batches and self._epochs and batches * self._epochs
+
+    def _over_epochs(self, step: int, total: int, layout: Layout, line: str) -> tuple[int, int | None]:
+        """Returns the step, and the total unless it may be only one epoch's."""
+        if layout.epoch:
+            self._epoch = int(line[layout.epoch])
+            self._epochs = int(line[layout.epochs]) if layout.epochs else None
+            if layout.first_epoch is not None:
+                return max(0, self._epoch - layout.first_epoch) * total + step, None
+        if total != self._last_total:
+            self._outlives_epochs = None
+        elif self._epoch != self._last_epoch and self._last_epoch is not None:
+            self._outlives_epochs = step > self._last_step
+        self._last_step, self._last_total, self._last_epoch = step, total, self._epoch
+        return step, total if self._epoch is None or self._outlives_epochs or self._epochs == 1 else None
 
 
 class ProgressParser:
