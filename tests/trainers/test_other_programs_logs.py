@@ -1,4 +1,4 @@
-"""Whole logs of programs that no trainer knows. Those of Keras and MMEngine are real; the others follow their source."""
+"""Logs of programs that no trainer knows. Those of Keras and MMEngine are real; the others follow their source."""
 
 import pytest
 
