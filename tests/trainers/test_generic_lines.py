@@ -28,7 +28,7 @@ READ = {
         7, 500, 2.5, None, 123, {"grad_norm": 1.25, "lr": 6e-4, "mfu": 41}
     ),
     f"Steps:  {BAR}, lr=0.0001, step_loss=2.5]": Reading(5, 10, 2.5, metrics={"lr": 1e-4}),
-    f"Epoch 3: {BAR}, v_num=0, train_loss_step=2.5, train_loss_epoch=9]": Reading(5, 10, 2.5),
+    f"Epoch 3: {BAR}, v_num=0, train_loss_step=2.5, train_loss_epoch=9]": Reading(5, None, 2.5),
     "run=test model=gpt global_step=1,200 best_loss=inf loss=2.5 aux_loss=9": Reading(1200, None, 2.5),
     "12/25/2030 03:04:05 INFO loss=2.5 step=7": Reading(7, None, 2.5),
     "step=7 split=val loss=2.5": Reading(7, val_loss=2.5),
@@ -36,8 +36,8 @@ READ = {
     "{'loss': '2.5', 'grad_norm': '1.25', 'learning_rate': '2e-05', 'epoch': '1'}": Reading(
         loss=2.5, metrics={"grad_norm": 1.25, "lr": 2e-5}
     ),
-    "Epoch [1/5], Step [100/600], Loss: 2.5000": Reading(100, 600, 2.5),
-    "Train Epoch: 1 [640/60000 (1%)]\tLoss: 2.500000": Reading(640, 60000, 2.5),
+    "Epoch [1/5], Step [100/600], Loss: 2.5000": Reading(100, None, 2.5),
+    "Train Epoch: 1 [640/60000 (1%)]\tLoss: 2.500000": Reading(640, None, 2.5),
     "Epoch 2/5 - loss: 2.5 - val_loss: 2.75": Reading(2, 5, 2.5, 2.75),
     "step 7 of 9, loss tensor(2.5000, device='cuda:0')": Reading(7, 9, 2.5),
     "step 7 hellaswag 0.2500": Reading(7, metrics={"hellaswag": 0.25}),
