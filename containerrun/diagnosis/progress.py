@@ -1,4 +1,4 @@
-"""Reads from the ranks' logs how far a stage has come."""
+"""Reads from the ranks' logs and reports how far a stage has come."""
 
 import json
 import math
@@ -7,18 +7,20 @@ import time
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
+
 from containerrun.diagnosis.activity import StageActivity
 from containerrun.log import passed_over
 from containerrun.logs.divergence import Divergence
-from containerrun.logs.files import Follower, progress_lines
+from containerrun.logs.files import Follower
 from containerrun.logs.lines import MOST_METRICS, ProgressParser, Reading
 from containerrun.logs.metrics import MetricsReader
+from containerrun.logs.readings import Counted, Known, Readings
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import trainer_of
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, size_of, text_of, write_whole
 from containerrun.secrets import hiding
-from containerrun.text import duration
 
 Snapshot = dict[str, Any]
 EPOCH = re.compile(rb"""(?i)\bepoch["']?[ :=\[]{0,3}(\d{1,9})""")
@@ -34,8 +36,7 @@ _FIGURE = re.compile(rb"(?<![\w.])(?<!\d:)(?:\d+\.\d+(?:e-?\d+)?|nan)(?![\w.%]| 
 
 
 class _Log(NamedTuple):
-    follower: Follower
-    parser: ProgressParser
+    readings: Readings
     divergence: Divergence
 
 
@@ -46,20 +47,42 @@ def parser_for(run: RunDir, stage: str) -> ProgressParser:
     return ProgressParser(settings.progress_regex, trainer_of(settings).line_reader(words))
 
 
-class Tracker:
-    """Follows a stage's logs from the given offsets. Progress is the lowest rank's that prints any."""
+def readings_of(run: RunDir, stage: str, attempt: int, rank: int, start: int, known: Known | None = None) -> Readings:
+    """Follow a rank's log from `start`, and its reports from the beginning, or from as far as they are `known`."""
+    log, reports = Follower(run.rank_log(stage, rank), start), run.reports(attempt, stage, rank)
+    is_exact = trainer_of(run.plan.stage(stage)).finds_checkpoints
+    return Readings(parser_for(run, stage), log, reports, known or Known(), log_is_exact=is_exact)
 
-    def __init__(self, run: RunDir, stage: str, offsets: dict[int, int], earlier: Snapshot | None = None) -> None:
-        parser = parser_for(run, stage)
-        self._logs = {
-            rank: _Log(Follower(run.rank_log(stage, rank), offset), parser.fresh(), Divergence())
-            for rank, offset in sorted(offsets.items())
-        }
-        self._settings, self._is_own_only = run.plan.stage(stage), parser.is_own_only
-        self._subject = f"stage {stage}" if run.plan.pipeline else "the run"
+
+class Tracker:
+    """Follows a stage's logs from the given offsets. Progress is the lowest rank's that gives a loss, or else a step.
+
+    A tracker that `skips` reads only the end of the attempt's reports.
+    """
+
+    def __init__(
+        self,
+        run: RunDir,
+        stage: str,
+        attempt: int,
+        offsets: dict[int, int],
+        earlier: Snapshot | None = None,
+        *,
+        skips: bool = False,
+    ) -> None:
         self.values: Snapshot = dict(earlier) if earlier and earlier["stage"] == stage else {}
+        self._attempt, self._logs = attempt, dict[int, _Log]()
+        read_in, stored = self.values.pop("reports", (0, {}))
+        for rank, offset in sorted(offsets.items()):
+            is_lead = rank == self.values.get("rank", min(offsets))
+            known = msgspec.convert(stored, Known) if is_lead and read_in == attempt else Known()
+            if skips or (self.values and read_in == attempt and not is_lead):
+                known.offset = max(known.offset, size_of(run.reports(attempt, stage, rank)) - _READER_BYTES)
+            self._logs[rank] = _Log(readings_of(run, stage, attempt, rank, offset, known), Divergence())
+        self._settings, self._is_own_only = run.plan.stage(stage), parser_for(run, stage).is_own_only
+        self._subject = f"stage {stage}" if run.plan.pipeline else "the run"
         self.advanced = False
-        """Whether a step has been printed since the offsets."""
+        """Whether a step has been taken since the offsets."""
         self.log_epoch = 0
         """The last that the log has named, if it names any."""
         self.lowest_step: int | None = None
@@ -72,7 +95,6 @@ class Tracker:
         self._first_step: tuple[float, int, int | None] | None = None
         self._has_ended = self._told_of_blindness = False
         self.activity = StageActivity(offsets)
-        self._told_of_standstill = False
 
     def look(self, *, final: bool = False, seconds: float = math.inf) -> bool:
         """Read what is new, for at most so long. Returns whether there was anything. `final`: the logs have ended."""
@@ -80,37 +102,43 @@ class Tracker:
         self.activity.tick(time.monotonic())
         for rank, log in self._logs.items():
             while True:
-                data = log.follower.read()
-                if data:
-                    grew = True
-                    self.activity.note_output(rank)
-                if lines := progress_lines(log.follower, data, final=final):
-                    self._read(rank, log, lines)
-                if not data:
+                self._read(rank, log, log.readings.read(final=final, skims=True))
+                if not log.readings.is_behind:
                     break
+                grew = True
                 if time.monotonic() > deadline:
                     self._has_ended = False
                     break
         return grew
 
-    def _read(self, rank: int, log: _Log, lines: bytes) -> None:
-        reading = None
-        for reading in log.parser.skim(lines):
-            if rank <= self.values.get("rank", rank):
+    def _precedence(self, rank: int) -> tuple[bool, int]:
+        return rank in self._logs and self._logs[rank].readings.only_counts, rank
+
+    def _read(self, rank: int, log: _Log, readings: list[Reading]) -> None:
+        source, lines = log.readings, log.readings.new_lines
+        leads = self._precedence(rank) <= self._precedence(self.values.get("rank", rank))
+        for reading in readings:
+            if leads:
                 self._take(rank, reading)
             log.divergence.add(reading, self._step if reading.step is None else reading.step)
-        if reading and (epochs := EPOCH.findall(lines[-4096:])):
+        if readings and (epochs := EPOCH.findall(lines[-4096:])):
             self.log_epoch = int(epochs[-1])
-        if reading:
+        self.advanced |= source.has_stepped
+        if readings or source.has_printed or source.has_stepped:
+            self.activity.note_output(rank)
+        if readings or source.has_stepped:
             self.activity.note_progress(rank, (self._step or 0) if self.advanced else None)
         if self._unread_figures < _FIGURES_OF_TRAINING:
             self._unread_figures += sum(bool(_FIGURE.search(line)) for line in lines[-4096:].splitlines())
 
     def _take(self, rank: int, reading: Reading) -> None:
         values, (step, total, loss, val_loss, rate, metrics) = self.values, reading
-        if self._has_loss and reading.is_aside(values.get("total")):
+        is_counted = isinstance(reading, Counted)
+        if isinstance(reading, Counted) and not reading.is_count:
+            step = None  # it only says where on their curves the values belong
+        if self._has_loss and not is_counted and reading.is_aside(values.get("total")):
             return
-        if step is not None and loss is not None and not self._is_own_only:
+        if is_counted or (step is not None and loss is not None and not self._is_own_only):
             values.pop("total", None)  # it may be an earlier bar's, such as a download's
         given = ("step", step), ("total", total), ("loss", loss), ("val_loss", val_loss), ("tokens_per_second", rate)
         values.update(pair for pair in given if pair[1] is not None)
@@ -124,11 +152,16 @@ class Tracker:
             self._stride, self._step = max(0, step - (step if self._step is None else self._step)), step
         self._has_loss |= loss is not None
         # Until it shows a loss, a bar that is not the last attempt's may be counting anything.
-        is_sure = self._has_loss or total is None or self._earlier_total in (None, total)
+        is_sure = is_counted or self._has_loss or total is None or self._earlier_total in (None, total)
         if reading.is_training and is_sure and (self._step or loss is not None):
             self.advanced = True
             if self._step:
                 self.lowest_step = min(self._step, self.lowest_step or self._step)
+
+    @property
+    def is_counted(self) -> bool:
+        """Tell whether the step is the count of an optimizer's, and not one that the script has named."""
+        return bool((log := self._logs.get(self.values.get("rank", -1))) and log.readings.is_counted)
 
     @property
     def has_ended(self) -> bool:
@@ -168,17 +201,7 @@ class Tracker:
 
     def live_warnings(self) -> list[str]:
         """List what the user should be told while the stage runs. Each is given once."""
-        warnings = self._blindness_warning() if self.activity.now > _PATIENCE_SECONDS else []
-        pause = self.activity.printed_at - self.activity.progress_at
-        fixed = 0 if isinstance(self._settings.stall_timeout, str) else self._settings.stall_timeout
-        limit = max(fixed or _PATIENCE_SECONDS, 10 * self.activity.longest_pause)
-        if self.advanced and not self._told_of_standstill and pause > limit:
-            self._told_of_standstill = True
-            warnings.append(
-                f"{self._subject} still prints, but has shown no step for {duration(pause)}. stall_timeout counts any "
-                "output as life: look at its log, and set `timeout` to end such a run."
-            )
-        return warnings
+        return self._blindness_warning() if self.activity.now > _PATIENCE_SECONDS else []
 
     def closing_warnings(self) -> list[str]:
         """List what the user should be told once the stage's ranks have all exited 0."""
@@ -213,13 +236,15 @@ class Tracker:
         latest = found.pop("metrics", None) or {}
         if metrics := {name: value for name, value in latest.items() if math.isfinite(value)}:
             found["metrics"] = metrics
-        return found | {"offset": log.follower.offset if log else 0}
+        if log and log.readings.known.offset:
+            found["reports"] = [self._attempt, msgspec.json.decode(msgspec.json.encode(log.readings.known))]
+        return found | {"offset": log.readings.log.offset if log else 0}
 
 
 def metrics_reader(run: RunDir, stage: str, attempt: int, rank: int, start: int) -> MetricsReader:
     """Make a reader of that attempt's part of the rank's log, which goes on from the metrics that were kept."""
     stored = text_of(run.metrics(stage, attempt, rank))
-    return MetricsReader(attempt, parser_for(run, stage), run.rank_log(stage, rank), start, stored)
+    return MetricsReader(attempt, readings_of(run, stage, attempt, rank, start), stored)
 
 
 def store_metrics(run: RunDir, stage: str, attempt: int, rank: int, reader: MetricsReader) -> None:
@@ -261,6 +286,11 @@ class MetricsKeeper:
             self._unstored = 0
 
 
+def _place(snapshot: Snapshot) -> tuple[int, int, int]:
+    attempt, known = snapshot.get("reports", (0, {}))
+    return snapshot["offset"], attempt, known.get("offset", 0)
+
+
 def saved_progress(run: RunDir, history: History) -> Snapshot | None:
     """Return the latest stored progress: the driver's file, or the end of an attempt if that is later."""
     ended = history.progress
@@ -268,7 +298,7 @@ def saved_progress(run: RunDir, history: History) -> Snapshot | None:
         saved = dict(json.loads(text_of(run.progress)))
     except (ValueError, TypeError):
         return ended
-    return ended if ended and ended["stage"] == saved["stage"] and ended["offset"] >= saved["offset"] else saved
+    return ended if ended and ended["stage"] == saved["stage"] and _place(ended) >= _place(saved) else saved
 
 
 def current_progress(run: RunDir, history: History) -> Snapshot | None:
@@ -285,6 +315,6 @@ def current_progress(run: RunDir, history: History) -> Snapshot | None:
     start = max(offsets.get(rank, 0), size_of(run.rank_log(stage, rank)) - _READER_BYTES)
     if mine and mine["offset"] > offsets.get(rank, 0):
         mine = mine | {"offset": max(mine["offset"], start + 1)}  # it is of this attempt, however far behind
-    tracker = Tracker(run, stage, {rank: start}, mine)
+    tracker = Tracker(run, stage, history.attempt, {rank: start}, mine, skips=True)
     tracker.look(seconds=0)
     return tracker.snapshot()

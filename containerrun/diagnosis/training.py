@@ -9,7 +9,7 @@ from containerrun.config.schema import Stage
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.blame import subject
 from containerrun.diagnosis.progress import EPOCH, Snapshot, Tracker, parser_for
-from containerrun.logs.files import read_end
+from containerrun.logs.files import read_end, read_range
 from containerrun.logs.lines import Reading
 from containerrun.plan.model import trainer_of
 from containerrun.record import events
@@ -52,7 +52,10 @@ def _own_resumption(run: RunDir, name: str, _: Tracker, named_step: int | None) 
     # A program that is not Python is not seen to save, but its checkpoint's name may have the step.
     is_seen = any(save.attempt < history.attempt for save in seen_saves(run, stage, LocalFiles()))
     saved = _step_at_last_save(run, stage, history.attempt) if is_seen else named_step
-    return saved or 0, min(mark.lowest for mark in marks)
+    # The marks may count every step, and the log only every hundredth.
+    head = parser_for(run, name).read_all(read_range(run.rank_log(name, 0), 0, _HEAD_BYTES))
+    printed = next((reading.step for reading in head if reading.step and reading.loss is not None), 0)
+    return saved or 0, max(printed, min(mark.lowest for mark in marks))
 
 
 def _not_resumed(run: RunDir, stage: Stage, tracker: Tracker, resumed_step: int | None) -> Failure | None:
@@ -64,7 +67,7 @@ def _not_resumed(run: RunDir, stage: Stage, tracker: Tracker, resumed_step: int 
     )
     # Only a trainer's own lines are known to count in the same steps as its checkpoints.
     if not (trainer_of(stage).finds_checkpoints and "?P<step>" not in stage.progress_regex):
-        if not stage.resumes_itself:
+        if not stage.resumes_itself or tracker.is_counted:  # it is counted only from a step that is known
             return None
         resumed_step, first = _own_resumption(run, stage.name, tracker, resumed_step)
         resumed_step = resumed_step if lowest <= first else None

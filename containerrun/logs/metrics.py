@@ -5,16 +5,15 @@ import math
 import time
 import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from containerrun.logs.divergence import Divergence
-from containerrun.logs.files import Follower, progress_lines, read_range
-from containerrun.logs.lines import MOST_METRICS, Memory, ProgressParser, Reading
+from containerrun.logs.files import read_range
+from containerrun.logs.lines import MOST_METRICS, Memory, Reading
+from containerrun.logs.readings import Counted, Known, Readings
 
-_BLOCK_BYTES = 1 << 18
 _CHECKED_BYTES = 256
 _MOST_POINTS = 800
 _LARGEST = 1e30  # sums and axes stay finite, whatever a diverging run prints
@@ -150,8 +149,22 @@ class _Counter:
     printed: int | None = None
     before: int = 0
     held: list[Reading] = field(default_factory=list)
+    is_counted: bool = False
+
+    def _add_counted(self, reading: Counted) -> None:
+        stretch, step = self.stretch, reading.step or 0
+        if not self.is_counted:  # what the log counted before the first step was something else
+            self.is_counted, self.printed, self.before = True, None, 0
+        if reading.is_count:
+            if step < (self.printed or 0) and stretch.train.last:  # another process has begun
+                self.before += self.printed or 0
+            self.printed, stretch.step, stretch.total = step, self.before + step, reading.total
+        self._record(self.before + step, reading)
 
     def add(self, reading: Reading) -> None:
+        if isinstance(reading, Counted):
+            self._add_counted(reading)
+            return
         stretch = self.stretch
         has_loss = stretch.train.last is not None
         if reading.loss is None and has_loss and reading.is_aside(stretch.total):
@@ -171,9 +184,13 @@ class _Counter:
             if reading.val_loss is not None or reading.metrics:
                 self.held = [*self.held[-MOST_METRICS:], reading]
             return
+        self._record(step, reading)
+
+    def _record(self, step: int, reading: Reading) -> None:
+        stretch = self.stretch
         while self.held:
             stretch.record(max(0, step - 1), self.held.pop(0))
-        if reading.loss is not None and not has_loss:
+        if reading.loss is not None and not stretch.train.last:
             stretch.first_step = step
         stretch.record(step, reading)
 
@@ -192,20 +209,22 @@ class _Stored(msgspec.Struct):
     checksum: int
     memory: Memory
     counter: _Counter
+    known: Known = msgspec.field(default_factory=Known)
 
 
 class MetricsReader:
-    """Reads the part of a log that one attempt wrote, from `start`, or from where the `stored` reader had got to."""
+    """Sums up one attempt's readings, from their start, or from where the `stored` reader had got to."""
 
-    def __init__(self, attempt: int, parser: ProgressParser, log: Path, start: int, stored: str = "") -> None:
-        self._parser, self._log, self._start = parser.fresh(), log, start
-        self._counter, self._follower = _Counter(Stretch(attempt)), Follower(log, start)
+    def __init__(self, attempt: int, readings: Readings, stored: str = "") -> None:
+        self._readings, self._parser, self._log = readings, readings.parser, readings.log.path
+        self._counter, self._start = _Counter(Stretch(attempt)), readings.log.offset
         try:
             found = msgspec.convert(json.loads(stored), _Stored, str_keys=True)
         except (ValueError, RecursionError, msgspec.ValidationError):
             return
-        if found.start == start and found.offset >= 0 and found.checksum == self._checksum(found.offset):
-            self._counter, self._follower.offset = found.counter, found.offset
+        if found.start == self._start and found.offset >= 0 and found.checksum == self._checksum(found.offset):
+            self._counter = found.counter
+            readings.go_on_from(found.offset, found.known)
             self._parser.recall(found.memory)
 
     def _checksum(self, offset: int) -> int:
@@ -215,16 +234,15 @@ class MetricsReader:
 
     def read(self, end: float = math.inf, seconds: float = math.inf) -> int:
         """Read up to that offset, for about so long at most. Returns how many bytes it read."""
-        follower, deadline, count = self._follower, time.monotonic() + seconds, 0
-        while data := follower.read(int(max(0, min(_BLOCK_BYTES, end - follower.offset)))):
-            self._add(progress_lines(follower, data, final=False))
-            count += len(data)
-            if time.monotonic() > deadline:
-                break
-        return count
+        readings, deadline, count = self._readings, time.monotonic() + seconds, 0
+        while True:
+            self._add(readings.read(end))
+            count += readings.new_bytes
+            if not readings.is_behind or time.monotonic() > deadline:
+                return count
 
-    def _add(self, lines: bytes) -> None:
-        for reading in self._parser.read_all(lines):
+    def _add(self, readings: list[Reading]) -> None:
+        for reading in readings:
             self._counter.add(reading)
 
     @property
@@ -235,12 +253,12 @@ class MetricsReader:
         return {*stretch.last_metrics, *(name for reading in readings for name in reading.metrics or ())}
 
     def stored(self) -> str:
-        offset = self._follower.line_start
-        stored = _Stored(self._start, offset, self._checksum(offset), self._parser.memory(), self._counter)
+        offset, known = self._readings.log_offset, self._readings.known
+        stored = _Stored(self._start, offset, self._checksum(offset), self._parser.memory(), self._counter, known)
         return json.dumps(msgspec.to_builtins(stored), separators=(",", ":"))  # msgspec's own JSON has no NaN
 
     def finish(self, *, final: bool) -> Stretch:
         """Returns the sums, and ends the reading. `final`: the last line will not grow, so it counts too."""
-        self._add(progress_lines(self._follower, b"", final=final))
+        self._add(self._readings.read(self._readings.log.offset, final=final))
         self._counter.finish()
         return self._counter.stretch

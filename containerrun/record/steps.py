@@ -39,8 +39,11 @@ class StepLog:
         self._written: Mark | None = None
         self._before = self._wraps = 0
         self._usual_gap = 0.0
+        self._is_counted = False
 
-    def note(self, step: int | None, lowest: int | None, stride: int, log: Path) -> None:
+    def note(self, step: int | None, lowest: int | None, stride: int, log: Path, is_counted: bool = False) -> None:
+        if is_counted and not self._is_counted:  # what the log counted before the first step was something else
+            self._last, self._before, self._wraps, self._is_counted = None, 0, 0, True
         earliest, self._looked_at = self._looked_at, time.time()
         last, when = self._last, self._looked_at
         if not step or (last and self._before + step == last.step):

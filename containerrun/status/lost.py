@@ -39,7 +39,7 @@ def unread_tracker(run: RunDir, history: History, stage: str) -> Tracker:
             else 0
         )
         offsets[rank] = max(offset, unread)
-    return Tracker(run, stage, offsets, saved)
+    return Tracker(run, stage, history.attempt, offsets, saved)
 
 
 def recover(run: RunDir, history: History) -> Recovered:

@@ -11,13 +11,13 @@ from contextlib import suppress
 from functools import partial
 from statistics import median
 
-from containerrun.diagnosis.progress import parser_for, saved_progress
+from containerrun.diagnosis.progress import readings_of, saved_progress
 from containerrun.driver.checks import Check, Turn
 from containerrun.driver.stage import StageRun
 from containerrun.gpu.line import Line
 from containerrun.log import passed_over
-from containerrun.logs.files import Follower, progress_lines
 from containerrun.logs.lines import Reading
+from containerrun.logs.readings import Counted
 from containerrun.record import event_log, events
 from containerrun.record.history import History, read_history
 from containerrun.record.index import TrialFinder
@@ -46,7 +46,9 @@ class ValidationLosses:
 
         A bar shows the latest again at every step. There it is new only if its value or the epoch is.
         """
-        if reading.step is not None and reading.loss is not None:
+        if isinstance(reading, Counted):
+            self.step, self.total = reading.step or 0, reading.total
+        elif reading.step is not None and reading.loss is not None:
             if reading.step < self._printed:  # a bar for each epoch, whose total is not the run's
                 self._before, self._last = self._before + self._printed, None
             self._printed, self.step = reading.step, self._before + reading.step
@@ -163,17 +165,18 @@ class _StageLosses:
 
     def __init__(self, stage: StageRun, rank: int) -> None:
         self._run, self._stage = stage.run, stage.name
-        self._follower = Follower(stage.run.rank_log(stage.name, rank), stage.offsets[rank])
-        self._parser = parser_for(stage.run, stage.name)
+        self._readings = readings_of(stage.run, stage.name, stage.tasks[0].attempt, rank, stage.offsets[rank])
         self.losses = ValidationLosses((stage.resumed_from and stage.resumed_from.step) or 0)
         self.points = _stored(stage.run, stage.name)
 
     def read(self) -> None:
         deadline, new = time.monotonic() + _READ_SECONDS, Points()
-        while time.monotonic() < deadline and (data := self._follower.read()):
-            lines = progress_lines(self._follower, data, final=False)
-            add = partial(self.losses.add, in_bar=bool(_BAR.search(lines)))
-            new += filter(None, map(add, self._parser.read_all(lines)))
+        while time.monotonic() < deadline:
+            readings = self._readings.read()
+            add = partial(self.losses.add, in_bar=bool(_BAR.search(self._readings.new_lines)))
+            new += filter(None, map(add, readings))
+            if not self._readings.is_behind:
+                break
         if new:
             self.points += new
             with passed_over(OSError), self._run.val_losses(self._stage).open("a") as file:

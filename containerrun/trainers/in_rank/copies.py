@@ -5,14 +5,12 @@ Otherwise each rank would train a copy of its own, on the same cards and into th
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 from .cards import fail
 from .launchers import VARIABLE
-from .rank import harmless
+from .rank import before
 
 _JOINED = "CONTAINERRUN_JOINED"
 """Set once the rank has joined the others. What it starts after that are its helpers."""
@@ -59,26 +57,15 @@ def _optimizing(self: Any, param_group: Any) -> None:
         _refuse("trains alone on the first rank's card")
 
 
-def _before(owner: Any, name: str, check: Callable[..., None]) -> None:
-    function, check = getattr(owner, name), harmless(check)
-
-    @functools.wraps(function)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        check(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    setattr(owner, name, watched)
-
-
 def attach(module: Any) -> None:
     if not _AT_START.get(VARIABLE, "").startswith("per-rank") or _AT_START.get("LOCAL_RANK", "0") == "0":
         return
     name = module.__name__.rpartition(".")[2]
     if name == "spawn":
-        _before(module, "start_processes", _spawning)
+        before(module, "start_processes", _spawning)
     elif name == "distributed_c10d":
-        _before(module, "init_process_group", _joining)
+        before(module, "init_process_group", _joining)
     elif name == "data_parallel":
-        _before(module.DataParallel, "__init__", _replicating)
+        before(module.DataParallel, "__init__", _replicating)
     else:
-        _before(module.Optimizer, "add_param_group", _optimizing)
+        before(module.Optimizer, "add_param_group", _optimizing)

@@ -88,6 +88,11 @@ def has_sign_of_model(path: str) -> bool:
     return bool(_MODEL_SUFFIX.search(name) or re.search(f"{_MODEL_NOUN}|state", name))
 
 
+def has_model_word(path: str) -> bool:
+    """Tells whether the file or its folder has a word such as `model` or `epoch` in its name."""
+    return bool(_MODEL_WORD.search("/".join(path.lower().split("/")[-2:])))
+
+
 def is_surely_model(path: str) -> bool:
     return looks_like_model(path) and not may_be_result(path)
 

@@ -17,6 +17,7 @@ PREFIX = "containerrun: "
 GREETING = "following the trainer"
 SAVED_LIST = "saved.jsonl"
 GIVE_CHECKPOINT = "CONTAINERRUN_GIVE_CHECKPOINT"
+CAN_RESUME = "CONTAINERRUN_CAN_RESUME"
 _FIRST_STEPS = 50
 _last_line = time.monotonic()
 _has_resumed = False
@@ -50,6 +51,31 @@ def harmless(function: Callable[..., None]) -> Callable[..., None]:
                 print(f"{PREFIX}passed over in {function.__name__}: {error!r}", file=sys.stderr)
 
     return guarded
+
+
+def before(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """Has the hook called before a library's function, with the same arguments."""
+    function, hook = getattr(owner, name), harmless(hook)
+
+    @functools.wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        hook(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    setattr(owner, name, watched)
+
+
+def after(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """Has the hook called once a library's function has returned, with the same arguments."""
+    function, hook = getattr(owner, name), harmless(hook)
+
+    @functools.wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        hook(*args, **kwargs)
+        return result
+
+    setattr(owner, name, watched)
 
 
 def has_nan_weights(model: Any) -> bool:

@@ -15,6 +15,7 @@ _AT_START = {
     "frozen": "CONTAINERRUN_CODE",
     "pinned": "CONTAINERRUN_PINNED",
     "stacks": "CONTAINERRUN_STACKS",
+    "fatal": "CONTAINERRUN_ACTIVITY",
     "writes": "",
 }
 """Each one's `start()` is called as Python starts. One that names a variable is loaded only if that is set."""
@@ -26,7 +27,18 @@ _AT_IMPORT = {
     "tarfile": ["like_folders"],
     "torch.multiprocessing.spawn": ["copies"],
     "torch.nn.parallel.data_parallel": ["cards", "copies"],
-    "torch.optim.optimizer": ["copies"],
+    "torch.optim.optimizer": ["copies", "steps"],
+    "torch.amp.grad_scaler": ["steps"],
+    "torch.cuda.amp.grad_scaler": ["steps"],
+    "torch.distributed.checkpoint.state_dict": ["steps"],
+    "torch.distributed.checkpoint.filesystem": ["saved"],
+    "safetensors.torch": ["saved"],
+    "accelerate.accelerator": ["saved"],
+    "torch.utils.tensorboard.writer": ["scalars"],
+    "tensorboardX.writer": ["scalars"],
+    "wandb.sdk.wandb_run": ["scalars"],
+    "threading": ["fatal"],
+    "multiprocessing.popen_fork": ["fatal"],
     "torch.cuda": ["cards"],
     "torch.accelerator": ["cards"],
     "jax._src.xla_bridge": ["cards"],
@@ -38,6 +50,7 @@ _AT_IMPORT = {
     **{module: ["writes"] for module in writes.MODULES},
 }
 """Each one's `attach(module)` is called once that module has been imported."""
+_AT_IMPORT["torch.serialization"].append("saved")
 for _module in packages.MODULES:
     _AT_IMPORT.setdefault(_module, []).append("packages")
 

@@ -1,4 +1,4 @@
-"""Sees each write of a Python rank before it begins, and tells own_copy.py, written.py and saves.py.
+"""Sees each write of a Python rank before it begins, and tells own_copy.py, written.py, saves.py and saved.py.
 
 Python's audit events show what is written from Python. What is written from native code has to be wrapped.
 """
@@ -119,21 +119,30 @@ def _before(event: str, args: tuple[Any, ...]) -> None:
             _tell("own_copy", "before_write", *paths, True)
         if event == "os.rename":
             _tell("saves", "before_rename", *paths)
+            if f"{__package__}.saved" in sys.modules:
+                _tell("saved", "before_rename", *paths)
         elif event in ("os.remove", "shutil.rmtree"):
             _tell("saves", "before_remove", *paths)
 
 
 def _watch_saver(original: Any, position: int, keyword: str) -> Any:
     def save(*args: Any, **kwargs: Any) -> Any:
-        if not (path := _path(args[position] if len(args) > position else kwargs.get(keyword))):
-            return original(*args, **kwargs)
+        place = args[position] if len(args) > position else kwargs.get(keyword)
+
+        def save_there() -> Any:
+            result = original(*args, **kwargs)
+            _tell("saved", "note", place)
+            return result
+
+        if not (path := _path(place)):
+            return save_there()
         is_folder = keyword == "save_directory"
         if not is_folder:
             _tell("own_copy", "before_write", path, False)
         _tell("written", "note", path)
         if not (refusal := _tell("saves", "before_save", path, is_folder)):
             try:
-                return original(*args, **kwargs)
+                return save_there()
             finally:
                 _tell("saves", "after_save", path)
         taken, instead = refusal
