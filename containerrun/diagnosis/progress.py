@@ -164,6 +164,11 @@ class Tracker:
         return bool((log := self._logs.get(self.values.get("rank", -1))) and log.readings.is_counted)
 
     @property
+    def has_callback(self) -> bool:
+        """Tell whether a callback follows the trainer, such as Hugging Face's or Lightning's."""
+        return any(log.readings.known.has_callback for log in self._logs.values())
+
+    @property
     def has_ended(self) -> bool:
         return self._has_ended
 

@@ -1,0 +1,78 @@
+"""Finds the checkpoints of a stage that has no `checkpoint_glob` or trainer, among the saves that its ranks report."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from containerrun.logs.reports import Message, Reports
+from containerrun.record.layout import RunDir
+from containerrun.trainers.base import Checkpoint, Setup
+from containerrun.trainers.in_rank.model_files import has_model_word, is_cache, may_be_result
+from containerrun.trainers.wholeness import is_whole
+
+_MOST_CHECKED = 20
+_PART = re.compile(r"(?<![a-z])(optim|sched|(opt|scaler|rng|random|ema|args|config)(?![a-z]))", re.IGNORECASE)
+_BEST = re.compile(r"(?<![a-z])best", re.IGNORECASE)
+
+
+def _preferred(paths: list[str], is_better: Callable[[str], object]) -> list[str]:
+    return list(filter(is_better, paths)) or paths
+
+
+def likely_checkpoints(paths: list[str]) -> list[str]:
+    """Leave out data and results, and what is only saved beside a model, such as an optimizer's state."""
+    paths = [path for path in paths if not (is_cache(path) or _is_result(path))]
+    return _preferred(_preferred(paths, lambda path: not _PART.search(os.path.basename(path))), has_model_word)
+
+
+def _is_result(path: str) -> bool:
+    # With no suffix, `step_40` or `final` might be a note of some result, but not when torch has saved it.
+    return may_be_result(path) and not re.fullmatch(r"[a-z]*[\d_-]*", os.path.basename(path))
+
+
+class ReportedSaves:
+    def __init__(self, run: RunDir, stage: str, setup: Setup) -> None:
+        self._setup = setup
+        self._pattern = f"attempt*/{glob.escape(stage)}/{run.reports(1, stage, 0).name}"
+        self._run, self._followed = run, dict[Path, Reports]()
+        self._saves: dict[str, Message] = {}
+        """The last of each path, as rank 0 names it, oldest first."""
+        self._whole: dict[tuple[str, float], bool | None] = {}
+
+    def _read(self) -> None:
+        for file in sorted(self._run.private.glob(self._pattern), key=lambda file: (len(str(file)), file)):
+            for save in self._followed.setdefault(file, Reports(file, "saved")).read():
+                if isinstance(path := save.get("path"), str) and isinstance(save.get("modified"), int | float):
+                    self._saves.pop(path, None)
+                    self._saves[path] = save
+
+    def _checked(self, save: Message) -> Checkpoint | None:
+        """Return it if it is still as it was saved."""
+        files, host_path = self._setup.files, self._setup.host_path
+        path, last = host_path(save["path"]), host_path(save.get("file") or save["path"])
+        if not (path and last and (found := files.glob(glob.escape(path)))):
+            return None
+        witness = found if last == path else files.glob(glob.escape(last))
+        if not witness or abs(witness[0].modified - save["modified"]) >= 1:
+            return None
+        if (key := (path, witness[0].modified)) not in self._whole or self._whole[key] is False:
+            self._whole[key] = is_whole(found[0], files)
+        if self._whole[key] is False:
+            return None
+        # best.pt may hold earlier weights than those of the step at which it was written.
+        step = None if _BEST.search(os.path.basename(path)) else save.get("step")
+        return Checkpoint(path, step, witness[0].modified, tuple(dict.fromkeys((path, last))), proven=True)
+
+    def whole(self) -> list[Checkpoint]:
+        """List the latest that are whole, one for each step."""
+        self._read()
+        outermost = [path for path in self._saves if os.path.dirname(path) not in self._saves]
+        latest = likely_checkpoints(outermost[-10 * _MOST_CHECKED :])[-_MOST_CHECKED:]
+        by_step: dict[int | str, Checkpoint] = {}
+        # Of one step's files, the largest is the one that has the optimizer too.
+        for path in sorted(latest, key=lambda path: self._saves[path].get("size", 0)):
+            if found := self._checked(self._saves[path]):
+                by_step[path if found.step is None else found.step] = found
+        return list(by_step.values())
