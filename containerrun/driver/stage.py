@@ -58,7 +58,7 @@ class StageRun:
             choice.checkpoint,
             choice.doubts_cleared,
         )
-        self.tracker = Tracker(self.run, self.name, self.offsets, earlier)
+        self.tracker = Tracker(self.run, self.name, self.tasks[0].attempt, self.offsets, earlier)
 
     def start(self, secrets: Secrets) -> None:
         self._secrets = secrets
@@ -123,7 +123,9 @@ class StageRun:
         now = time.monotonic()
         lead = self.run.rank_log(self.name, self.tracker.values.get("rank", 0))
         self._metrics.look(self.tracker, self.offsets)
-        self._steps.note(self.tracker.log_step, self.tracker.lowest_step, self.tracker.stride, lead)
+        self._steps.note(
+            self.tracker.log_step, self.tracker.lowest_step, self.tracker.stride, lead, self.tracker.is_counted
+        )
         if (
             now >= self._next_save
             and (snapshot := self.tracker.snapshot()) != self._saved

@@ -211,7 +211,9 @@ class Node:
 
     def _files_of(self, task: Task) -> list[Path]:
         run, started = self._run_of(task), read_journal(task.folder).started
-        logs = [*map(Path, task.logs), *(run.rank_log(task.stage, int(who)) for who in started if who != LAUNCHER)]
+        ranks = [int(who) for who in started if who != LAUNCHER]
+        logs = [*map(Path, task.logs), *(run.rank_log(task.stage, rank) for rank in ranks)]
+        logs += [run.reports(task.attempt, task.stage, rank) for rank in ranks]
         return [*dict.fromkeys(logs), task.folder.supervisor_log, task.folder.journal]
 
     def fetch(self, task: Task, *, whole: bool) -> bool:

@@ -50,6 +50,7 @@ def bare_task(run: RunDir, stage: Stage, attempt: int, node: int) -> Task:
     """Make enough of a task to find it again, stop it and fetch its logs."""
     plan = run.plan
     logs = [run.rank_log(stage.name, rank) for rank in plan.ranks_of(stage, node)]
+    logs += [] if stage.is_build else [run.reports(attempt, stage.name, rank) for rank in plan.ranks_of(stage, node)]
     logs += [] if stage.is_build else [run.launcher_log(stage.name, node)] + [run.run_meta] * (node == plan.nodes[0])
     return Task(
         name=task_name(plan, stage, attempt, node),

@@ -21,14 +21,17 @@ from containerrun.nodes.task_ending import ending_lines
 from containerrun.plan.bind import BASH, Binding, Process
 from containerrun.plan.model import gives_stacks, launcher_of, trainer_of
 from containerrun.plan.paths import shared_paths
+from containerrun.plan.usage import can_resume
 from containerrun.record import events, requests
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, TaskFolder, write_whole
 from containerrun.record.privacy import state_folder
 from containerrun.secrets.references import Secrets, shell_word
 from containerrun.trainers.hooked import hook_files
+from containerrun.trainers.in_rank import channel
 from containerrun.trainers.in_rank.cards import GPUS_UNSAID
 from containerrun.trainers.in_rank.model_files import NAMES_FOR_GREP
+from containerrun.trainers.in_rank.rank import CAN_RESUME
 from containerrun.trainers.in_rank.saves import SETTINGS
 from containerrun.trainers.in_rank.stacks import FOLDER_VARIABLE
 
@@ -230,6 +233,8 @@ def make_task(
     python_files = hook_files() | trainer_of(binding.stage).python_files()
     if not binding.stage.is_build:
         env |= guard_environment(run, binding, folder)
+        env |= {channel.FOLDER_VARIABLE: inside(folder.path.parent), channel.LOGS_VARIABLE: values["logs"]}
+        env |= {CAN_RESUME: "1"} if can_resume(binding.plan, binding.stage) else {}
         task.files |= {str(folder.saves): "", str(run.refusal(stage)): ""}
     task.files |= stack_files(folder, looks_before_stopping=gives_stacks(binding.stage))
     if gives_stacks(binding.stage):
@@ -260,6 +265,6 @@ def write_task(task: Task) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
     # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.
-    for awaited in (task.folder.journal, *(Path(log) for log in task.logs if Path(log).match("rank*.log"))):
+    for awaited in (task.folder.journal, *(Path(log) for log in task.logs if Path(log).match("rank*.*"))):
         awaited.open("ab").close()
     requests.expect(task.folder.stop)

@@ -14,6 +14,7 @@ from containerrun.plan.data.shards import PINNED
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import CODE
 from containerrun.record.formats import decode_plan
+from containerrun.trainers.in_rank import channel
 
 PRIVATE = ".containerrun"
 
@@ -115,6 +116,10 @@ class RunDir:
 
     def rank_log(self, stage: str, rank: int) -> Path:
         return self.build_log if stage == BUILD else self.stage_folder(stage) / f"rank{rank}.log"
+
+    def reports(self, attempt: int, stage: str, rank: int) -> Path:
+        """Name the file in which a rank's hooks report."""
+        return self.private / f"attempt{attempt}" / stage / channel.file_name(rank)
 
     def logged_ranks(self, stage: str) -> list[int]:
         logs = [] if stage == BUILD else self.stage_folder(stage).glob("rank*.log")

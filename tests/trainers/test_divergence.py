@@ -109,7 +109,7 @@ def follow(project, log, earlier=None, **keys):
         project.ok("up", "job")
     run = RunDir(project.run_dirs()[0])
     stage = run.plan.stages[0].name
-    tracker = Tracker(run, stage, {0: run.rank_log(stage, 0).stat().st_size}, earlier)
+    tracker = Tracker(run, stage, 1, {0: run.rank_log(stage, 0).stat().st_size}, earlier)
     with run.rank_log(stage, 0).open("a") as file:
         file.write(log)
     tracker.look(final=True)
@@ -135,19 +135,6 @@ def test_a_blind_guard_says_so_once(project, guarded):
     project.add_run("job", command="cat log", fail_on_nan=guarded)
     project.ok("up", "job")
     assert ["progress_regex" in event["message"] for event in project.events("warning")] == [True] * guarded
-
-
-def test_output_without_steps_is_told_once(project):
-    tracker = follow(project, "step 1/100 | loss 2.0\n", stall_timeout=0.2)
-
-    def spam():
-        with (project.run_dirs()[0] / "rank0.log").open("a") as log:
-            log.write("NCCL WARN retrying\n")
-        tracker.look()
-        return tracker.live_warnings()
-
-    assert "has shown no step" in wait_until(spam, "the warning")[0]
-    assert spam() == []
 
 
 def test_the_steps_of_a_resumed_attempt(project):

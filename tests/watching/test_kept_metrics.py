@@ -5,8 +5,10 @@ import random
 
 import pytest
 
+from containerrun.logs.files import Follower
 from containerrun.logs.lines import ProgressParser
 from containerrun.logs.metrics import MetricsReader
+from containerrun.logs.readings import Known, Readings
 from containerrun.trainers.registry import TRAINERS
 
 
@@ -92,10 +94,14 @@ def test_a_reader_goes_on_from_any_byte_at_which_it_was_stored(tmp_path, monkeyp
     write_log(log := tmp_path / "rank0.log", line_of, seed=1)
     monkeypatch.setattr("containerrun.logs.metrics._MOST_POINTS", 40)
     parser, stored, read = ProgressParser("", TRAINERS[trainer].line_reader([])), "", 0
-    whole = MetricsReader(1, parser, log, 0)
+
+    def readings():
+        return Readings(parser.fresh(), Follower(log), log.with_name("no reports"), Known())
+
+    whole = MetricsReader(1, readings())
     size = whole.read()
     for end in [*sorted(random.Random(0).sample(range(size), 60)), size]:
-        reader = MetricsReader(1, parser, log, 0, stored)
+        reader = MetricsReader(1, readings(), stored)
         read += reader.read(end)
         stored = reader.stored()
     assert json.loads(stored, parse_constant=str) == json.loads(whole.stored(), parse_constant=str)
