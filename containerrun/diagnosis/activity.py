@@ -3,11 +3,15 @@
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
+import msgspec
+
 from containerrun.record.history import History
-from containerrun.record.layout import RunDir
+from containerrun.record.layout import RunDir, text_of
 
 _HELD_UP_SECONDS = 5
 _PACE_READINGS, _MUCH_SLOWER, _SLOW_SECONDS = 15, 1.8, 10
@@ -19,6 +23,7 @@ class Activity:
 
     printed_at: float = 0.0
     progress_at: float = 0.0
+    step: int = 0
 
 
 class Pace:
@@ -71,17 +76,20 @@ class StageActivity:
             self.now += passed
 
     def note_movement(self) -> None:
+        """Note that the ranks have got on, though not by a step. Output alone is not that: it may be a logger's."""
         self.moved_at = self.now
 
     def note_output(self, rank: int) -> None:
-        self.ranks[rank].printed_at = self.moved_at = self.now
+        self.ranks[rank].printed_at = self.now
 
     def note_progress(self, rank: int, step: int | None) -> None:
         """Note a sign of progress. `step` is the stage's, or None if training has yet to begin."""
+        if step is None or (step and step == self.ranks[rank].step):  # a logger may repeat the last line for ever
+            return
         if self.has_stepped:  # start-up says nothing of the steps' pace
             self.longest_pause = max(self.longest_pause, self.now - self.progress_at)
         self.ranks[rank].progress_at = self.moved_at = self.now
-        self.has_stepped |= step is not None
+        self.ranks[rank].step, self.has_stepped = step, True
         if step and not self.slowdown:
             self.slowdown = self._pace.add(self.now, step)
 
@@ -110,3 +118,27 @@ def recorded_activity(run: RunDir, history: History) -> StageActivity | None:
     activity.now = time.time()
     activity.ranks = {number: Activity(min(written, activity.now)) for number, written in enumerate(times)}
     return activity if times else None
+
+
+class Stalled(msgspec.Struct, frozen=True):
+    """Says which idle rank the others wait for. With no rank, they all wait for each other."""
+
+    rank: int | None
+    where: str | None
+    since: str
+
+    @property
+    def text(self) -> str:
+        who = "each other" if self.rank is None else f"rank {self.rank}, which is idle"
+        return f"stalled: the ranks wait for {who}" + (f" at {self.where}" if self.where else "")
+
+
+def stalled_file(run: RunDir, attempt: int, stage: str) -> Path:
+    return run.task(attempt, stage, 0).path.with_name("stalled.json")
+
+
+def read_stalled(run: RunDir, history: History) -> Stalled | None:
+    for stage in history.active:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(text_of(stalled_file(run, history.attempt, stage)), type=Stalled)
+    return None

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from containerrun import errors
-from containerrun.diagnosis.activity import recorded_activity
+from containerrun.diagnosis.activity import Stalled, read_stalled, recorded_activity
 from containerrun.diagnosis.error_lines import relevant_lines
 from containerrun.diagnosis.progress import Snapshot, current_progress, parser_for
 from containerrun.errors import Findings
@@ -62,7 +62,7 @@ def failure_lines(run: RunDir, history: History, failure: Failure | None) -> lis
 JSON_KEYS = (
     *("format", "name", "tag", "id", "run_dir", "stage", "attempt", "state", "reason", "started_at", "ended_at"),
     *("failure", "progress", "eta_seconds", "silent_seconds", "checkpoint", "promoted", "slurm_job"),
-    *("rescued", "ended_early"),
+    *("rescued", "ended_early", "stalled"),
 )
 _EXIT_CODES = {State.SUCCEEDED: 0, State.STOPPED: errors.STOPPED, State.UNREACHABLE: errors.UNREACHABLE}
 
@@ -101,12 +101,18 @@ class Status:
     found: Outcome | None = None
     """What that look showed: a live state, or the outcome of a run that lost its driver."""
     reason: str | None = None
-    """Why the run is queued or unreachable, or why its sweep stopped it."""
+    """Why the run is queued, unreachable or stalled, why its sweep stopped it, or why a success had to be ended."""
     ended_at: str | None = None
+    stalled: Stalled | None = None
 
     def __post_init__(self) -> None:
         if self.history.called_off and self.state == State.STOPPED:
             self.reason = self.history.called_off.reason
+        elif not self.reason and self.state == State.SUCCEEDED:
+            self.reason = next((end.reason for end in self.history.of_kind(events.StageEnded) if end.reason), None)
+        elif not self.reason and self.state == State.RUNNING:
+            self.stalled = read_stalled(self.run, self.history)
+            self.reason = self.stalled.text if self.stalled else None
         elif not self.reason and not self.found:
             self.reason = _place_in_line(self.run, self.history)
 
@@ -214,4 +220,5 @@ class Status:
             "slurm_job": history.slurm_job,
             "rescued": rescues(run, history).saved,
             "ended_early": bool(self.ended_early),
+            "stalled": self.stalled and asdict(self.stalled),
         }

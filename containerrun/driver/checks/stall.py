@@ -1,115 +1,175 @@
-"""Ends an attempt whose foreground stage has stalled. With no `stall_timeout`, a long silence earns a warning."""
+"""Reports, retries or ends an attempt whose foreground stage hangs. docs/hangs.md has the rules."""
 
 from concurrent.futures import Future
+from datetime import datetime, timedelta
 from threading import Thread
 
-from containerrun import log
-from containerrun.diagnosis.hangs.culprit import take_stacks, with_culprit
-from containerrun.diagnosis.hangs.stacks import Stacks
-from containerrun.diagnosis.hangs.stall import AutoStall, FileWatch
-from containerrun.driver.checks import Check, Turn
-from containerrun.driver.stage import StageRun
-from containerrun.finish import notify
-from containerrun.record import event_log, events
-from containerrun.record.states import Failure, Outcome, failed
-from containerrun.text import duration
+import msgspec
 
-_WARNING_SECONDS = 1800
+from containerrun.diagnosis.activity import Stalled, stalled_file
+from containerrun.diagnosis.hangs import ending
+from containerrun.diagnosis.hangs.culprit import take_stacks, with_culprit
+from containerrun.diagnosis.hangs.stall import Evidence, Finding, Judge, Look, is_saving
+from containerrun.driver.checks import Check, Turn
+from containerrun.driver.retries import retries_used
+from containerrun.driver.stage import StageRun
+from containerrun.errors import Error
+from containerrun.finish import notify
+from containerrun.log import passed_over
+from containerrun.nodes.activity_watch import Limits, Sample, last_sample
+from containerrun.nodes.task import Task
+from containerrun.parallel import in_parallel
+from containerrun.plan.usage import can_resume
+from containerrun.record import event_log, events
+from containerrun.record.history import read_history
+from containerrun.record.journal import StopDeadline
+from containerrun.record.layout import write_whole
+from containerrun.record.states import Failure, Outcome, failed
+from containerrun.text import duration, printable
+
+_AWAITED = "ranks had waited"
+_TEARDOWN_MARGIN = 30
 
 
 class StallCheck(Check):
     def __init__(self) -> None:
         self._watch: _StageWatch | None = None
-        self._printed: dict[StageRun, float] = {}
 
     def look(self, turn: Turn) -> Outcome | None:
         foreground = [stage for stage in turn.stages if not stage.stage.background] or turn.stages
-        if not foreground:
+        if not foreground or not Limits.of(foreground[-1].stage).longest:
             return None
         if not self._watch or self._watch.stage is not foreground[-1]:
             self._watch = _StageWatch(foreground[-1])
-        printed = {stage: stage.activity.printed_at for stage in turn.stages}
-        # A background stage that prints ends the silence too. Unreachable is not stalled.
-        if turn.unreachable or any(at > self._printed.get(stage, 0) for stage, at in printed.items()):
-            self._watch.end_silence()
-        self._printed = printed
+        if turn.unreachable:  # unreachable is not stalled
+            self._watch.stage.activity.note_movement()
+            return None
         return failed(failure) if (failure := self._watch.failure()) else None
 
 
-def _look_in_background(stage: StageRun) -> Future[Stacks]:
-    """Take the stacks in a thread, since that lasts seconds and the monitor must go on."""
-    future: Future[Stacks] = Future()
+class _StageWatch:
+    """Applies one stage's limits, for as long as that stage is in the foreground."""
 
-    def look() -> None:
+    def __init__(self, stage: StageRun) -> None:
+        self.stage, self._activity, self._limits = stage, stage.activity, Limits.of(stage.stage)
+        self._judge = Judge(self._activity, self._limits)
+        self._look: Future[Look] | None = None
+        self._next_look = 0.0
+        self._stalled: Stalled | None = None
+        self._told: set[str] = set()
+        self._deadline: StopDeadline | None = None
+        self._activity.note_movement()
+
+    def _sample(self, task: Task) -> Sample | None:
         try:
-            future.set_result(take_stacks(stage, final=False))
+            return last_sample(self.stage.machine(task.node), task.folder)
+        except Error:
+            return Sample()  # no answer is not stillness
+
+    def _take_look(self, future: Future[Look]) -> None:
+        """Look at the nodes. This has a thread, since it may last seconds and the monitor must go on."""
+        try:
+            at, tasks = self._activity.now, list(self.stage.alive)
+            samples = dict(zip((task.node for task in tasks), in_parallel(self._sample, tasks), strict=True))
+            seen = [sample for sample in samples.values() if sample]
+            has_peers = len(self.stage.offsets) > 1 or any(sample.has_group for sample in seen)
+            still = min([at - self._activity.progress_at, *(sample.still for sample in seen)])
+            wants_stacks = has_peers and still >= self._judge.interval
+            future.set_result(Look(at, samples, take_stacks(self.stage, final=False) if wants_stacks else None))
         except Exception as error:
             future.set_exception(error)
 
-    Thread(target=look, daemon=True).start()
-    return future
-
-
-class _StageWatch:
-    """Applies one stage's `stall_timeout`, for as long as that stage is in the foreground."""
-
-    def __init__(self, stage: StageRun) -> None:
-        self.stage, self._activity = stage, stage.activity
-        self._files, self._auto = FileWatch(stage.run, self._activity), AutoStall(self._activity)
-        self._look: Future[Stacks] | None = None
-        self._warned = False
-        self.end_silence()
-
-    def end_silence(self) -> None:
-        self._files.forget()
-        self._auto.forget()
-        self._activity.note_movement()
-        self._look = None
-
-    def _files_are_still_for(self, seconds: float) -> bool:
-        stage = self.stage
-        machines = [stage.machine(task.node) for task in stage.tasks]
-        folders = stage.checkpoints.watched_folders if stage.checkpoints else []
-        return self._files.is_still_for(seconds, machines, folders)
-
-    def _warn(self, message: str) -> None:
-        if not self._warned:
-            self._warned = True
-            event_log.append(self.stage.run, events.Warned(message))
-            notify.tell_of_silence(self.stage.run, message)
-
-    def _auto_finds_a_hang(self) -> bool:
-        seconds, auto, look = self._activity.still_seconds, self._auto, self._look
-        if not look and auto.wants_a_look():
-            self._look = _look_in_background(self.stage)
+    def _finished_look(self) -> Look | None:
+        activity, interval, look = self._activity, self._judge.interval, self._look
+        # One of several nodes may be idle while steps are taken, and must hear that it is watched.
+        is_wanted = activity.now - activity.progress_at >= interval or len(self.stage.tasks) > 1
+        if not look and is_wanted and activity.now >= self._next_look:
+            self._look = Future()
+            Thread(target=self._take_look, args=[self._look], daemon=True).start()
         if not (look and look.done()):
-            return False
+            return None
         self._look = None
-        if auto.is_hang(look.result(), files_changed=not self._files_are_still_for(0)):
-            return True
-        log.info("silent for %.0fs, which is not yet a hang", seconds)
-        if seconds > 2 * _WARNING_SECONDS:
-            self._warn(f"nothing was printed for {duration(seconds)}. `containerrun stacks` shows why.")
-        return False
+        return look.result()
 
     def failure(self) -> Failure | None:
-        limit = self.stage.stage.stall_timeout
-        if isinstance(limit, str):
-            return self._stalled(round(self._activity.still_seconds)) if self._auto_finds_a_hang() else None
-        if limit:
-            return self._stalled(limit) if self._files_are_still_for(limit) else None
-        if limit is None and not self._warned and self._files_are_still_for(_WARNING_SECONDS):
-            message = f"nothing was printed or written for {duration(_WARNING_SECONDS)}"
-            self._warn(f"{message}. Set stall_timeout to end a run that hangs.")
-        return None
-
-    def _stalled(self, seconds: float) -> Failure:
         stage = self.stage
-        is_auto = isinstance(stage.stage.stall_timeout, str)
-        what = "printed, and no rank was getting on," if is_auto else "printed or written"
-        fix = "give stall_timeout a longer duration" if is_auto else "raise stall_timeout"
-        hint = f"It may hang in a collective call, or wait for data. If such pauses are normal, {fix}."
-        shown = stage.run.rank_log(stage.name, min(stage.offsets)).relative_to(stage.run.path)
-        message = f"the run stalled: nothing was {what} for {duration(seconds)}"
-        failure = Failure("stall", message, stage.name, hint=hint, log=str(shown))
-        return with_culprit(stage, failure, take_stacks(stage, final=True))
+        if stage.had_to_end:
+            self._deadline = self._deadline or StopDeadline(stage.stage.grace + _TEARDOWN_MARGIN)
+            if self._deadline.has_passed(stage.journals.values()):
+                stage.kill_the_rest()
+            return None
+        if self._activity.still_seconds < self._judge.interval:
+            self._report(None)
+        if not (look := self._finished_look()):
+            return None
+        finding = self._judge.find(look)
+        self._next_look = look.at + min(self._judge.interval, self._judge.seconds_left)
+        if finding and finding.evidence == Evidence.ONLY_COMPUTES:
+            self._tell_once("it has long shown nothing but CPU use, and may be spinning. `stacks` shows where.")
+            finding = None
+        if not finding or finding.evidence == Evidence.AWAITED:
+            return self._on_waiting(finding)
+        if finding.evidence == Evidence.CERTAIN:
+            return ending.cannot_go_on(stage.run, stage.name, finding.why, stage.offsets)
+        return self._end(ending.nothing_moved(stage.run, stage.name))
+
+    def _end(self, failure: Failure) -> Failure | None:
+        stage = self.stage
+        self._report(None)
+        stacks = take_stacks(stage, final=True)
+        # A save of several files may have hung between two of them.
+        has_succeeded = not any(map(is_saving, stacks.ranks)) and stage.end_if_finished()
+        return None if has_succeeded else with_culprit(stage, failure, stacks)
+
+    def _on_waiting(self, finding: Finding | None) -> Failure | None:
+        if not (finding and self._ends_early(finding)):
+            self._report(finding)
+            return None
+        fix = "give stall_timeout a duration" if self._limits.is_auto else "have the rank print a line now and then"
+        what = f"{_AWAITED} for {duration(round(finding.seconds))}, and nothing moved"
+        return self._end(ending.stall_failure(self.stage.run, self.stage.name, what, fix))
+
+    def _ends_early(self, finding: Finding) -> bool:
+        stage, plan, history = self.stage, self.stage.run.plan, read_history(self.stage.run)
+        where = finding.culprit.where if finding.culprit else None
+        earlier = [event.failure for event in history.of_kind(events.AttemptEnded) if event.failure]
+        has_come_back = any(
+            _AWAITED in one.message and (one.stage, one.where) == (stage.name, where) for one in earlier
+        )
+        # Nodes that were started by hand cannot see all the ranks, nor start again.
+        if has_come_back or not self._activity.has_stepped or (plan.node_rank is not None and plan.config.nodes > 1):
+            return False
+        if self._limits.is_auto:
+            return True
+        goes_on = can_resume(plan, stage.stage) or stage.stage.resumes_itself
+        if goes_on and stage.checkpoints and retries_used(history) < stage.stage.retries:
+            with passed_over(Error):
+                return bool(stage.resumed_from or stage.checkpoints.own()) and not stage.is_finished
+        return False
+
+    def _report(self, finding: Finding | None) -> None:
+        """Show in the status that the stage has stalled, or that it has gone on."""
+        if bool(finding) == bool(self._stalled):
+            return
+        file = stalled_file(self.stage.run, self.stage.tasks[0].attempt, self.stage.name)
+        self._stalled = stalled = finding and _as_stalled(finding)
+        with passed_over(OSError):
+            write_whole(file, msgspec.json.encode(stalled) if stalled else b"")
+        if stalled:
+            self._tell_once(f"{stalled.text}. It is ended once nothing has moved for {duration(self._limits.longest)}.")
+
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            event_log.append(self.stage.run, events.Warned(message))
+            notify.tell_of_stall(self.stage.run, message)
+
+
+def _as_stalled(finding: Finding) -> Stalled:
+    since = (datetime.now().astimezone() - timedelta(seconds=finding.seconds)).isoformat(timespec="milliseconds")
+    culprit = finding.culprit
+    return (
+        Stalled(culprit.rank, culprit.where and printable(culprit.where), since)
+        if culprit
+        else Stalled(None, None, since)
+    )
