@@ -124,8 +124,8 @@ class Work(Struct, frozen=True, kw_only=True):
     prelude: Annotated[str, Key(k.SCRIPT, "Shell lines run before each command, such as `module load`.")] = ""
     grace: Annotated[float, Key(k.DURATION, "The time between SIGTERM and SIGKILL. A save is waited for.")] = 10.0
     timeout: Annotated[float, Key(k.LIMIT, "Fail when an attempt (on a stage: that stage) takes longer.")] = 0.0
-    stall_timeout: Annotated[_Stall, Key(k.STALL, "Fail after this much silence, or on a hang. For llmc: 15m.")] = None
-    stacks: Annotated[bool | None, Key(k.FLAG, 'Python stacks. On with "auto" or a PyTorch `trainer`.')] = None
+    stall_timeout: Annotated[_Stall, Key(k.STALL, "End it if nothing moves this long: 30m, for llmc 15m.")] = None
+    stacks: Annotated[bool | None, Key(k.FLAG, "Python ranks give their stacks. On by default.")] = None
     progress_regex: Annotated[str, Key(k.REGEX, "Groups: `step`, `total`, `loss`, `val_loss`, any metric.")] = ""
     fail_on_nan: Annotated[bool, Key(k.FLAG, "Fail when training diverges.")] = True
     retries: Annotated[int, Key(k.whole(0), "New attempts after a failure. Headway resets the count.")] = 0

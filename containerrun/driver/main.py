@@ -18,6 +18,7 @@ from containerrun.diagnosis.training import NOT_RESUMED
 from containerrun.driver.attempt import Attempt
 from containerrun.driver.bad_cards import judge_cards
 from containerrun.driver.checks.trial import is_called_off
+from containerrun.driver.retries import retries_used
 from containerrun.driver.signals import Signals
 from containerrun.errors import Findings
 from containerrun.finish import finalize, notify
@@ -34,18 +35,6 @@ from containerrun.record.states import STOPPED, Failure, Outcome, failed
 from containerrun.secrets.references import Secrets
 
 _NEVER_RETRIED = ("nan", "build", "timeout", "preempted")
-
-
-def retries_used(history: History) -> int:
-    """Since the run last got further: a new checkpoint, a finished stage, or a resume."""
-    used = 0
-    for event in history.events:
-        match event:
-            case events.Resumed() | events.CheckpointSaved(further=True) | events.StageEnded(succeeded=True):
-                used = 0
-            case events.AttemptEnded() if event.retry_in is not None:
-                used += 1
-    return used
 
 
 def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float | None:

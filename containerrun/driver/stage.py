@@ -11,6 +11,7 @@ from containerrun.checkpoints.rules import version
 from containerrun.config.schema import Stage
 from containerrun.diagnosis import blame, hints
 from containerrun.diagnosis.activity import StageActivity
+from containerrun.diagnosis.hangs import ending
 from containerrun.diagnosis.progress import MetricsKeeper, Snapshot, Tracker
 from containerrun.diagnosis.training import training_failure
 from containerrun.errors import Error
@@ -40,6 +41,8 @@ class StageRun:
         self.resumed_from: Checkpoint | None = None
         self.started_at = self.attempt_started_at = time.monotonic()
         """The attempt's start is earlier than this driver's only if the stage was adopted."""
+        self.had_to_end = ""
+        """Why it was stopped though it has succeeded: it hung after its last step was saved."""
         self.alive: list[Task] = []
         self.stopped: list[Task] = []
         self.journals: dict[int, Journal] = {task.node: Journal() for task in tasks}
@@ -50,7 +53,7 @@ class StageRun:
         self._saved: Snapshot | None = None
         self._next_save = self._next_checkpoint_look = 0.0
         self._copier: ThreadPoolExecutor | None = None
-        self._checkpointed = self._doubts_cleared = self._hurried = self._told_of_waiting = False
+        self._checkpointed = self._doubts_cleared = self._hurried = self._told_of_waiting = self._gave_up = False
 
     def follow(self, checkpoints: Checkpoints, choice: Choice, earlier: Snapshot | None) -> None:
         self.checkpoints, self.resumed_from, self._doubts_cleared = (
@@ -96,13 +99,34 @@ class StageRun:
     def refresh(self, poll: Poll) -> None:
         looked_at, self.alive = self.alive, [task for task in self.alive if task in poll.running]
         self.journals |= {task.node: read_journal(self._folders[task.node]) for task in looked_at}
+        if not self.stopped and not self._gave_up and ending.has_stalled(self.journals):
+            self._gave_up = True
+            self.read_logs()
+            self.end_if_finished()
         awaited = [journal.awaiting for journal in self.journals.values() if journal.awaiting]
         if awaited and not self._told_of_waiting:
             self._told_of_waiting = True
             event_log.append(self.run, events.Note(f"the ranks have exited; waiting for what they left: {awaited[0]}"))
 
     @property
+    def is_finished(self) -> bool:
+        """Tell whether its last step is certain, and saved whole."""
+        if not (self.tracker and self.checkpoints):
+            return False
+        machines = {task.folder: self.machine(task.node) for task in self.tasks}
+        return ending.is_finished(self.run, self.stage, self.offsets, self.tracker.values, self.checkpoints, machines)
+
+    def end_if_finished(self) -> bool:
+        """Stop a stage that hangs with its work done, so that it succeeds. Return whether it is such a one."""
+        if self.is_finished:
+            self.had_to_end = ending.reason_for_success(self.run, self.name)
+            self.stop()
+        return bool(self.had_to_end)
+
+    @property
     def in_trouble(self) -> bool:
+        if self.had_to_end:
+            return False
         ended = [task for task in self.tasks if task not in self.alive]
         journals = self.journals
         return any(journal.stopping for journal in journals.values()) or not all(
@@ -195,6 +219,8 @@ class StageRun:
             if problem := executor.task_end(task).error:
                 kind = "signal" if self.journals[task.node].started else "start"
                 return failed(blame.with_hint(Failure(kind, problem, stage, task.node)))
+        if hung := ending.given_up(run, self.name, self.journals, self.offsets):
+            return failed(ending.with_last_stacks(self, hung))
         lost = [
             task.node
             for task in self.tasks
@@ -246,7 +272,7 @@ class StageRun:
             self._metrics.finish(self.tracker, self.offsets, succeeded=succeeded)
         progress = self.tracker.snapshot() if self.tracker and not self.stage.background else None
         event_log.append(
-            run, events.StageEnded(stage=self.name, succeeded=succeeded, progress=progress, checkpoints=listed)
+            run, events.StageEnded(self.name, succeeded, progress=progress, checkpoints=listed, reason=self.had_to_end)
         )
 
 

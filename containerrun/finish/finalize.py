@@ -95,9 +95,9 @@ def _catch_up(status: Status) -> None:
             checkpoints.disown_others()
             checkpoints.record_newest((progress or {}).get("step"))
             listed = None if plan.is_remote else checkpoints.unrecorded()
-        event_log.append(
-            run, events.StageEnded(stage=stage.name, succeeded=succeeded, progress=progress, checkpoints=listed)
-        )
+        ended = events.StageEnded(stage=stage.name, succeeded=succeeded, progress=progress, checkpoints=listed)
+        ended.reason = recovered.reasons.get(stage.name, "")
+        event_log.append(run, ended)
 
 
 def complete(status: Status) -> None:

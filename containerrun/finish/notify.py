@@ -118,10 +118,10 @@ def tell_of_requeue(run: RunDir, failure: Failure | None, secrets: Secrets) -> N
         _tell(run, "was requeued", _cause(failure), "warning", secrets).result()
 
 
-def tell_of_silence(run: RunDir, message: str) -> None:
-    """Reports what may be a hang, in a run that has no stall_timeout to end it."""
+def tell_of_stall(run: RunDir, message: str) -> None:
+    """Reports what may be a hang, in a run that goes on."""
     if run.plan.config.notify:
-        _tell(run, "may hang", [message], "warning", load_secrets(run.plan, Findings()))
+        _tell(run, "may have stalled", [message], "warning", load_secrets(run.plan, Findings()))
 
 
 def tell_of_ending(status: Status, secrets: Secrets) -> None:

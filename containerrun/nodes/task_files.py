@@ -10,6 +10,7 @@ from shlex import join, quote
 from containerrun.config.schema import Run
 from containerrun.config.words import shell_line, shell_words
 from containerrun.gpu.cards import Gpu
+from containerrun.nodes.activity_watch import watch_files
 from containerrun.nodes.packages import asking_in_rank, is_asked_in_rank, listing_lines
 from containerrun.nodes.python_choice import guard_files, python_lines
 from containerrun.nodes.rank_cards import NOTE_HELD, card_lines, cuda_program_check, hook_variables
@@ -245,7 +246,9 @@ def make_task(
     wrappers, ending = ending_lines(run, binding, task, has_lease=bool(lease))
     after = [*python_lines(binding), *wrappers, *listing_lines(binding, task), *after]
     task.files |= guard_files(binding)
-    task.files[str(folder.script)] = _script(values, env, defaults, after, processes, checks) + ending
+    watching, watch_lines = watch_files(run, binding.stage, folder, node)
+    task.files |= watching
+    task.files[str(folder.script)] = _script(values, env, defaults, after, processes, checks) + ending + watch_lines
     task.files |= {str(folder.meta): meta} if meta else {}
     task.folders = [*task.folders, str(run.stage_folder(stage))]
     task.argv = [*supervise, "run", inside(folder.path), task.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]

@@ -207,8 +207,7 @@ def trainer_of(stage: Stage) -> Trainer:
 
 def gives_stacks(stage: Stage) -> bool:
     """Whether its Python ranks are prepared to give their stacks."""
-    by_default = stage.stall_timeout == "auto" or trainer_of(stage).name not in ("generic", "llmc")
-    return by_default if stage.stacks is None else stage.stacks
+    return trainer_of(stage).name != "llmc" and not stage.is_build if stage.stacks is None else stage.stacks
 
 
 def main_stage(stages: list[Stage]) -> Stage:

@@ -274,6 +274,8 @@ class StageEnded(StageEvent, tag="stage_ended"):
     progress: dict[str, Any] | UnsetType | None = UNSET
     checkpoints: list[tuple[str, float]] | None = None
     """The stage's own that no earlier event has, or all of them. None if they could not be listed."""
+    reason: str = ""
+    """Why a stage that has succeeded had to be ended."""
 
     @property
     def snapshot(self) -> dict[str, Any] | None:

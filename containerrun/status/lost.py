@@ -4,9 +4,12 @@ from datetime import datetime
 from typing import NamedTuple
 
 from containerrun.backends.base import Gone
+from containerrun.checkpoints.choosing import Checkpoints
 from containerrun.diagnosis import blame, hints
+from containerrun.diagnosis.hangs import ending
 from containerrun.diagnosis.progress import Snapshot, Tracker, saved_progress
 from containerrun.diagnosis.training import training_failure
+from containerrun.machines.local import LocalMachine
 from containerrun.record import requests
 from containerrun.record.history import History
 from containerrun.record.journal import read_journals
@@ -23,6 +26,8 @@ class Recovered(NamedTuple):
     finished: set[str]
     progress: dict[str, Snapshot | None]
     at: str
+    reasons: dict[str, str]
+    """Why a finished stage had to be ended."""
 
 
 def unread_tracker(run: RunDir, history: History, stage: str) -> Tracker:
@@ -44,19 +49,28 @@ def unread_tracker(run: RunDir, history: History, stage: str) -> Tracker:
 
 def recover(run: RunDir, history: History) -> Recovered:
     plan, finished, outcome = run.plan, set(history.finished), history.verdict
+    reasons: dict[str, str] = {}
     progress, written = {}, [run.plan_file, run.events, run.heartbeat]
     for name in sorted(history.active):
         stage, journals = plan.stage(name), read_journals(run, history.attempt, name)
         written += [run.task(history.attempt, name, node).journal for node in journals]
-        blamed = blame.blame(run, name, history.attempt, journals, history.stages[name].offsets, set())
+        offsets = history.stages[name].offsets
+        hung = ending.given_up(run, name, journals, offsets)
+        blamed = failed(hung) if hung else blame.blame(run, name, history.attempt, journals, offsets, set())
         if not stage.is_build:
             tracker = unread_tracker(run, history, name)
             tracker.look(final=True)
             progress[name] = None if stage.background else tracker.snapshot()
+            here = {run.task(history.attempt, name, node): LocalMachine() for node in journals}
+            if ending.has_stalled(journals) and ending.is_finished(
+                run, stage, offsets, tracker.values, Checkpoints(run, history, stage), here
+            ):
+                blamed, reasons[name] = None, ending.reason_for_success(run, name)
             resumed_step = history.stages[name].checkpoint_step
             if failure := training_failure(run, stage, tracker, resumed_step):
                 blamed = failed(failure)
-            if not blamed and all(journal.succeeded and not journal.signalled for journal in journals.values()):
+            has_exited = all(journal.succeeded and not journal.signalled for journal in journals.values())
+            if not blamed and (has_exited or name in reasons):
                 finished.add(name)
         outcome = outcome or blamed
     if not outcome and all(stage.name in finished for stage in plan.stages):
@@ -65,9 +79,8 @@ def recover(run: RunDir, history: History) -> Recovered:
     if is_echo and requests.is_asked_to_stop(run.stop_request):
         outcome = STOPPED
     last = max((path.stat().st_mtime for path in written if path.exists()), default=0)
-    return Recovered(
-        outcome, finished, progress, datetime.fromtimestamp(last).astimezone().isoformat(timespec="milliseconds")
-    )
+    at = datetime.fromtimestamp(last).astimezone().isoformat(timespec="milliseconds")
+    return Recovered(outcome, finished, progress, at, reasons)
 
 
 def status_when_gone(run: RunDir, history: History, gone: Gone) -> Status:
@@ -82,4 +95,5 @@ def status_when_gone(run: RunDir, history: History, gone: Gone) -> Status:
     if outcome == LOST and not gone.is_certain:
         return Status(run, history, Outcome(State.UNREACHABLE), gone.why_lost)
     history.progress = recovered.progress.get(history.stage or "") or history.progress
-    return Status(run, history, outcome, gone.why_lost if outcome == LOST else None, recovered.at)
+    reason = gone.why_lost if outcome == LOST else next(iter(recovered.reasons.values()), None)
+    return Status(run, history, outcome, reason, recovered.at)

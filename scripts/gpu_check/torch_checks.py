@@ -17,12 +17,7 @@ def _culprit_line() -> str:
 
 
 def _is_hanging(run: Run) -> bool:
-    if "hanging" in run.text("rank1.log"):
-        return True
-    if run.text("events.jsonl"):  # so that a short --stall-timeout does not take the import of torch for the hang
-        with (run.folder / "starting").open("a") as file:
-            file.write(".")
-    return False
+    return "hanging" in run.text("rank1.log")
 
 
 class TorchChecks:

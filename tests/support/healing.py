@@ -5,9 +5,7 @@ import re
 from support.paths import CHECKOUT
 
 SOURCE = (CHECKOUT / "tests/standins/hanging/train.py").read_text().splitlines()
-HANGS = ["timeout", "sleep", "spin", "skip", "stop", "deadlock"]
-# However slowly torch loads, the run is silent only from its fault on.
-NOISY_START = 'while [ ! -e "$CR_RUN_DIR/quiet$CR_ATTEMPT" ] && kill -0 $$; do echo . >&2; sleep 1; done'
+HANGS = ["timeout", "sleep", "skip", "stop", "deadlock"]
 PATIENCE_S = 1200
 _undisturbed = []
 
@@ -22,7 +20,7 @@ def add_training(project, bed, runtime, **keys):
     project.copy_standin("hanging")
     if runtime == "docker":
         keys |= {"runtime": "docker", "image": bed.image("python"), "mounts": [f"{bed.torch}:{bed.torch}:ro"]}
-    project.add_run("job", shell=f"{NOISY_START} & exec {bed.torch}/bin/python train.py", retry_delay=0, **keys)
+    project.add_run("job", shell=f"exec {bed.torch}/bin/python train.py", retry_delay=0, **keys)
 
 
 def weights(project):
@@ -57,7 +55,7 @@ def meet_each_hang(project, bed, nodes, kind):
     node = 1 if hosts else 0
     expected = {
         "timeout": ("exit", 2, node, line_of("timeout")),
-        **{fault: ("stall", 2, node, line_of(fault)) for fault in ("sleep", "spin", "skip", "stop")},
+        **{fault: ("stall", 2, node, line_of(fault)) for fault in ("sleep", "skip", "stop")},
         "deadlock": ("stall", None, None, None),
     }
     assert named == expected, list(found.values())

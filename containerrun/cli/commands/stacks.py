@@ -15,7 +15,7 @@ from containerrun.status.observer import Observer
 def command(run: str | None, as_json: bool) -> None:
     """Show where each rank of the live RUN is now, with alike ranks grouped. The ranks go on.
 
-    Python ranks give their stacks if the run has `stacks = true`. Of other programs, it shows what /proc does.
+    Python ranks give their stacks. Of other programs, it shows what /proc does.
     """
     observer = Observer()
     stacks = live_stacks(observer.status(select_run(run, observer)))

@@ -104,7 +104,7 @@ def resolve(request: Request) -> Resolution:
         schedule=config.schedule,
         has_failure_hook=bool(config.on_failure),
         may_hang=not (config.timeout or scheduler_class(config).has_time_limit)
-        and any(stage.stall_timeout is None and not stage.timeout for stage in plan.stages),
+        and any(stage.stall_timeout == 0 and not stage.timeout for stage in plan.stages),
     )
 
 

@@ -1,7 +1,6 @@
 """Data-parallel training on gloo, with a rank that goes wrong on request. It resumes from its run directory.
 
 FAULTS names one fault for each attempt, which strikes in the third step that the attempt takes.
-The file quietATTEMPT appears in the run directory just before a stall, so that a test can keep a slow start alive.
 """
 
 import datetime
@@ -23,11 +22,6 @@ def strikes(fault, step):
     return (fault, step, RANK) == (FAULT, BAD_STEP, CULPRIT)
 
 
-def go_quiet():
-    if FAULT not in ("", "timeout"):
-        open(os.path.join(os.environ["CR_RUN_DIR"], f"quiet{ATTEMPT}"), "w").close()
-
-
 class Batches(torch.utils.data.Dataset):
     def __getitem__(self, step):
         if strikes("sleep", step) or strikes("timeout", step):
@@ -45,8 +39,6 @@ steps = range(first, STEPS + 1)
 group = dist.new_group()
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2), group)
 for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampler=steps, num_workers=1), strict=True):
-    spins = strikes("spin", step)
-    while spins: pass  # spin # fmt: skip # noqa: E701
     if strikes("stop", step):
         os.kill(os.getpid(), signal.SIGSTOP)  # stop
     if (FAULT, step) == ("deadlock", BAD_STEP):
@@ -63,8 +55,6 @@ for step, batch in zip(steps, torch.utils.data.DataLoader(Batches(), None, sampl
     if not strikes("skip", step):
         dist.all_reduce(loss.detach())
     dist.barrier()  # skip
-    if step == BAD_STEP - 1:
-        go_quiet()
     if step < BAD_STEP or not FAULT:  # a rank that is continued lets all go on, until they are stopped one by one
         torch.save((model.state_dict(), step + 1), SAVED)
     if RANK == 0:
