@@ -19,11 +19,12 @@ from containerrun.plan import suggested
 from containerrun.plan.model import Plan
 from containerrun.plan.secrets import has_secrets
 from containerrun.record.history import History, read_history
-from containerrun.record.journal import LAUNCHER, Exit, Journal
+from containerrun.record.journal import LAUNCHER, RUN_TIMEOUT, STAGE_TIMEOUT, Exit, Journal
 from containerrun.record.layout import RunDir, text_of
 from containerrun.record.states import STOPPED, Failure, Outcome, failed
 from containerrun.secrets import hiding
 from containerrun.secrets.references import Secrets
+from containerrun.text import duration
 
 _OUR_SIGNALS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _CANNOT_EXECUTE = 126
@@ -109,6 +110,15 @@ def _with_whole_commands(run: RunDir, failure: Failure) -> Failure:
 
 def because(failure: Failure, cause: str) -> Failure:
     return replace(failure, hint=hints.signature(cause).hint, cause=cause)
+
+
+def timed_out(plan: Plan, stage: str | None, *, of_stage: bool) -> Outcome:
+    """Describe the end of an attempt that has reached the run's `timeout`, or that of the stage."""
+    what, limit = "the run", plan.config.timeout
+    if of_stage and stage:
+        what, limit = f"stage {stage}", plan.stage(stage).timeout
+    hint = "Raise `timeout`, or resume for as long again."
+    return failed(Failure("timeout", f"{what} took over its timeout of {duration(limit)}", stage, hint=hint))
 
 
 def _signal_name(code: int | None) -> str | None:
@@ -209,6 +219,8 @@ def blame(
     `gone` are the nodes whose supervisors had ended before we asked them to. `secrets` are those that the ranks were
     given: without them, the message of a run that has any quotes nothing.
     """
+    if limits := {journal.stopping for journal in journals.values()} & {RUN_TIMEOUT, STAGE_TIMEOUT}:
+        return timed_out(run.plan, run.plan.stage(stage).public_name, of_stage=RUN_TIMEOUT not in limits)
     logs = _Logs(run, stage, offsets, secrets)
     first: list[Failure] = []
     echoes: list[Failure] = []

@@ -257,7 +257,8 @@ SIGNATURES = [
     Signature(
         PEER_LOST,
         r"(?i)connection (reset|closed) by (remote )?peer|remote process exited|ncclRemoteError|DistNetworkError"
-        r"|Watchdog caught collective operation timeout|connection was likely closed|gloo.{0,300}Broken pipe",
+        r"|Watchdog caught collective operation timeout|connection was likely closed|gloo.{0,300}Broken pipe"
+        r"|Operation timed out after \d+ ms|Aborting process on rank \d+ due to timeout",
         f"This rank lost a peer. Look at the other ranks' logs (`{ALL_LOGS}`), and at the network between the nodes.",
     ),
     Signature(

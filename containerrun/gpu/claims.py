@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from containerrun.errors import Error
+from containerrun.errors import NO_ROOM, Error
 from containerrun.log import passed_over
 
 FOLDER = Path("/tmp/containerrun-gpus")
@@ -31,7 +31,8 @@ def open_folder(path: Path, mode: int) -> int:
             time.sleep(0.5)  # another user, with a strict umask, may be between mkdir and chmod
             return os.open(path, _DIRECTORY)
     except OSError as error:
-        raise Error(f"cannot claim GPUs in {path}: {error.strerror}. Have its owner remove it.") from None
+        fix = f"Make room in {FOLDER.parent}" if error.errno in NO_ROOM else "Have its owner remove it"
+        raise Error(f"cannot claim GPUs in {path}: {error.strerror}. {fix}.") from None
 
 
 def _lock(descriptor: int) -> bool:

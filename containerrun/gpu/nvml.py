@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
@@ -11,11 +12,14 @@ from typing import Any
 
 from containerrun.errors import Error
 from containerrun.gpu.cards import Gpu
-from containerrun.gpu.health import DESKTOP_MIB, LOST, NEEDS_RESET, CardState, silent_card
+from containerrun.gpu.health import DESKTOP_MIB, DRAIN, LOST, NEEDS_RESET, REBOOT, RESET, CardState, silent_card
 from containerrun.log import passed_over
 
 _MIB = 1 << 20
 _RECOVERY_ACTION = 230
+_RECOVERIES = {0: "", 1: RESET, 2: REBOOT, 6: RESET, 7: REBOOT}
+"""Any other action is a kind of drain."""
+_PATIENCE_SECONDS = 60
 
 
 class NoDriver(Error):
@@ -161,11 +165,15 @@ def _card(nvml: Any, index: int) -> CardState | None:
     mig, _ = read(nvml.nvmlDeviceGetMigMode) or (0, 0)
     clock_events = read(nvml.nvmlDeviceGetCurrentClocksThrottleReasons)
     fields = read(nvml.nvmlDeviceGetFieldValues, [_RECOVERY_ACTION]) or ()
-    needs_reset = any(field.nvmlReturn == nvml.NVML_SUCCESS and field.value.uiVal for field in fields)
+    action = next((field.value.uiVal for field in fields if field.nvmlReturn == nvml.NVML_SUCCESS), 0)
+    # The driver remembers a card's name, so it may tell that of one which answers nothing else.
+    failures = [code for code in codes if code in (nvml.NVML_ERROR_UNKNOWN, nvml.NVML_ERROR_TIMEOUT)]
     memory = _memory(nvml, lambda: handle)
     return CardState(
         gpu,
-        error=next((faults[code] for code in codes if code in faults), NEEDS_RESET * needs_reset),
+        error=next((faults[code] for code in codes if code in faults), ""),
+        unreadable=str(nvml.NVMLError(failures[0])) if len(failures) > 1 and not memory else "",
+        recovery=_RECOVERIES.get(action, DRAIN),
         uncorrected_errors=errors or 0,
         remap_failed=bool(failed),
         remap_pending=bool(pending),
@@ -176,6 +184,23 @@ def _card(nvml: Any, index: int) -> CardState | None:
 
 
 def read_cards() -> list[CardState]:
+    """Read every card, in a thread: when a card's system processor has failed, a call may never return."""
+    answer: Future[list[CardState]] = Future()
+
+    def read() -> None:
+        try:
+            answer.set_result(_read_cards())
+        except Exception as error:
+            answer.set_exception(error)
+
+    (thread := threading.Thread(target=read, daemon=True)).start()
+    thread.join(_PATIENCE_SECONDS)
+    if not answer.done():
+        raise no_driver(f"it has not answered for {_PATIENCE_SECONDS} seconds")
+    return answer.result()
+
+
+def _read_cards() -> list[CardState]:
     with _library() as nvml:
         found = [card for index in range(nvml.nvmlDeviceGetCount()) if (card := _card(nvml, index))]
     # CUDA does not count the cards that a cgroup closes to us.

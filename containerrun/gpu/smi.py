@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from containerrun.gpu.cards import Gpu
-from containerrun.gpu.health import LOST, NEEDS_RESET, CardState, silent_card
+from containerrun.gpu.health import DRAIN, LOST, NEEDS_RESET, REBOOT, RESET, CardState, silent_card
 from containerrun.gpu.nvml import no_driver
 
 Shell = Callable[[str], str]
@@ -29,15 +29,21 @@ def _number(cell: str, base: int = 10) -> int:
         return 0
 
 
+def _recovery(action: str) -> str:
+    if action in ("None", "N/A") or action.startswith("["):
+        return ""
+    return REBOOT if "Reboot" in action else RESET if "Reset" in action and "Drain" not in action else DRAIN
+
+
 def _card(line: str, fields: list[str]) -> CardState:
     index, uuid, *cells = line.split(", ")
     row, name = dict(zip(fields, cells, strict=False)), ", ".join(cells[len(fields) :])
-    action = row.get("gpu_recovery_action", "None")
-    needs_reset = "requires reset" in line or not (action in ("None", "N/A") or action.startswith("["))
+    is_mute = row.get("memory.used") == "[Unknown Error]" and cells.count("[Unknown Error]") > 2
     return CardState(
         Gpu(int(index), uuid * uuid.startswith("GPU-"), name, "".join(re.findall(r"\d", row.get("compute_cap", "")))),
-        error=LOST if "GPU is lost" in line else NEEDS_RESET if needs_reset else "",
-        unreadable="" if uuid.startswith("GPU-") else uuid.strip("[]"),
+        error=LOST if "GPU is lost" in line else NEEDS_RESET if "requires reset" in line else "",
+        unreadable="Unknown Error" * is_mute if uuid.startswith("GPU-") else uuid.strip("[]"),
+        recovery=_recovery(row.get("gpu_recovery_action", "None")),
         uncorrected_errors=_number(row.get(_ECC, "")),
         clock_events=_number(row.get(_CLOCKS, ""), 16),
         is_mig=row.get("mig.mode.current") == "Enabled",

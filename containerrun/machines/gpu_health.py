@@ -14,12 +14,13 @@ from containerrun import log
 from containerrun.config.schema import Run
 from containerrun.gpu import cards, claims, nvml, smi
 from containerrun.gpu.cards import Gpu, Wanted
-from containerrun.gpu.health import CardState, card_of
+from containerrun.gpu.health import CardState, card_of, judged_together
 from containerrun.machines.base import Machine
 from containerrun.record import strikes
 
 MEMORY_PATIENCE = 120
 _MEMORY_SLACK_MIB = 1024
+_CONFIRMING_SECONDS = 0.5
 _MARKS = claims.FOLDER / "faults"
 # All users can write there, so we make sure that no link has led us into another folder.
 _REAL_MARKS = f"$(cd -P {claims.FOLDER.parent} && pwd)/{claims.FOLDER.name}/faults"
@@ -37,7 +38,7 @@ def _marks(machine: Machine) -> dict[str, int]:
 
 def read_cards(machine: Machine) -> list[CardState]:
     """Read the state of each card. Raises NoDriver and Unreachable."""
-    found = smi.read_cards(machine.sh) if machine.host else nvml.read_cards()
+    found = judged_together(smi.read_cards(machine.sh) if machine.host else nvml.read_cards())
     marks = _marks(machine)
     return [
         card._replace(xid=marks.get(card.gpu.uuid, 0), kills_runs=strikes.is_set_aside(card.gpu.uuid)) for card in found
@@ -82,8 +83,14 @@ def clear(machine: Machine, gpu: Gpu) -> None:
 
 
 def readings_of(machine: Machine, gpus: list[Gpu]) -> list[CardState]:
-    found = read_cards(machine)
-    return [card for gpu in gpus if (card := card_of(gpu, found))]
+    """Read these cards. A fault may end a run, so it is read twice: it may be a passing error, or just be contained."""
+    for is_last in (False, True):
+        found = read_cards(machine)
+        readings = [card for gpu in gpus if (card := card_of(gpu, found))]
+        if is_last or not any(card.fault for card in readings):
+            break
+        time.sleep(_CONFIRMING_SECONDS)
+    return readings
 
 
 def used_without_claim(machine: Machine, held: list[Gpu], variable: str) -> list[Gpu]:

@@ -13,14 +13,14 @@ cr_identify() {
     case $1${18} in [ZX][01]) ;; *) echo "$host $boot ${20}" ;; esac
 } 2>/dev/null
 
-# cr_sweep NAME=VALUE: kill the processes that have it in their environment.
+# cr_sweep NAME=VALUE [MARK]: kill the processes that have it in their environment, or the mark (see record/processes.py).
 cr_sweep() {
     for _ in 1 2 3 4 5 6 7 8 9 10; do
-        left=$(grep -lsF "$1" /proc/[0-9]*/environ)
+        left=$(grep -lsF "$1" /proc/[0-9]*/environ; [ -z "${2-}" ] || grep -lsE "^Max file locks +$2" /proc/[0-9]*/limits)
         [ -n "$left" ] || return 0
         for file in $left; do
             file=${file#/proc/}
-            kill -KILL "${file%/environ}" 2>/dev/null
+            kill -KILL "${file%/*}" 2>/dev/null
         done
         sleep 0.02
     done

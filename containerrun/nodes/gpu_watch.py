@@ -15,7 +15,7 @@ import msgspec
 from containerrun.errors import Error
 from containerrun.gpu import nvml
 from containerrun.gpu.cards import BadGpus, Gpu, describe_bad
-from containerrun.gpu.health import CARD_XIDS, PROGRAM_XIDS, xid_fault
+from containerrun.gpu.health import CARD_XIDS, CONTAINED_XID, PROGRAM_XIDS, xid_fault
 from containerrun.log import passed_over
 from containerrun.machines import gpu_health
 from containerrun.machines.base import Machine
@@ -123,7 +123,9 @@ class CardWatch:
                 gpu_health.set_aside(self._machine, gpu, xid)
             self._tell(Noticed.FAULT, xid_fault(xid), gpu)
         elif xid in PROGRAM_XIDS:
-            self._tell(Noticed.PROGRAM_XID, f"Xid {xid}", gpu)
+            self._tell(Noticed.PROGRAM_XID, f"Xid {xid}, which is no fault of the card's", gpu)
+        elif xid == CONTAINED_XID:
+            self._tell(Noticed.PROGRAM_XID, f"Xid {xid}, a memory error that ends only the process that met it", gpu)
         else:
             self._tell(Noticed.WARNING, f"{xid_fault(xid)}, which may or may not be the card's fault", gpu)
 
@@ -132,8 +134,10 @@ class CardWatch:
             gpu, before = card.gpu, self._slow_readings[card.gpu.uuid]
             if card.fault:
                 self._tell(Noticed.FAULT, card.fault, gpu)
-            elif card.unreadable:
+            elif card.unreadable or card.recovery:
                 self._tell(Noticed.WARNING, card.why_unusable(), gpu)
+            elif card.uncorrected_errors:
+                self._tell(Noticed.WARNING, f"{card.warning}. Have it reset", gpu)
             self._slow_readings[gpu.uuid] = before + 1 if card.slowdown else 0
             if bool(card.slowdown) != bool(before):
                 self._tell(Noticed.SLOWED if card.slowdown else Noticed.RECOVERED, card.slowdown, gpu)

@@ -13,9 +13,10 @@ from containerrun.record.layout import RunDir, TaskFolder, size_of
 
 COLLECTIVE_TIMEOUT = (
     "Timed out waiting [0-9]+ ?ms for (send|recv) operation|Watchdog caught collective operation timeout"
-    "|failed to pass monitoredBarrier"
+    "|failed to pass monitoredBarrier|Operation timed out after [0-9]+ ms"
+    "|Aborting process on rank [0-9]+ due to timeout"
 )
-"""As gloo and NCCL tell of it. Both Python and `grep -E` read this."""
+"""As gloo and torch's two NCCL backends tell of it. Both Python and `grep -E` read this."""
 _LOST_PEER = f"{COLLECTIVE_TIMEOUT}|connection (reset|closed) by (remote )?peer|remote process exited"
 _SCRIPT = script_text("stacks.sh")
 _PATIENCE_SECONDS = 20

@@ -49,6 +49,14 @@ class DirectHealth(GpuHealth):
         watches, self._card_watches, silent = self._card_watches, {}, self.remote.silent_nodes()
         in_parallel(lambda node: watches[node].stop(look=look and node not in silent), watches)
 
+    def give_up_gpus(self) -> bool:
+        if not (holders := [node for node in self.nodes if node.gpus]):
+            return False
+        self.stop_watching_gpus(look=False)
+        self.stop_sampling()
+        in_parallel(Node.give_up_gpus, holders)
+        return True
+
     def relocate(self, failed_gpu: str | None) -> None:
         self._is_retry, before = True, {node.rank: (node, node.gpus) for node in self.nodes}
         since = {rank: watcher.silent_since for rank, watcher in self.remote.watchers.items()}

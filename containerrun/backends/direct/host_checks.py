@@ -10,7 +10,7 @@ from containerrun.gpu.cards import Wanted
 from containerrun.gpu.nvml import NoDriver
 from containerrun.machines import gpu_health
 from containerrun.nodes.node import Node
-from containerrun.nodes.probes import check_run_root
+from containerrun.nodes.probes import check_run_root, check_tmp
 from containerrun.parallel import in_parallel
 from containerrun.plan.data.shards import Scan, is_pinned
 from containerrun.plan.paths import parse_mount
@@ -77,6 +77,9 @@ def check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
     for stage in node.container_stages:
         with findings.collect(), node.named():
             node.runtime(stage.runtime).check(stage, findings)
+    if gpus or any(not stage.runtime_kind.has_engine and "TMPDIR" not in stage.env for stage in node.plan.stages):
+        with findings.collect(), node.named():
+            check_tmp(node.machine, takes_gpus=bool(gpus))
     if gpus:
         with findings.collect(), node.named():
             where = f"on {node.machine.host}: " * bool(node.machine.host)

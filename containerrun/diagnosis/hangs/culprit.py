@@ -24,6 +24,7 @@ from containerrun.record.layout import RunDir, write_whole
 from containerrun.record.states import Failure
 
 _TAIL_BYTES = 16384
+_WATCHDOGS_COUNT = re.compile(r"PG GUID (\w+).*last completed (?:NCCL )?work: (-?\d+)")
 
 
 class RunningStage(Protocol):
@@ -137,4 +138,7 @@ class TimeoutInquiry:
         for rank in stacks.ranks:
             # The log may be later than the look: a culprit that goes on finds its peers gone.
             rank.lost_peer = self._gave_up(rank.log_rank) and not (rank.main.frames and rank.main.state)
+            # NCCL's watchdog aborts a rank, which can then say how far it got only in its log.
+            if not rank.main.collectives and (counts := _WATCHDOGS_COUNT.findall(_tail(stage, rank.log_rank))):
+                rank.main.completed, rank.main.uses_nccl = {name: max(int(done), 0) for name, done in counts}, True
         return with_culprit(stage, failure, stacks)

@@ -27,7 +27,9 @@ class StackFrame(NamedTuple):
 class _Report(Struct):
     frames: list[StackFrame] = []
     collectives: dict[str, int] = {}
+    completed: dict[str, int] = {}
     pending: bool = False
+    uses_nccl: bool = False
 
 
 class ProcessState(Struct, kw_only=True):
@@ -47,6 +49,9 @@ class ProcessState(Struct, kw_only=True):
     """How many it has begun, by process group."""
     pending: bool = False
     """Whether one of them has not ended."""
+    completed: dict[str, int] = {}
+    """How many have ended, where NCCL's flight recorder tells."""
+    uses_nccl: bool = False
 
     @property
     def own_frame(self) -> StackFrame | None:
@@ -98,6 +103,7 @@ def _take_report(process: ProcessState, text: str, folder: str) -> None:
         report = msgspec.json.decode(text.encode(errors="replace"), type=_Report)
         process.frames = [frame._replace(file=frame.file.removeprefix(folder)) for frame in report.frames]
         process.collectives, process.pending = report.collectives, report.pending
+        process.completed, process.uses_nccl = report.completed, report.uses_nccl
 
 
 def _take_line(process: ProcessState, line: str, folder: str) -> None:

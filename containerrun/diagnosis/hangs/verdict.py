@@ -1,6 +1,7 @@
 """Finds in the ranks' stacks which rank the others wait for, and shows that as text and as JSON."""
 
 import re
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -31,17 +32,24 @@ def _place(rank: RankState) -> object:
     return tuple(rank.main.frames) or (rank.main.name, rank.main.state, rank.main.wchan)
 
 
-def _lagging(ranks: list[RankState]) -> set[int]:
-    """Find the ranks that have begun fewer collectives than another member of one of their groups."""
-    most: dict[str, int] = {}
-    for rank in ranks:
-        most |= {name: max(count, most.get(name, 0)) for name, count in rank.main.collectives.items()}
-    return {rank.rank for rank in ranks if any(count < most[name] for name, count in rank.main.collectives.items())}
+def _outdone(counts: dict[int, dict[str, int]], best: Callable[[int, int], int] = max) -> set[int]:
+    """Find the ranks whose count in one of their groups is not the `best` of that group's."""
+    bests: dict[str, int] = {}
+    for own in counts.values():
+        bests |= {name: best(count, bests.get(name, count)) for name, count in own.items()}
+    return {rank for rank, own in counts.items() if any(count != bests[name] for name, count in own.items())}
+
+
+def _begun(ranks: list[RankState]) -> dict[int, dict[str, int]]:
+    return {rank.rank: rank.main.collectives for rank in ranks}
 
 
 def waiting_ranks(ranks: list[RankState]) -> set[int]:
-    """Find the ranks that wait for another. Under NCCL one may do that at any line, so the counts come first."""
-    lagging = _lagging(ranks)
+    """Find the ranks that wait for another.
+
+    Under NCCL a collective returns once it is enqueued, and the rank then spins at whichever line needs its result.
+    """
+    lagging, ahead = _outdone(_begun(ranks)), _outdone(_begun(ranks), min)
 
     def waits(rank: RankState) -> bool:
         main = rank.main
@@ -49,7 +57,10 @@ def waiting_ranks(ranks: list[RankState]) -> set[int]:
             return True
         if not main.frames:
             return bool(_SOCKET_WAITS.search(main.wchan))
-        # Collectives that end out of order leave one looking pending, so that alone does not excuse a laggard.
+        # With no flight recorder, we still know that a collective which another rank has not begun cannot end.
+        if main.uses_nccl and (main.pending or (not main.completed and main.state == "R" and rank.rank in ahead)):
+            return True
+        # gloo's collectives may end out of order and leave one looking pending, so that does not excuse a laggard.
         has_joined = rank.rank not in lagging or _GRADIENT_EXCHANGE.search(main.frames[0].file)
         return bool(_COMMUNICATION.search(main.frames[0].file) or (main.pending and has_joined))
 
@@ -67,8 +78,23 @@ def _is_in_a_collective(rank: RankState) -> bool:
     return bool(has_begun) and not any(map(_POINT_TO_POINT.fullmatch, calls))
 
 
+def _fewest(ranks: list[RankState], counts: dict[int, dict[str, int]]) -> RankState | None:
+    behind = _outdone(counts)
+    return next(rank for rank in ranks if rank.rank in behind) if len(behind) == 1 else None
+
+
 def _among_the_waiting(ranks: list[RankState]) -> Verdict:
-    if (odd := _odd_one_out(ranks)) and all(map(_is_in_a_collective, ranks)):
+    lines_tell = all(map(_is_in_a_collective, ranks))
+    if any(rank.main.uses_nccl for rank in ranks):
+        if found := _fewest(ranks, {rank.rank: rank.main.completed for rank in ranks}):
+            return Verdict(found, "it has completed fewer collectives than the others, so its GPU may have stopped")
+        alike = groups(ranks)[-1]
+        if len(alike) > 2 and alike[0].main.frames and (found := _fewest(alike, _begun(alike))):
+            return Verdict(found, "it has begun fewer collectives than others at its line, so it may have skipped one")
+        # A rank that logs needs a result sooner than the others, and so stops at another line with no fault.
+        are_in_calls = all(rank.main.frames and _COMMUNICATION.search(rank.main.frames[0].file) for rank in ranks)
+        lines_tell &= are_in_calls and not _outdone(_begun(ranks))
+    if lines_tell and (odd := _odd_one_out(ranks)):
         return Verdict(odd, "it is in a different collective from all the others, so it may have skipped one")
     return Verdict(None, "every rank waits for another, as in a deadlock or with a broken network")
 
@@ -86,7 +112,7 @@ def verdict(stacks: Stacks) -> Verdict:
     if stopped:
         only = len(stopped) == 1
         return Verdict(stopped[0], "a signal has stopped it") if only else Verdict(None, "several ranks are stopped")
-    waiting, lagging = waiting_ranks(ranks), _lagging(ranks)
+    waiting, lagging = waiting_ranks(ranks), _outdone(_begun(ranks))
     suspects = [rank for rank in ranks if rank.rank not in waiting]
     if not suspects:
         return _among_the_waiting(ranks)
@@ -100,7 +126,9 @@ def verdict(stacks: Stacks) -> Verdict:
         return Verdict(None, "several ranks are not waiting for another")
     # Ranks that sleep by the clock are waiting for nobody.
     odd = _odd_one_out(ranks)
-    if odd and not any("nanosleep" in rank.main.wchan for rank in ranks if rank is not odd):
+    # If all spin, as they do when they wait for a GPU, rank 0 is likely elsewhere only because it logs.
+    only_logs = odd and odd.rank == 0 and all(rank.main.state == "R" for rank in ranks)
+    if odd and not only_logs and not any("nanosleep" in rank.main.wchan for rank in ranks if rank is not odd):
         return Verdict(odd, "all the others are in one place, and it is in another")
     return Verdict(None, "no rank is seen to wait for another")
 
@@ -127,6 +155,11 @@ def _stack_lines(process: ProcessState) -> list[str]:
     return [f"    {frame.place} in {frame.function}" for frame in reversed(process.frames)]
 
 
+def _count_lines(what: str, counts: list[dict[str, int]]) -> list[str]:
+    found = {name: sorted({own[name] for own in counts if name in own}) for name in counts[0]}
+    return [f"  collectives {what} in group {name}: {' or '.join(map(str, some))}" for name, some in found.items()]
+
+
 def as_text(stacks: Stacks, *, is_hung: bool) -> str:
     lines, waiting = [], waiting_ranks(stacks.ranks)
     for group in groups(stacks.ranks):
@@ -134,9 +167,8 @@ def as_text(stacks: Stacks, *, is_hung: bool) -> str:
         waits = all(rank.rank in waiting for rank in group)
         lines.append(f"{_numbers(group)} {place_of(first)}" + ", waiting for another rank" * waits)
         lines += [f"  {_doing(first.main)}"] * bool(first.where)
-        for name in first.main.collectives:
-            counts = sorted({rank.main.collectives[name] for rank in group if name in rank.main.collectives})
-            lines.append(f"  collectives begun in group {name}: {' or '.join(map(str, counts))}")
+        lines += _count_lines("begun", [rank.main.collectives for rank in group])
+        lines += _count_lines("completed", [rank.main.completed for rank in group])
         lines += _stack_lines(first.main)
         if worker := first.worker:
             lines += [f"  its worker: {_doing(worker)}", *_stack_lines(worker)]
@@ -162,7 +194,8 @@ def as_json(stacks: Stacks) -> dict[str, Any]:
         "ranks": [
             {"rank": rank.rank, "node": rank.node, "where": rank.where, "waiting": rank.rank in waiting}
             | _process_json(rank.main)
-            | {"collectives": rank.main.collectives, "others": list(map(_process_json, rank.others))}
+            | {"collectives": rank.main.collectives, "completed": rank.main.completed}
+            | {"others": list(map(_process_json, rank.others))}
             for rank in stacks.ranks
         ],
         "silent_nodes": stacks.silent_nodes,

@@ -124,6 +124,6 @@ def with_gpu_fault(run: RunDir, executor: Executor, stages: list[StageRun], outc
         return failed(_blamed_on(run, node, fault, failure, failure.stage))
     for node, notice in notices:
         if notice.kind == Noticed.PROGRAM_XID:
-            said = f"{_place(run, node, notice.gpu)} reported {notice.text}, which is no fault of the card's"
+            said = f"{_place(run, node, notice.gpu)} reported {notice.text}"
             return failed(replace(failure, message=f"{failure.message} ({said})"))
     return outcome

@@ -4,7 +4,7 @@
 #   supervise.sh run JOB NAME gpus=UUID,...   supervise the job that JOB/job.sh describes; the rest is for `ps`
 #   supervise.sh worker JOB                   be one rank's wrapper, under torchrun or accelerate
 #
-# job.sh sets cr_name, cr_workspace, cr_logs, cr_ranks, cr_grace and the optional values below, and defines
+# job.sh sets cr_name, cr_workspace, cr_logs, cr_ranks, cr_grace, cr_mark and the optional values below, and defines
 # cr_environment, and cr_launch RANK, which ends by calling cr_exec. Everything here is named cr_*, so that no
 # variable of the user's is overwritten. What happens is appended to JOB/journal:
 #
@@ -17,7 +17,7 @@
 # shellcheck disable=SC2154,SC2030,SC2031 # set by job.sh; exported only in subshells, on purpose
 
 cr_self=$0 cr_job=$2
-cr_launcher='' cr_own_python='' cr_meta='' cr_lease='' cr_log='' cr_unnoted=''
+cr_launcher='' cr_own_python='' cr_meta='' cr_lease='' cr_log='' cr_unnoted='' cr_time_limit=''
 # job.sh may have something to do once the ranks have ended, and notes that too: see nodes/task_ending.py.
 cr_finish() { :; }
 cr_checkpoints=none cr_checkpoint_folder='' cr_seen_folders=''
@@ -76,6 +76,9 @@ cr_rank() {
     (
         trap - HUP TERM USR1 USR2
         export CONTAINERRUN_JOB="$cr_name" CONTAINERRUN_RANK="$cr_name:$1"
+        # The limit on file locks carries the mark (see record/processes.py). Shells name it differently.
+        # shellcheck disable=SC3045
+        { ulimit -S -x "$cr_mark" || ulimit -S -w "$cr_mark"; } 2>/dev/null
         cr_launch "$1"
     ) </dev/null >>"$2" 2>&1 3>&- &
     cr_pid=$!
@@ -131,15 +134,16 @@ cr_find_oom_files() {
     done </proc/self/cgroup
 }
 
-# Kill what the ranks left behind: only they and their children carry this job's name.
+# Kill what the ranks left behind: only they and their children carry this job's name or mark.
 cr_sweep() {
     for _ in 1 2 3 4 5 6 7 8 9 10; do
-        cr_left=$(grep -lsF "CONTAINERRUN_JOB=$cr_name" /proc/[0-9]*/environ)
-        [ -n "$cr_left" ] || return 0
+        cr_any=''
+        cr_left=$(grep -lsF -e "CONTAINERRUN_JOB=$cr_name" -e "Max file locks            $cr_mark " /proc/[0-9]*/environ /proc/[0-9]*/limits)
         for cr_file in $cr_left; do
-            cr_file=${cr_file#/proc/}
-            kill -KILL "${cr_file%/environ}" 2>/dev/null
+            cr_file=${cr_file#/proc/} cr_file=${cr_file%/*}
+            cr_lives "$cr_file" && kill -KILL "$cr_file" 2>/dev/null && cr_any=1
         done
+        [ -n "$cr_any" ] || return 0
     done
 }
 
@@ -299,6 +303,8 @@ cr_on_tick() {
     [ -z "$cr_asked_to_stop" ] || cr_stop request
     [ -z "$cr_asked_to_hurry" ] || cr_kill
     cr_lives $$ || cr_stop supervisor
+    cr_clock
+    [ -z "$cr_time_limit" ] || [ $((cr_now - cr_began)) -lt "$cr_time_limit" ] || cr_stop "$cr_time_limit_is"
     [ ! -s "$cr_job/stacks/wanted" ] || (cr_stacks asked &)
     if [ -z "$cr_signalled" ] && [ -n "$cr_asked_signal" ]; then
         cr_signalled=$cr_asked_signal
@@ -344,6 +350,7 @@ cr_loop() {
         cr_helper cr_watch_lease
     fi
     cr_helper cr_tick
+    [ -z "${cr_stall-}" ] || cr_helper cr_watch_activity
 
     while [ -n "$cr_starting$cr_running$cr_meta$cr_lingering" ]; do
         read -r cr_what cr_who cr_how <&3 || continue
@@ -400,6 +407,8 @@ cr_run() {
     cr_note up
     cd "$cr_workspace" || exit
     cr_environment
+    # Most releases of torch keep their flight recorder off, and only it tells which collectives NCCL has completed.
+    [ -z "${CONTAINERRUN_STACKS-}" ] || export TORCH_NCCL_TRACE_BUFFER_SIZE="${TORCH_NCCL_TRACE_BUFFER_SIZE:-2000}"
     # Workers reach the FIFO through /proc, so it needs no name that could be left behind.
     for cr_fifo in "$cr_job/fifo" "/tmp/containerrun-$cr_name" "/dev/shm/containerrun-$cr_name"; do
         mkfifo -m 600 "$cr_fifo" && break

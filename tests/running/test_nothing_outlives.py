@@ -1,0 +1,58 @@
+"""Processes that hide, limits with no driver, and cards that are no longer needed."""
+
+import sys
+
+import pytest
+from support import wait_until
+from support.ranks import assert_failure, kill_driver
+
+HIDES = """
+import ctypes, os, signal, time
+if os.fork() == 0:
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    fields = open("/proc/self/stat").read().rpartition(")")[2].split()
+    ctypes.memset(int(fields[45]), 0, int(fields[48]) - int(fields[45]))  # its arguments and environment
+    print("worker", os.getpid())
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("ending", ["down", "supervisor killed"])
+def test_a_worker_that_rewrites_its_environment_ends_with_the_run(project, ending):
+    project.write("train.py", HIDES)
+    project.add_run("job", command=[sys.executable, "train.py"], grace=0.1)
+    project.ok("up", "job", "-d")
+    project.wait_for_log("worker")
+    worker = int(project.log().split()[1])
+    if ending == "down":
+        project.ok("down", "job")
+    else:
+        project.host.kill(-project.supervisor_pids()[0])
+    try:
+        wait_until(lambda: not project.host.is_running(worker), "the worker to end")
+    finally:
+        if project.host.is_running(worker):
+            project.host.kill(worker)
+
+
+@pytest.mark.cluster  # for its time
+def test_a_stages_timeout_holds_with_no_driver(project):
+    stages = [{"name": "train", "timeout": 3, "shell": "trap 'exit 0' TERM; echo $$; sleep 600 & wait"}]
+    project.add_run("job", timeout="1h", stages=stages, grace=0.1)
+    project.ok("up", "job", "-d")
+    wait_until(lambda: project.log(stage="train"), "the rank")
+    if project.host.is_running(project.driver_pid()):  # on a busy machine it has ended the run already
+        kill_driver(project)
+    project.assert_nothing_left()
+    assert_failure(project, kind="timeout", message="stage train took over its timeout of 3s")
+
+
+def test_a_full_tmp_is_refused(project, bed):
+    project.add_run("job", gpus=1, shell="true")
+    # The project is itself below /tmp, so it is mounted again inside the small one.
+    script = 'mount -t tmpfs -o size=4k full /tmp; mkdir -p "$1"; mount --no-canonicalize --bind /proc/self/fd/3 "$1"'
+    script += '; shift; echo >/tmp/filler; exec "$@"'
+    within = ["unshare", "--mount", "sh", "-ec", f'exec 3<"$1"; {script}', "sh", project.root]
+    done = project.spawn(*within, "containerrun", "up", "job").wait().expect(2)
+    assert "/tmp is full. Make room there" in done.stderr

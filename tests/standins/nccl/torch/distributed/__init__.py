@@ -1,0 +1,1 @@
+"""See distributed_c10d.py."""
