@@ -51,8 +51,8 @@ class Machine(ABC):
     def terminate(self, process: ProcessId) -> bool: ...
 
     @abstractmethod
-    def sweep(self, variable: str) -> None:
-        """Kill the user's processes whose environment has this NAME=value."""
+    def sweep(self, variable: str, mark: str = "") -> None:
+        """Kill the user's processes whose environment has this NAME=value, or that have this `process_mark`."""
 
     @abstractmethod
     def gpus(self) -> list[Gpu]: ...

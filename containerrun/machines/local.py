@@ -15,7 +15,7 @@ from containerrun.gpu import nvml
 from containerrun.gpu.cards import Gpu
 from containerrun.gpu.claims import Claims
 from containerrun.machines.base import Machine, supervised_gpus
-from containerrun.record.processes import ProcessId, all_pids, command_line, read_proc
+from containerrun.record.processes import ProcessId, all_pids, command_line, has_mark, read_proc
 from containerrun.trainers.files import LocalFiles
 from containerrun.users import user_name
 
@@ -95,11 +95,11 @@ class LocalMachine(LocalFiles, Machine):
     def terminate(self, process: ProcessId) -> bool:
         return process.send(signal.SIGTERM)
 
-    def sweep(self, variable: str) -> None:
+    def sweep(self, variable: str, mark: str = "") -> None:
         wanted, deadline = b"\0" + variable.encode() + b"\0", time.monotonic() + 10
         while time.monotonic() < deadline:
-            marked = [pid for pid in all_pids() if wanted in b"\0" + read_proc(pid, "environ") and pid != os.getpid()]
-            if not [pid for pid in marked if ProcessId.of(pid).send(signal.SIGKILL)]:
+            marked = [pid for pid in all_pids() if wanted in b"\0" + read_proc(pid, "environ") or has_mark(pid, mark)]
+            if not [pid for pid in marked if pid != os.getpid() and ProcessId.of(pid).send(signal.SIGKILL)]:
                 return
             time.sleep(0.005)
 

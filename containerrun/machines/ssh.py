@@ -140,8 +140,8 @@ class SshMachine(Machine):
     def terminate(self, process: ProcessId) -> bool:
         return self._if_alive(process, f"kill {process.pid}")
 
-    def sweep(self, variable: str) -> None:
-        self.sh(f"cr_sweep {quote(variable)}")
+    def sweep(self, variable: str, mark: str = "") -> None:
+        self.sh(join(["cr_sweep", variable, mark]))
 
     @staticmethod
     def _query(channel: Channel, fields: str, gpus: list[Gpu] | None = None) -> list[str]:

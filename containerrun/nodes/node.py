@@ -26,7 +26,7 @@ from containerrun.record import events, requests
 from containerrun.record.history import History
 from containerrun.record.journal import LAUNCHER, read_journal
 from containerrun.record.layout import RunDir, size_of
-from containerrun.record.processes import this_host
+from containerrun.record.processes import process_mark, this_host
 from containerrun.secrets.references import Secrets
 from containerrun.users import user_name
 
@@ -155,10 +155,17 @@ class Node:
     def prepare(self, history: History, gpus: GpuRequest, *, exact_images: bool) -> None:
         """Get the images and the GPUs of an attempt, under either backend. What the node has already, it keeps."""
         self.get_images(history.images, lambda _: None, exact=exact_images)
-        if history.active:
+        if not any(stage.gpus and stage.name not in history.finished for stage in self.plan.stages):
+            self.give_up_gpus()
+        elif history.active:
             self._keep_gpus(history.gpus.get(self.rank))
         else:
             self.take_gpus(gpus)
+
+    def give_up_gpus(self) -> None:
+        if self.gpus:
+            self.gpus = []
+            self.machine.release()
 
     def _keep_gpus(self, taken: events.GpusTaken | None) -> None:
         """Claim again the cards that a dead driver's ranks are on. If that fails, the ranks still show them as busy."""
@@ -248,7 +255,7 @@ class Node:
 
     def clear(self, uid: str, *, wait: bool = True) -> None:
         """Leave no process or container of that run here."""
-        self.machine.sweep(f"{RUN_VARIABLE}={uid}")
+        self.machine.sweep(f"{RUN_VARIABLE}={uid}", process_mark(uid))
         for runtime in self._runtimes_in_use():
             # With the processes gone, what an engine that is down still lists is removed when it starts.
             with passed_over(Error):

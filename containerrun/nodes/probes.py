@@ -42,6 +42,21 @@ def check_run_root(machine: Machine, plan: Plan, least: int = _ENOUGH_TO_RECORD)
     return free
 
 
+def check_tmp(machine: Machine, *, takes_gpus: bool) -> None:
+    """Refuse a full /tmp. It holds the claims on GPUs and their queue, and without TMPDIR the ranks' own files."""
+    if not takes_gpus and (machine.sh('echo "${TMPDIR-}"').strip() if machine.host else os.environ.get("TMPDIR")):
+        return
+    if machine.host:
+        blocks, free_blocks, files, free_files = map(int, machine.sh("stat -f -c '%b %a %c %d' /tmp").split()[-4:])
+    else:
+        found = os.statvfs("/tmp")
+        blocks, free_blocks, files, free_files = found.f_blocks, found.f_bavail, found.f_files, found.f_ffree
+    # A file system with no fixed size counts none at all.
+    if (blocks and not free_blocks) or (files and not free_files):
+        fix = "Make room there" + (", since GPUs are claimed in it" if takes_gpus else ", or export TMPDIR=FOLDER")
+        raise Error(f"/tmp is full. {fix}.")
+
+
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 LITTLE_DISK = 1 << 30
 

@@ -19,6 +19,7 @@ from containerrun.nodes.scripts import script_text
 from containerrun.nodes.stack_requests import stack_files, stacks_folder
 from containerrun.nodes.task import Task, bare_task
 from containerrun.nodes.task_ending import ending_lines
+from containerrun.nodes.task_limits import limit_values
 from containerrun.plan.bind import BASH, Binding, Process
 from containerrun.plan.model import gives_stacks, launcher_of, trainer_of
 from containerrun.plan.paths import shared_paths
@@ -202,7 +203,7 @@ def make_task(
     values |= {"grace": f"{task.grace:f}".rstrip("0").rstrip(".")}
     values |= {"meta": inside(run.run_meta)} if meta else {}
     values |= {"lease": str(lease)} if lease else {}
-    values |= NAMES_FOR_GREP
+    values |= NAMES_FOR_GREP | limit_values(run, task)
     values |= {name: binding.view.inside(place) for name, place in saves.items() if place}
     if binding.stage.is_build:
         processes = [build_process(run, binding, node, gpus)]

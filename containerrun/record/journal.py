@@ -9,6 +9,7 @@ from typing import NamedTuple
 from containerrun.record.layout import RunDir, TaskFolder, text_of
 
 LAUNCHER = "launcher"
+RUN_TIMEOUT, STAGE_TIMEOUT = "timeout", "stage-timeout"
 LONGEST_SAVE_SECONDS = 600
 """How long a supervisor holds back its signals for a save."""
 
@@ -27,7 +28,7 @@ class Journal:
     done: bool = False
     signalled: bool = False
     stopping: str = ""
-    """Why the supervisor stopped its ranks: failure, request, signal, lease, launcher or supervisor."""
+    """Why the supervisor stopped its ranks: failure, request, signal, lease, launcher, supervisor, or a limit."""
     stopped_at: float = math.inf
     started: list[str] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)

@@ -1,6 +1,8 @@
 """Identifies a process so that a reused pid, or another machine's, is never taken for it."""
 
+import hashlib
 import os
+import re
 from collections.abc import Iterator
 from functools import cache
 
@@ -50,6 +52,23 @@ def command_line(pid: int) -> str:
 
 def all_pids() -> Iterator[int]:
     return (int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
+def process_mark(run_uid: str, task: str = "") -> str:
+    """Return the number that marks a task's processes, or the digits with which those of all its run's tasks begin.
+
+    It is set as their limit on file locks, which Linux passes on to every child and has long ceased to enforce. Unlike
+    a variable, it outlasts `env -i` and a process that writes its title over its environment.
+    """
+
+    def digits(text: str, count: int) -> str:
+        return f"{int(hashlib.sha256(os.fsencode(text)).hexdigest(), 16) % 10**count:0{count}}"
+
+    return "1" + digits(run_uid, 11) + (digits(task, 7) if task else "")
+
+
+def has_mark(pid: int, mark: str) -> bool:
+    return bool(mark) and bool(re.search(f"Max file locks +{mark}".encode(), read_proc(pid, "limits")))
 
 
 class ProcessId(Struct, frozen=True, omit_defaults=True):

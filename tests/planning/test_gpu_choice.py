@@ -50,7 +50,7 @@ def test_what_an_old_driver_or_a_small_card_does_not_know_is_no_fault():
     assert (card.gpu, card.why_unusable(), card.warning) == (Gpu(0, "GPU-aaaa", "GeForce GTX 1080", ""), "", "")
 
 
-def test_an_unknown_error_proves_nothing_and_a_missing_driver_is_named():
+def test_an_unknown_error_alone_proves_nothing_and_a_missing_driver_is_named():
     def one_silent(script):
         if "--id=1" in script:
             return "No devices were found\n6\n"

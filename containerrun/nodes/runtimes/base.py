@@ -13,7 +13,7 @@ from containerrun.nodes.task import Task
 from containerrun.plan.bind import Binding
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.model import Plan
-from containerrun.record.processes import ProcessId
+from containerrun.record.processes import ProcessId, process_mark
 from containerrun.secrets.references import Secrets
 
 RUN_VARIABLE = "CONTAINERRUN_RUN"
@@ -144,7 +144,7 @@ class Runtime(ABC):
         return ""
 
     def kill(self, task: Task) -> None:
-        self.machine.sweep(f"CONTAINERRUN_JOB={task.name}")
+        self.machine.sweep(f"CONTAINERRUN_JOB={task.name}", process_mark(self.plan.uid, task.name))
 
     def forestall(self, task: Task) -> None:
         """Wait until `remove_containers` can miss no container of a task whose starter was killed."""

@@ -12,17 +12,17 @@ cr_clock() { IFS=. read -r cr_now _ </proc/uptime; }
 cr_nap() { sleep "$1" 3>&- || sleep 1 3>&-; }
 cr_words_of() { cr_words=$(tr '\0\n' '  ' <"/proc/$1/cmdline"); } 2>/dev/null
 
-# Set cr_pids to the ranks and all that they started: what has their mark, or is in a session of theirs.
+# Set cr_pids to the ranks and all that they started: what has their variable or mark, or is in a session of theirs.
 cr_find_processes() {
-    cr_pattern="CONTAINERRUN_RANK=$cr_name:" cr_pids=' '
+    cr_pattern="CONTAINERRUN_RANK=$cr_name:|^Max file locks +$cr_mark " cr_pids=' '
     for cr_entry in $cr_running $cr_ended; do
         case "$cr_running " in *" $cr_entry "*) ;; *) [ ! -e "/proc/${cr_entry#*:}" ] || continue ;; esac
         cr_pattern="$cr_pattern|^[0-9]+ \(.*\) [A-Y] [0-9]+ [0-9]+ ${cr_entry#*:} "
     done
     # shellcheck disable=SC2013 # the names have no spaces
-    for cr_file in $(grep -lsE "$cr_pattern" /proc/[0-9]*/environ /proc/[0-9]*/stat); do
+    for cr_file in $(grep -lsE "$cr_pattern" /proc/[0-9]*/environ /proc/[0-9]*/stat /proc/[0-9]*/limits); do
         cr_file=${cr_file#/proc/} cr_file=${cr_file%/*}
-        case $cr_pids in *" $cr_file "*) ;; *) cr_pids="$cr_pids$cr_file " ;; esac
+        case $cr_pids in *" $cr_file "*) ;; *) ! cr_lives "$cr_file" || cr_pids="$cr_pids$cr_file " ;; esac
     done
     [ "$cr_pids" != ' ' ]
 }
