@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from types import FrameType
-
-from .rank import PREFIX, harmless
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
     from typing import Any
 
 HELD = "CONTAINERRUN_CARDS"
 """CUDA_VISIBLE_DEVICES as we set it. It is unset on a machine without cards."""
 CONFINED = "CONTAINERRUN_NO_OTHER_CARDS"
 GPUS_UNSAID = "CONTAINERRUN_GPUS_UNSAID"
-FAILS = PREFIX + "error: "
+FAILS = "containerrun: error: "
 ASKS = "asks for a GPU, and the run has no gpus key"
 TAKES = "names a GPU that the run does not hold"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -30,6 +26,7 @@ _LIGHTNING_CHOOSES = ("_auto_accelerator", "_gpu_accelerator_backend")
 def fail(text: str, parent: int = 0) -> None:
     """Prints an error and ends the process. A script that falls back to the CPU would catch an exception."""
     import signal
+    from contextlib import suppress
 
     with suppress(Exception):
         sys.stdout.flush()
@@ -44,7 +41,6 @@ def unsaid_message(who: str, count: int) -> str:
     return f"{who} {ASKS}. Add gpus = {count} to the run, or gpus = 0 to use the CPU."
 
 
-@harmless
 def _check_named(value: str) -> None:
     held = os.environ[HELD].split(",") + os.environ.get("CR_GPU_UUIDS", "").split(",")
     names = [name.strip() for name in value.split(",") if name.strip()]
@@ -78,7 +74,6 @@ def _has_chosen_cpu() -> bool:
     return bool(state.get("_cpu")) or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
 
 
-@harmless
 def _on_asking(caller: FrameType) -> None:
     visible = os.environ.get(_VISIBLE, "")
     if HELD not in os.environ or not (visible or GPUS_UNSAID in os.environ) or not (asker := _asking_line(caller)):
@@ -89,13 +84,18 @@ def _on_asking(caller: FrameType) -> None:
 
 
 def _watch(owner: Any, name: str, counts: Callable[[FrameType], bool]) -> None:
+    import functools
+
+    from .rank import harmless
+
     if not (function := getattr(owner, name, None)):
         return
+    on_asking = harmless(_on_asking)
 
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         if counts(caller := sys._getframe(1)):
-            _on_asking(caller)
+            on_asking(caller)
         return function(*args, **kwargs)
 
     setattr(owner, name, watched)
@@ -132,7 +132,9 @@ def start() -> None:
     def set_and_check(self: Any, name: Any, value: Any) -> None:
         set_variable(self, name, value)
         if name == _VISIBLE and os.environ.get(HELD):
-            _check_named(value)
+            from .rank import harmless
+
+            harmless(_check_named)(value)
         elif name == _VISIBLE and not value:  # the script has chosen the CPU
             os.environ.pop(GPUS_UNSAID, None)
 

@@ -7,12 +7,12 @@ the workspace's own file, and be saved to.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 
 from .own_copy import BORROWED, steps_to, target_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
 _scandir, _islink, _realpath = os.scandir, os.path.islink, os.path.realpath

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 BORROWED = "/./"
 """Marks the target of a link that is only for reading. Other links, such as those of `shared`, are written through."""

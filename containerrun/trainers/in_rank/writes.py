@@ -26,6 +26,7 @@ SAVERS = {
 _OPENED_NATIVELY = "h5py._hl.files"
 _EVENTS = {
     "open": (),
+    "sys.excepthook": (),
     "os.truncate": (),
     "tempfile.mkdtemp": (),
     "sqlite3.connect": (),
@@ -102,6 +103,8 @@ def _before(event: str, args: tuple[Any, ...]) -> None:
     if event == "open":
         if args[2] & _WRITING:
             _before_open(_path(args[0]), args[2])
+    elif event == "sys.excepthook":  # a second audit hook would slow down every call of id()
+        _tell("fatal", "on_excepthook", *args)
     elif event == "os.truncate":
         _before_open(_path(args[0]), os.O_WRONLY)
     elif event == "sqlite3.connect":
