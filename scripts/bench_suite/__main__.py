@@ -15,7 +15,7 @@ from pathlib import Path
 from support import Bed
 from support.paths import provide
 
-from bench_suite import experiments, goodput, goodput_tables, healing, phases, reading, starting, watching
+from bench_suite import experiments, goodput, goodput_tables, healing, in_ranks, phases, reading, starting, watching
 from bench_suite.figures import TABLE_HEAD, as_row
 from bench_suite.training import template
 from bench_suite.workspace import Workspace
@@ -24,6 +24,7 @@ ROWS = {
     "restart": healing.restart,
     "blame": healing.blame,
     "step-time": healing.step_time,
+    "hooks": in_ranks.hooks,
     "sweep": experiments.sweep,
     "queue": experiments.queue,
     "snapshot": experiments.snapshot,
@@ -42,7 +43,7 @@ ROWS = {
     "imports": reading.imports,
 }
 _NEED_PEERS = {"launch", "crash", "memory"}
-_NEED_TORCH = {"restart", "blame", "step-time", *_NEED_PEERS}
+_NEED_TORCH = {"restart", "blame", "step-time", "hooks", *_NEED_PEERS}
 
 
 def _options() -> argparse.Namespace:
