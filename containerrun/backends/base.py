@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from shlex import join
 from typing import Any, ClassVar, NamedTuple
 
+import msgspec
+
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import Gpu, GpuRequest, Wanted
@@ -23,11 +25,13 @@ from containerrun.nodes.task import Task
 from containerrun.plan.data.shards import Progress, Scan
 from containerrun.plan.model import Plan
 from containerrun.record import events
-from containerrun.record.history import History
-from containerrun.record.layout import RunDir
+from containerrun.record.history import History, read_history
+from containerrun.record.layout import RunDir, TaskFolder
 from containerrun.record.states import Failure, Outcome, State
 from containerrun.secrets.references import Secrets
 from containerrun.trainers.files import Files
+
+_FRUITLESS_REQUEUES = 3
 
 
 class Site(NamedTuple):
@@ -69,6 +73,7 @@ class Placement(NamedTuple):
     hosts: list[str]
     shared: bool = True
     batch_script: str | None = None
+    manifest: dict[str, Any] | None = None
 
 
 class Alive(NamedTuple):
@@ -227,6 +232,13 @@ class BatchQueue:
     def check_may_stop(self, run: RunDir, history: History) -> None:
         """Raise Unreachable if the run's job is on another cluster than the one that answers here."""
 
+    def leftover(self, run: RunDir, history: History) -> str:
+        """Name what the cluster still keeps of a run that has ended, if anything. Raises Error."""
+        return ""
+
+    def remove(self, run: RunDir, history: History) -> None:
+        """Delete that. Raises Error."""
+
 
 class Terminal:
     """Reaching a node for `shell`, `debug` and `exec`."""
@@ -294,6 +306,10 @@ class GpuHealth:
 
     def stop_watching_gpus(self, *, look: bool) -> None:
         """Stop watching, at the end of an attempt. With `look`, the cards are read once more first."""
+
+    def give_up_gpus(self) -> bool:
+        """Let other runs have the cards, and return whether there were any. A batch job cannot."""
+        return False
 
     def relocate(self, failed_gpu: str | None) -> None:
         """Before a retry, leave that card, any other bad one, and lost hosts. Raises BadGpus with nowhere to go."""
@@ -389,6 +405,29 @@ class Scheduler(ABC):
     @abstractmethod
     def cleanup(self, run: RunDir, history: History) -> None:
         """Remove what the driver would have, had it lived."""
+
+
+def store_task(task: Task) -> None:
+    """Leave the task for a process on its node, which shares the run directory."""
+    task.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(task, files={}), enc_hook=str))
+
+
+def read_task(folder: TaskFolder) -> Task:
+    return msgspec.json.decode(folder.spec.read_bytes(), type=Task)
+
+
+def made_headway(run: RunDir) -> bool:
+    """Tell whether the run has got further in this allocation."""
+    return any(
+        (isinstance(event, events.CheckpointSaved) and event.further)
+        or (isinstance(event, events.StageEnded) and event.succeeded and not event.is_build)
+        for event in read_history(run).since(events.AllocationEntered)
+    )
+
+
+def may_requeue_after_loss(run: RunDir, restarts: int) -> bool:
+    """A lost node costs no retry, but a run that only ever loses nodes must end."""
+    return restarts < _FRUITLESS_REQUEUES or made_headway(run)
 
 
 def gone_with_its_host(history: History, run: RunDir) -> Gone | None:

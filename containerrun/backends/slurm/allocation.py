@@ -7,7 +7,7 @@ import time
 
 from msgspec.structs import replace
 
-from containerrun.backends.base import Allocation
+from containerrun.backends.base import Allocation, made_headway, may_requeue_after_loss
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.batch_script import overriding_variables
 from containerrun.backends.slurm.step import wait_for_controller
@@ -25,7 +25,6 @@ from containerrun.record.states import STOPPED, Failure, Outcome, State, failed
 
 REQUEUED = Outcome(State.REQUEUED)
 _SIGNAL_LEAD_SECONDS = 120
-_FRUITLESS_REQUEUES = 3
 
 
 def slurm_words(run: RunDir, history: History) -> str:
@@ -200,18 +199,11 @@ class SlurmAllocation(Allocation):
             return failed(self.time_limit_failure(stage))
         return outcome
 
-    def _made_headway(self) -> bool:
-        return any(
-            (isinstance(event, events.CheckpointSaved) and event.further)
-            or (isinstance(event, events.StageEnded) and event.succeeded and not event.is_build)
-            for event in read_history(self._run).since(events.AllocationEntered)
-        )
-
     def _is_cured_by_requeue(self, failure: Failure) -> bool:
         if failure.cause == hints.TIME_LIMIT:
-            return self._requeue_at_limit and self._made_headway()
+            return self._requeue_at_limit and made_headway(self._run)
         if failure.kind == "node_lost":
-            return self._may_requeue and (self._made_headway() or self.restarts < _FRUITLESS_REQUEUES)
+            return self._may_requeue and may_requeue_after_loss(self._run, self.restarts)
         return failure.kind == "preempted" and self._may_requeue
 
     def requeue_after(self, outcome: Outcome) -> bool:

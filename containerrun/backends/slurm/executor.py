@@ -11,7 +11,7 @@ from typing import IO
 
 import msgspec
 
-from containerrun.backends.base import Executor, Poll, Site, TaskEnd
+from containerrun.backends.base import Executor, Poll, Site, TaskEnd, store_task
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm import job_cards, lease, site
 from containerrun.backends.slurm.step import Step
@@ -184,7 +184,7 @@ class SlurmExecutor(Executor):
 
     def start(self, tasks: list[Task], secrets: Secrets, started: Callable[[Task], None]) -> None:
         for task in tasks:
-            task.folder.spec.write_bytes(msgspec.json.encode(msgspec.structs.replace(task, files={}), enc_hook=str))
+            store_task(task)
             lease.offer(task.folder)
         first = tasks[0]
         step = self._srun(

@@ -17,6 +17,7 @@ from functools import partial
 import msgspec
 
 from containerrun import log
+from containerrun.backends.base import read_task
 from containerrun.backends.slurm import job_cards, lease
 from containerrun.backends.slurm.commands import is_this_job
 from containerrun.backends.slurm.executor import REPORT_MARK, Report
@@ -127,7 +128,7 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
     else:
         folder = run.task(int(attempt), word, node.rank)
         try:
-            task = msgspec.json.decode(folder.spec.read_bytes(), type=Task)
+            task = read_task(folder)
             with lease.held(task) as started:
                 problem = run_task(run, node, task, started)
         except (Error, OSError) as error:

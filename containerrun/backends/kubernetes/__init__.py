@@ -1,0 +1,1 @@
+"""Places a run on Kubernetes, as one Job whose pods talk through files on a shared volume."""

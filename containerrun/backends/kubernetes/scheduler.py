@@ -1,0 +1,107 @@
+"""Checks a run against a Kubernetes cluster, and answers for it afterwards."""
+
+import time
+
+from containerrun.backends.base import Alive, Executor, Gone, Placement, Scheduler
+from containerrun.backends.kubernetes import checks, cluster, manifest, status
+from containerrun.backends.kubernetes.executor import PodExecutor
+from containerrun.backends.kubernetes.gang import JobFolder
+from containerrun.errors import Error, Findings, Unreachable
+from containerrun.gpu.cards import GpuRequest, Wanted
+from containerrun.log import passed_over
+from containerrun.plan.data.shards import Scan
+from containerrun.plan.model import Plan
+from containerrun.record import heartbeat, requests
+from containerrun.record.history import History
+from containerrun.record.layout import RunDir
+from containerrun.record.states import STOPPED, State
+
+_WAITING_SECONDS, _RUNNING_SECONDS = 2, 6
+
+
+class KubernetesScheduler(Scheduler):
+    def __init__(self, plan: Plan, peer: Scheduler | None = None) -> None:
+        super().__init__(plan, peer)
+        self._listing: cluster.Listing = peer._listing if isinstance(peer, KubernetesScheduler) else cluster.Listing()
+        self.batch: cluster.KubernetesBatch = cluster.KubernetesBatch(self._listing)
+        self._events: tuple[float, list[manifest.Object]] = (-_RUNNING_SECONDS, [])
+        self._has_cancelled = False
+
+    def check(self, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
+        plan = self.plan
+        for problem in (problems := list(checks.settings_problems(plan))):
+            findings.add(problem)
+        if plan.config.notify and not manifest.settings_of(plan).driver_image:
+            findings.add("notify: the driver's image must have Apprise. Set kubernetes.driver_image to one that does.")
+        if problems or not all(stage.image for stage in plan.stages):
+            return
+        with findings.collect():
+            try:
+                checks.check_cluster(plan, cluster.kubectl_for(plan), findings)
+            except Unreachable as error:
+                if not lenient:
+                    raise
+                findings.unchecked.append(str(error))
+
+    def dry_run(self, gpus: GpuRequest, findings: Findings) -> Placement:
+        findings.unchecked.append("the nodes' GPUs and images, which are found inside the pods.")
+        return Placement([], {}, [], manifest=manifest.as_list(checks.example_objects(self.plan)))
+
+    def executor(self, run: RunDir) -> Executor:
+        return PodExecutor(run, self.batch.gang(run))
+
+    def _last_event(self, history: History, name: str) -> str:
+        if time.monotonic() - self._events[0] > _RUNNING_SECONDS:
+            self._events = time.monotonic(), []
+            with passed_over(Error):
+                self._events[1].extend(cluster.kubectl_for(self.plan, history).json("get", "events")["items"])
+        about = [event for event in self._events[1] if event["involvedObject"].get("name") == name]
+        telling = [event for event in about if event.get("type") == "Warning" or event.get("reason") == "Pulling"]
+        last = max(telling, key=lambda event: event.get("lastTimestamp") or "", default={})
+        return f": {last['message']}" if "message" in last else ""
+
+    def describe(self, run: RunDir, history: History) -> Alive | Gone:
+        if not (job := history.slurm_job):
+            return Gone(why_lost="the command that started it was killed before it had submitted a Job")
+        folder, has_driver = JobFolder(run, job), history.driver is not None
+        try:
+            most_age = _RUNNING_SECONDS if has_driver else _WAITING_SECONDS
+            listed = self._listing.find(cluster.kubectl_for(self.plan, history), job, most_age, is_expected=True)
+        except Error as error:
+            if any(member.seems_alive for member in folder.members()):
+                return Alive()
+            raise Unreachable(str(error)) from None
+        found = status.judge(
+            job,
+            listed,
+            folder.members(),
+            heartbeat.read(folder.end).text,
+            has_driver=has_driver,
+            last_event=lambda pod: self._last_event(history, pod or job),
+        )
+        if isinstance(found, Gone) and has_driver and heartbeat.changes(run.heartbeat, 3 * heartbeat.SECONDS):
+            return Alive()  # its clock differs from ours
+        if isinstance(found, Gone) and not (found.ending or has_driver) and requests.is_asked_to_stop(run.stop_request):
+            return Gone(STOPPED)
+        return found
+
+    def cancel(self, run: RunDir, history: History, state: State, *, overdue: bool) -> bool:
+        # Ranks that have lost their driver get their time to stop, and only then does the Job go.
+        members = JobFolder(run, history.slurm_job).members() if history.slurm_job else []
+        is_idle = state == State.QUEUED and not any(member.running and member.seems_alive for member in members)
+        if not self._has_cancelled and (is_idle or overdue):
+            try:
+                cluster.remove(run, history)
+            except Error as error:
+                if overdue:
+                    raise error.reworded(f"{run.label} has been asked to stop, but its Job is left: {error}") from None
+            else:
+                self._has_cancelled = True
+                self._listing.forget()
+        return False
+
+    def cleanup(self, run: RunDir, history: History) -> None:
+        with passed_over(Error):
+            cluster.remove(run, history)
+        if not history.slurm_job:
+            cluster.remove_unrecorded(self.plan)
