@@ -73,7 +73,7 @@ Table = dict[str, Any]
 _ALTERNATIVES = {"command": "shell", "shell": "command", "image": "dockerfile", "dockerfile": "image"}
 _SUBTABLES = {name: key.kind for name, key in keys(Run).items() if isinstance(key.kind, type)}
 _CHORES = ("per-node", "once")
-_FREE_TABLES = ("env", "params", "options")
+_FREE_TABLES = ("env", "params", "options", "pod", "node_selector")
 
 
 def merge(under: Table, over: Table, *, ours: bool = True) -> Table:

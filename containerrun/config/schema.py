@@ -30,6 +30,7 @@ RUNTIMES = {
     "host": RuntimeKind("host:HostRuntime", is_container=False),
     "apptainer": RuntimeKind("apptainer:ApptainerRuntime", uses_image_files=True),
     "enroot": RuntimeKind("enroot:EnrootRuntime", uses_image_files=True),
+    "pod": RuntimeKind("pod:PodRuntime"),
 }
 
 
@@ -73,6 +74,13 @@ class Cluster(Struct, frozen=True, kw_only=True):
     """A table that hands the run to a cluster, which chooses its nodes. Its key names a folder in backends/."""
 
     tells_mpi_the_nodes = False
+    makes_containers = False
+    """If so, every stage has the `pod` runtime, and a list of cards means only that many."""
+
+    @property
+    def path(self) -> str:
+        """Where every such container has the cluster's shared files."""
+        return ""
 
 
 class Slurm(Cluster, frozen=True, kw_only=True):
@@ -90,6 +98,26 @@ class Slurm(Cluster, frozen=True, kw_only=True):
     options: Annotated[list[str], Key(k.LINES, "Any other sbatch flags. They win over ours.")] = []
 
 
+class Kubernetes(Cluster, frozen=True, kw_only=True):
+    makes_containers = True
+
+    context: Annotated[str, Key(k.LINE, "kubectl's `--context`. Default: the current one.")] = ""
+    namespace: Annotated[str, Key(k.LINE, "kubectl's `--namespace`. Default: the context's.")] = ""
+    volume: Annotated[str, Key(k.LINE, "A ReadWriteMany claim, for the runs and the data.")] = ""
+    mount: Annotated[str, Key(k.LINE, "Where the pods mount it. Default: `/VOLUME`.")] = ""
+    queue: Annotated[str, Key(k.LINE, "The Kueue queue to wait in.")] = ""
+    driver_image: Annotated[str, Key(k.LINE, "An image with your Python. Default: `python:3.X-slim`.")] = ""
+    cpus_per_node: Annotated[int | None, Key(k.whole(1), "CPUs to request for each pod.")] = None
+    memory: Annotated[str, Key(k.LINE, 'The memory of each pod, such as "64Gi".')] = ""
+    node_selector: Annotated[dict[str, Any], Key(k.TABLE, "Labels that the nodes must have.")] = {}
+    tolerations: Annotated[list[dict[str, Any]], Key(k.TABLES, "The pods' tolerations.")] = []
+    pod: Annotated[dict[str, Any], Key(k.TABLE, "Merged into the pod's spec. Yours is the container `main`.")] = {}
+
+    @property
+    def path(self) -> str:
+        return (self.mount or f"/{self.volume}").rstrip("/")
+
+
 class Sweep(Struct, frozen=True, kw_only=True):
     grid: Annotated[
         dict[str, Any], Key(k.TABLE, "By key or param, a list of values. Each combination is a trial.")
@@ -97,7 +125,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
     trials: Annotated[list[dict[str, Any]], Key(k.TABLES, "The overrides of each trial.")] = []
 
 
-_RUNTIME = k.choice(*RUNTIMES)
+_RUNTIME = k.choice(*(name for name in RUNTIMES if name != "pod"))
 _LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "own", "per-node", "once")
 _TRAINER = k.choice("llmc", "hf", "lightning", "nanogpt", "nanochat", "generic")
 _GPU_IDS = k.choice("uuid", "index")
@@ -199,6 +227,7 @@ class Run(Work, frozen=True, kw_only=True):
     docker: Annotated[Docker, Key(Docker, "Settings of the docker runtime.")] = Docker()
     apptainer: Annotated[Apptainer, Key(Apptainer, "Settings of the apptainer runtime.")] = Apptainer()
     slurm: Annotated[Slurm | None, Key(Slurm, "Run under Slurm, with these settings.")] = None
+    kubernetes: Annotated[Kubernetes | None, Key(Kubernetes, "Run on Kubernetes, with these settings.")] = None
     sweep: Annotated[Sweep | None, Key(Sweep, "The trials of `sweep`. `up` ignores them.")] = None
     stages: Annotated[list[Stage], Key(Stage, "A pipeline: stages that run in order.")] = []
 
@@ -206,6 +235,11 @@ class Run(Work, frozen=True, kw_only=True):
     def cluster(self) -> str:
         """The key of the run's cluster table, such as "slurm". Empty if it has none."""
         return next((name for name in CLUSTERS if getattr(self, name)), "")
+
+    @property
+    def cluster_files(self) -> str:
+        """The folder that the cluster gives to every container at its own path, if there is one."""
+        return str(getattr(self, self.cluster).path) if self.cluster else ""
 
 
 @cache

@@ -16,6 +16,7 @@ from containerrun.errors import Error, Findings
 from containerrun.finish import retention
 from containerrun.nodes.runtimes.base import Leftover
 from containerrun.nodes.runtimes.registry import users_by_runtime
+from containerrun.operations.stop import settle
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
@@ -153,8 +154,21 @@ def _is_orphan(leftover: Leftover, observer: Observer, only: Plan | None) -> boo
     return (not only or identity == only.identity) and not observer.status(run).is_live
 
 
+def _jobs(plans: list[Plan], findings: Findings) -> Iterator[Removal]:
+    observer = Observer()
+    for plan in (plan for plan in plans if plan.config.cluster):
+        try:
+            for status in observer.statuses(index.runs_of(plan.identity, plan.config.run_root)):
+                run, history, batch = status.run, status.history, observer.scheduler(status.run).batch
+                if not (status.is_live or observer.is_closing(status)) and (job := batch.leftover(run, history)):
+                    yield Removal(f"{job} of {run.label}", None, partial(settle, observer, status))
+        except Error as error:
+            findings.warn(f"{plan.identity}: cannot look for leftover jobs: {error}")
+
+
 def containers(plans: list[Plan], only: Plan | None, findings: Findings) -> Iterator[Removal]:
     """Find leftover containers on this machine, and on those that the plans have been run on."""
+    yield from _jobs([only] if only else plans, findings)
     started = [plan for plan in plans if index.identity_folder(plan.identity).exists()]
     for runtime, users in users_by_runtime(started):
         places = [(host, plan) for plan in users for host in scheduler_for(plan).known_hosts.names]

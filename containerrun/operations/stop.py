@@ -62,6 +62,9 @@ def settle(observer: Observer, status: Status) -> Status:
     [status] = deque(follow(observer, [status], goes_on=is_driver_at_work), maxlen=1).pop()
     if not status.is_live:
         finalize.complete(status)
+        if status.history.slurm_job:
+            with passed_over(Error):
+                observer.scheduler(status.run).batch.remove(status.run, status.history)
     return observer.status(status.run)
 
 

@@ -58,6 +58,7 @@ def view_of(config: Run, stage: Stage | None) -> View:
         mounts.append(Mount(config.run_root, config.run_root))
     taken = {mount.target for mount in mounts}
     extra = [parse_mount(config.workspace, text) for text in config.mounts]
+    extra += [Mount(files, files)] if (files := config.cluster_files) else []
     return View(config.workspace, mounts + [mount for mount in extra if mount.target not in taken])
 
 
@@ -125,7 +126,7 @@ class Binding:
     def _patterns_to_pin(self) -> dict[str, str]:
         """Returns [data]'s patterns by split, for a main stage that may find its shards without `${train_pattern}`."""
         data, is_main = self.plan.config.data, self.stage.name == self.plan.main_stage.name
-        if not (data and is_pinned(data) and is_main and self.plan.rules.pins_named_shards):
+        if not (data and is_pinned(data) and is_main):
             return {}
         has_started = not isinstance(self.facts.run_dir, Late)
         return {split: pattern for split in SPLITS if has_started and (pattern := getattr(data, split))}

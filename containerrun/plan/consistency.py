@@ -46,11 +46,14 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
 
 
 def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[str]:
-    if stage.runtime_kind.is_container and not (stage.image or stage.dockerfile):
+    if stage.runtime == "pod" and not stage.image:
+        how = "Push the Dockerfile's image to a registry, and set" if stage.dockerfile else "Set"
+        yield f'image: a pod needs one. {how} image = "NAME".'
+    elif stage.runtime_kind.is_container and not (stage.image or stage.dockerfile):
         yield f'image: the {stage.runtime} runtime needs one. Set image or dockerfile, or runtime = "host".'
     if stage.image and stage.dockerfile:
         yield "image: set only one of `image` and `dockerfile`."
-    if stage.runtime_kind.is_container and stage.dockerfile and not stage.runtime_kind.builds_dockerfiles:
+    if stage.runtime_kind.uses_image_files and stage.dockerfile:
         yield f"dockerfile: {stage.runtime.title()} cannot build one. Set image to an image file or a docker:// name."
     if problem := placing.pasted_cards_problem(plan, stage):
         yield problem

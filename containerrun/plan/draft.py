@@ -12,7 +12,7 @@ from containerrun.config import kinds
 from containerrun.config.merge import Table, stage_list, stage_tables
 from containerrun.config.placeholders import Scope
 from containerrun.config.reader import Reader
-from containerrun.config.schema import Run, Stage
+from containerrun.config.schema import CLUSTERS, Run, Stage
 from containerrun.errors import Error, Findings
 from containerrun.plan import consistency, placing
 from containerrun.plan.as_in_shell import as_in_shell
@@ -25,6 +25,10 @@ from containerrun.plan.paths import host_path, is_within
 from containerrun.plan.secrets import check_places, lift
 
 CountGpus = Callable[[Run], int]
+
+
+def _counted(gpus: list[int | str] | int | str) -> int | str:
+    return len(gpus) if isinstance(gpus, list) else gpus
 
 
 class Draft:
@@ -142,9 +146,20 @@ class Draft:
     def _path(self, path: str) -> str:
         return host_path(self.workspace, path) if path else ""
 
+    @property
+    def _in_pods(self) -> bool:
+        return any(kind.makes_containers for name, kind in CLUSTERS.items() if name in self._table)
+
+    def _for_pods(self, config: Run) -> Run:
+        mount, files = config.workspace_mount, config.cluster_files
+        hides_files = is_within(mount, files) or is_within(files, mount)
+        return replace(config, gpus=_counted(config.gpus), workspace_mount=self.workspace if hides_files else mount)
+
     def _stage(self, reader: Reader[Stage]) -> Stage:
         stage = reader.whole(self.findings)
         stall = trainer_of(stage).stall_timeout or None if stage.stall_timeout is None else stage.stall_timeout
+        if self._in_pods:
+            stage = replace(stage, runtime="pod", gpus=_counted(stage.gpus))
         return replace(
             stage,
             ranks_per_node=self._ranks(stage),
@@ -186,6 +201,7 @@ class Draft:
                 data=config.data and self._tidy(config.data),
                 stages=stages,
             )
+            config = self._for_pods(config) if self._in_pods else config
             if request.rules.words_as_typed and len(findings.problems) == before:
                 config = as_in_shell(config, stage_tables(self._table, self.scope), self._table, self.scope)
         if len(findings.problems) > before:

@@ -121,7 +121,7 @@ def frozen_view(live: "View", code: str, config: Run, *, is_contained: bool) -> 
     twins = [m._replace(target=_moved(m.target, place, workspace)) for m in others if is_within(m.target, place)]
     if is_within(workspace, place) or is_within(place, workspace):
         mounts, start = [Mount(workspace, workspace), *twins, *others], _start_in(code)
-    elif is_contained and not any(is_within(workspace, mount.target) for mount in others):
+    elif is_contained and not any(is_within(workspace, m.target) for m in others if m.target != config.cluster_files):
         writable = [Mount(path, path) for path in (config.run_root, *written_in_place(config))]
         twins = [twin for twin in twins if os.path.lexists(twin.target)]  # no mount point can be made there
         mounts, start = [Mount(code, place), Mount(workspace, workspace, True), *writable, *others, *twins], ""

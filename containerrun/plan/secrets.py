@@ -28,7 +28,7 @@ from containerrun.secrets import hiding, shapes
 from containerrun.secrets.references import Secrets, labels_in, lifted, variable
 from containerrun.secrets.shapes import REFERENCE, SecretSpan, is_secret, looks_random
 
-_CARRIED = "CONTAINERRUN_CARRIED_"
+CARRIED = "CONTAINERRUN_CARRIED_"
 _held: dict[str, Secrets] = {}
 """By uid: those of the run that this process drives, as they were when it was started."""
 _SCRIPTS = ("shell", "prelude", "on_success", "on_failure")
@@ -335,7 +335,8 @@ def check_secrets(plan: Plan, findings: Findings) -> Secrets:
     for name in sorted(plan.environment.keys() & {*secrets, *plan.config.pass_env}):
         if not re.fullmatch(REFERENCE, plan.environment[name]):
             findings.add(f"${{env.{name}}} would record a secret. The ranks get {name} in their environment.")
-    for name, value in secrets.items() if any(stage.runtime_kind.has_engine for stage in plan.stages) else ():
+    by_engine = any(stage.runtime_kind.has_engine or stage.runtime == "pod" for stage in plan.stages)
+    for name, value in secrets.items() if by_engine else ():
         if os.fsencode(value).decode(errors="ignore").encode() != os.fsencode(value) and name not in plan.config.notify:
             findings.add(f"the secret {name} is not UTF-8 text, and Docker passes on nothing else. Give it as base64.")
     os.environ.update({name: value for name, value in secrets.items() if name.startswith(hiding.PREFIX)})
@@ -358,13 +359,13 @@ def hold(plan: Plan, secrets: Secrets) -> None:
 
 def carrying(plan: Plan) -> dict[str, str]:
     """Returns the environment for a later process of the run, in which `take_carried` finds the secrets."""
-    return {**os.environ, **{_CARRIED + name: value for name, value in _held.get(plan.uid, {}).items()}}
+    return {**os.environ, **{CARRIED + name: value for name, value in _held.get(plan.uid, {}).items()}}
 
 
 def take_carried(plan: Plan) -> None:
-    names = [name for name in os.environ if name.startswith(_CARRIED)]
+    names = [name for name in os.environ if name.startswith(CARRIED)]
     if names:
-        hold(plan, Secrets({name.removeprefix(_CARRIED): os.environ.pop(name) for name in names}))
+        hold(plan, Secrets({name.removeprefix(CARRIED): os.environ.pop(name) for name in names}))
 
 
 def refuse_typed(request: Request) -> None:

@@ -131,7 +131,7 @@ def event_text(run: RunDir, event: Event) -> str | None:
     """Say what someone who is watching should be told of an event, if anything."""
     match event:
         case events.Submitted():
-            return f"submitted Slurm job {event.job}"
+            return f"submitted {run.plan.config.cluster.title()} job {event.job}"
         case events.Requeued():
             return f"{event.reason}; it continues when job {event.job} starts again"
         case events.DriverStarted(adopted=True):
@@ -171,7 +171,8 @@ def explain(status: Status) -> str:
             ", ".join(run.plan.node_name(node) for node in sorted(history.unreachable)) if status.is_live else "",
         )
     ]
-    rows += [("attempt", str(history.attempt) if history.attempt > 1 else None), ("Slurm job", history.slurm_job)]
+    rows += [("attempt", str(history.attempt) if history.attempt > 1 else None)]
+    rows += [(f"{status.run.plan.config.cluster.title()} job", history.slurm_job)]
     rows += [("progress", _progress_text(status)), ("checkpoint", status.checkpoint)]
     saved, lost = rescues(run, history)
     rows += [("rescued", printable(some(saved)) + ", from outside the container's mounts" if saved else None)]

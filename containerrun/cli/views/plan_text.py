@@ -133,4 +133,6 @@ def plan_text(plan: Json) -> str:
     ]
     text = "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections if lines)
     # Last and not indented, so that it can be pasted: sbatch reads directives only in the first column.
+    if plan["manifest"]:
+        return f"{text}\n\nManifest\n{json.dumps(plan['manifest'], indent=2)}"
     return f"{text}\n\nBatch script\n{plan['batch_script'].rstrip()}" if plan["batch_script"] else text

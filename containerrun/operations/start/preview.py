@@ -90,6 +90,7 @@ def _describe(checked: preflight.Checked, placement: Placement) -> Json:
         "build": build_argv(Binding(plan, plan.main_stage, Facts())) if config.build else None,
         "stages": [_stage(plan, stage, checkpoints.get(stage.name), placement) for stage in plan.stages],
         "batch_script": placement.batch_script,
+        "manifest": placement.manifest,
     }
 
 
