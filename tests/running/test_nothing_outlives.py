@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from support import wait_until
-from support.ranks import assert_failure, kill_driver
+from support.ranks import UNTIL_GO, assert_failure, kill_driver
 
 HIDES = """
 import ctypes, os, signal, time
@@ -46,6 +46,20 @@ def test_a_stages_timeout_holds_with_no_driver(project):
         kill_driver(project)
     project.assert_nothing_left()
     assert_failure(project, kind="timeout", message="stage train took over its timeout of 3s")
+
+
+@pytest.mark.parametrize("hosts", [[], ["node2"]], ids=["here", "ssh"])
+def test_the_cards_are_given_up_when_no_stage_that_is_left_uses_them(project, bed, hosts):
+    upload = {"name": "upload", "background": True, "shell": f'{UNTIL_GO}; [ "$CR_ATTEMPT" = 2 ]'}
+    stages = [upload, {"name": "train", "shell": "true"}]
+    project.add_run("first", gpus=[6], hosts=hosts, stages=stages, retries=1, retry_delay=0)
+    project.add_run("second", gpus=[6], hosts=hosts, shell="sleep 600")
+    project.ok("up", "first", "-d")
+    wait_until(lambda: any("gave up the GPUs" in note["message"] for note in project.events("note")), "the note")
+    project.ok("up", "second", "-d")
+    project.write("go")
+    project.ok("wait", "first")  # its retry needs no card
+    assert project.status("second")["state"] == "running"
 
 
 def test_a_full_tmp_is_refused(project, bed):

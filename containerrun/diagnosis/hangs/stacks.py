@@ -39,9 +39,6 @@ class ProcessState(Struct, kw_only=True):
     state: str = ""
     """The kernel's letter: R runs, S sleeps, D waits for a disk, T is stopped. Empty once it has ended."""
     wchan: str = ""
-    cpu_ticks: int = 0
-    io: list[int] = []
-    """The bytes that it had read and written, before it was asked and after."""
     frames: list[StackFrame] = []
     """The innermost first."""
     torch_rank: int | None = None
@@ -113,13 +110,10 @@ def _take_line(process: ProcessState, line: str, folder: str) -> None:
         process.frames.append(StackFrame(frame[1].removeprefix(folder), number, frame[3]))
     elif key == "stat":
         name, _, rest = value.partition("(")[2].rpartition(") ")
-        state, parent, *fields = rest.split()
+        state, parent, *_ = rest.split()
         process.name, process.state, process.parent = name, state, int(parent)
-        process.cpu_ticks = sum(map(int, fields[9:13]))  # with that of the children that have ended
     elif key == "wchan":
         process.wchan = "" if value == "0" else value
-    elif key == "io":
-        process.io.append(int(value))
     elif key == "listens":
         process.torch_rank = int(value)
     elif key == "report":

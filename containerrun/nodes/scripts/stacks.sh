@@ -6,41 +6,14 @@
 #
 # An answer has these lines for each process, of which diagnosis/hangs/stacks.py makes sense:
 #
-#   process RANK PID | stat TEXT | wchan NAME | cwd PATH | io BYTES | listens RANK... | report JSON |
-#   the lines of a faulthandler dump | io BYTES (again, since answering is I/O too)
+#   process RANK PID | stat TEXT | wchan NAME | cwd PATH | listens RANK... | report JSON |
+#   the lines of a faulthandler dump
 #
 # It ends with `left RANK OWNER JSON` for each rank that has died of an exception, and `end`.
 
 mode=$1 folder=$2
 shift 2
 export LC_ALL=C
-
-count_io() {
-    total=0
-    for counted; do
-        while read -r key value; do
-            case $key in rchar: | wchar:) total=$((total + value)) ;; esac
-        done <"$counted/io"
-    done
-}
-
-# Under NCCL every rank asks torch's store once a second, in a hang too, so what its server reads is left out.
-io() {
-    whole=/proc/$1
-    set --
-    for thread in "$whole"/task/*; do
-        if read -r thread_name <"$thread/comm" && [ "$thread_name" = pt_tcpstore_uv ]; then set -- "$@" "$thread"; fi
-    done
-    for _ in 1 2 3 4 5; do # until no request came in between
-        count_io "$@"
-        served=$total
-        count_io "$whole"
-        own=$((total - served))
-        count_io "$@"
-        [ "$total" != "$served" ] || break
-    done
-    echo "io $own"
-}
 
 # family PID: it and its descendants, parents first.
 family() {
@@ -113,10 +86,8 @@ describe() {
         state=${state%% *}
         [ "$state" != Z ] || continue
         printf '%s\n' "process $1 $pid" "stat $stat" "wchan $(cat "/proc/$pid/wchan")" "cwd $(readlink "/proc/$pid/cwd")"
-        io "$pid"
         # The thread cannot answer while native code holds the interpreter's lock.
         ask_the_thread || ask_by_signal
-        io "$pid"
     done
 }
 
