@@ -135,16 +135,24 @@ class Attempt:
 
     def _walk(self, started: set[str]) -> None:
         plan = self._plan
-        for stage in plan.stages:
+        for number, stage in enumerate(plan.stages):
             if stage.name not in started:
                 self._stage = stage.name
+                if not any(later.gpus for later in plan.stages[number:]):
+                    self._give_up_gpus()
                 self._wait_for_background(stage.wait_for + stages_read(plan, stage))
                 if not self._get_data(stage):
                     break
                 self._check_code()
                 self._start(stage)
                 self._wait_for([] if stage.background else [stage.name])
+        if self._monitor.stages:
+            self._give_up_gpus()
         self._wait_for_background([stage.name for stage in plan.stages])
+
+    def _give_up_gpus(self) -> None:
+        if self._executor.health.give_up_gpus():
+            event_log.append(self._run, events.Note("gave up the GPUs, since no stage that is left uses them"))
 
     def _check_code(self) -> None:
         self._monitor.when_reachable(self._plan.nodes, partial(check_code, self._run, self._executor, self._secrets))
