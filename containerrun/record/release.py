@@ -42,7 +42,7 @@ def _sources() -> Iterator[Path]:
             yield Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
 
 
-def _files(source: Path) -> list[Path]:
+def files_of(source: Path) -> list[Path]:
     """List a module's files, also through links to folders, of which some installers make a package."""
     below = (Path(folder, name) for folder, _, names in os.walk(source, followlinks=True) for name in names)
     return [file for file in sorted(below) or [source] if file.is_file()]
@@ -57,7 +57,7 @@ def _name() -> str:
     """Name this installation by its files, since an edit leaves the version as it is. A copy gets the same name."""
     listing = []
     for source in _sources():
-        for file in _files(source):
+        for file in files_of(source):
             if "__pycache__" not in file.parts:
                 stat = file.stat()
                 listing.append((str(file).removeprefix(str(source.parent)), stat.st_size, stat.st_mtime_ns))
@@ -84,7 +84,7 @@ def _make(copy: Path) -> None:
         (partial / "runs").mkdir(parents=True)
         # Not by copytree, which goes on after a full disk, and turns the errors into text.
         for source in _sources():
-            files = _files(source)
+            files = files_of(source)
             if os.statvfs(partial).f_flag & os.ST_NOEXEC and any(file.suffix == ".so" for file in files):
                 continue  # it could not be loaded from here, and is found where it was installed
             for file in files:

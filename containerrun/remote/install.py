@@ -7,24 +7,20 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from shlex import join
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from containerrun.errors import Error, Unreachable
+from containerrun.machines.transport import Connection
+from containerrun.record import release
 
 _INSTALLER = Path(__file__).with_name("installer.py")
 # Ours comes first: its packages can be copied, so nothing has to be downloaded.
 _NAMES = (f"python3.{sys.version_info.minor}", "python3", "python", *(f"python3.{n}" for n in range(15, 9, -1)))
 # Where users without root keep a Python, which only their interactive shells may have on the PATH.
 _PLACES = (
-    "~/.local/bin/python3 ~/.local/bin/python3.?? ~/*conda*/bin/python3 ~/*forge*/bin/python3 /opt/conda/bin/python3 "
+    "~/.local/bin/python3 ~/.local/bin/python3.?? ~/*conda*/bin/python3 ~/*forge*/bin/python3 "
     "~/micromamba/bin/python3 ~/.local/share/uv/python/*/bin/python3 ~/.pyenv/versions/*/bin/python3"
 )
-
-
-class Connection(Protocol):
-    name: str
-
-    def sh(self, script: str, stdin: bytes = b"") -> bytes: ...
 
 
 class HostPython(NamedTuple):
@@ -47,11 +43,11 @@ class HostPython(NamedTuple):
 def own_files() -> dict[str, bytes]:
     """Read this package's files, by their names in a folder of packages."""
     top = Path(__file__).parent.parent
-    files = (path for path in sorted(top.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
+    files = (path for path in release.files_of(top) if "__pycache__" not in path.parts)
     return {path.relative_to(top.parent).as_posix(): path.read_bytes() for path in files}
 
 
-def _release() -> str:
+def _release_name() -> str:
     """Name this release by its contents, since an edit leaves the version as it is."""
     digest = hashlib.sha256()
     for name, content in own_files().items():
@@ -61,7 +57,7 @@ def _release() -> str:
 
 def _find_python(connection: Connection) -> HostPython:
     each = f'for python in {" ".join(_NAMES)} {_PLACES}; do python=$(command -v "$python") || continue'
-    describe = join(["-I", "-c", _INSTALLER.read_text(), "describe", _release()])
+    describe = join(["-I", "-c", _INSTALLER.read_text(), "describe", _release_name()])
     said = connection.sh(f"""
         {each}; "$python" {describe} 2>/dev/null && exit; done
         {each}; echo "$python ($("$python" -V 2>&1 | head -n 1))"; done; true""")

@@ -1,0 +1,1 @@
+"""Copies a run's checkpoint or other files to this machine, for `fetch`."""
