@@ -42,6 +42,7 @@ def test_a_template_plans_once_its_inputs_exist(project, template):
     ):
         project.write(script)
     settled = ["--set", "data.settle=false"] * (template == "nightly")
+    settled += ["--set=kubernetes=false", "--set=nodes=1", "--set=gpus=0"] * (template == "kubernetes")  # no cluster
     assert project.run("plan", run, *settled, "--json").json()["stages"][0]["commands"]
 
 
