@@ -252,6 +252,14 @@ def metrics_reader(run: RunDir, stage: str, attempt: int, rank: int, start: int)
     return MetricsReader(attempt, readings_of(run, stage, attempt, rank, start), stored)
 
 
+def kept_losses(run: RunDir, history: History, stage: str, rank: int, most: int) -> list[float]:
+    """Return up to so many evenly spaced training losses of a running stage's attempt."""
+    reader = metrics_reader(run, stage, history.attempt, rank, history.stages[stage].offsets.get(rank, 0))
+    reader.read(seconds=0)
+    points = reader.finish(final=False).train.series.points()
+    return [point.mean for point in points[:: max(1, math.ceil(len(points) / most))]]
+
+
 def store_metrics(run: RunDir, stage: str, attempt: int, rank: int, reader: MetricsReader) -> None:
     """Store the metrics that have been read. Where that fails, the log is read again."""
     if all(hiding.clean(name) == name for name in reader.names):
