@@ -27,6 +27,10 @@ def some(items: list[str], most: int = 3) -> str:
     return ", ".join(items[:most]) + more
 
 
+def pace_text(seconds_per_step: float) -> str:
+    return f"{seconds_per_step:.1f} s/step" if seconds_per_step >= 1 else f"{1 / seconds_per_step:,.1f} steps/s"
+
+
 def duration(seconds: float) -> str:
     if seconds < 10:
         return f"{round(seconds, 1):g}s"

@@ -19,7 +19,7 @@ from containerrun.record.layout import RunDir
 from containerrun.record.rescued import rescues
 from containerrun.record.states import State
 from containerrun.status.model import Status
-from containerrun.text import duration, printable, some
+from containerrun.text import duration, pace_text, printable, some
 
 _SAMPLING_ROUND_SECONDS = 5
 _TIME_OPTION = re.compile(r"--time[= ]|-t")
@@ -35,6 +35,8 @@ def _progress_text(status: Status) -> str:
     ]
     parts += [f"{printable(name)} {value:.4g}" for name, value in metrics.items() if value is not None]
     parts += [f"{duration(eta)} to go" for eta in [status.eta_seconds] if eta is not None]
+    if status.is_live and status.eta_seconds is None and (pace := progress.get("seconds_per_step")):
+        parts.append(pace_text(pace))
     return ", ".join(parts)
 
 

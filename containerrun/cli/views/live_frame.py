@@ -9,7 +9,7 @@ from contextlib import suppress
 from rich.text import Text
 
 from containerrun.cli.views import step_text
-from containerrun.diagnosis.progress import parser_for
+from containerrun.diagnosis.progress import kept_losses, parser_for
 from containerrun.gpu import samples
 from containerrun.gpu.samples import Sample
 from containerrun.logs.files import read_end, read_range, screen_lines
@@ -17,7 +17,7 @@ from containerrun.record.journal import Exit, read_journals
 from containerrun.record.layout import RunDir, size_of
 from containerrun.record.states import State
 from containerrun.status.model import Status
-from containerrun.text import duration, printable, some
+from containerrun.text import duration, pace_text, printable, some
 
 _LABEL = 7
 _LEVELS = "▁▂▃▄▅▆▇█"
@@ -181,13 +181,17 @@ class Frame:
         progress = self._progress
         loss, val_loss = progress.get("loss"), progress.get("val_loss")
         if self._stage and (loss is not None or val_loss is not None):
-            curve = loss_curve(self._run, self._stage, progress.get("rank", 0), max(5, min(60, self._width - 36)))
+            rank, most = progress.get("rank", 0), max(5, min(60, self._width - 36))
+            if "reports" in progress and self._stage in self._history.stages:  # the log may have none
+                curve = kept_losses(self._run, self._history, self._stage, rank, most)
+            else:
+                curve = loss_curve(self._run, self._stage, rank, most)
             spark = _levels(curve, min(curve), max(curve)) if len(curve) > 1 else ""
             validation = "" if val_loss is None else f"  val {val_loss:.4f}"
             yield _row("loss", f"{_amount(loss, '.4f')}  ", (spark, "cyan"), validation)
         speeds = [f"{rate:,} tok/s" for rate in [progress.get("tokens_per_second")] if rate]
         if pace := progress.get("seconds_per_step"):
-            speeds.append(f"{pace:.1f} s/step" if pace >= 1 else f"{1 / pace:,.1f} steps/s")
+            speeds.append(pace_text(pace))
         if speeds:
             yield _row("speed", " · ".join(speeds))
 
