@@ -82,9 +82,13 @@ class StageActivity:
     def note_output(self, rank: int) -> None:
         self.ranks[rank].printed_at = self.now
 
-    def note_progress(self, rank: int, step: int | None) -> None:
-        """Note a sign of progress. `step` is the stage's, or None if training has yet to begin."""
-        if step is None or (step and step == self.ranks[rank].step):  # a logger may repeat the last line for ever
+    def note_progress(self, rank: int, step: int | None, *, is_counted: bool = False) -> None:
+        """Note a sign of progress. `step` is the stage's, or None if training has yet to begin.
+
+        `is_counted`: the rank's optimizer has stepped, though the script may not have named that step.
+        """
+        is_repeat = step and step == self.ranks[rank].step and not is_counted  # a logger may repeat a line for ever
+        if step is None or is_repeat:
             return
         if self.has_stepped:  # start-up says nothing of the steps' pace
             self.longest_pause = max(self.longest_pause, self.now - self.progress_at)

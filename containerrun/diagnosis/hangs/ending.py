@@ -12,7 +12,7 @@ from containerrun.diagnosis.blame import subject, with_hint
 from containerrun.diagnosis.error_lines import read_error
 from containerrun.diagnosis.hangs.culprit import RunningStage, with_culprit
 from containerrun.diagnosis.hangs.stacks import read_stacks
-from containerrun.diagnosis.progress import EPOCH, Snapshot, parser_for
+from containerrun.diagnosis.progress import EPOCH, Snapshot, Tracker, parser_for
 from containerrun.errors import Error, Findings
 from containerrun.log import passed_over
 from containerrun.logs.files import read_end, read_range
@@ -121,11 +121,12 @@ def is_finished(
     run: RunDir,
     stage: Stage,
     offsets: dict[int, int],
-    progress: Snapshot,
+    tracker: Tracker,
     checkpoints: Checkpoints,
     machines: Mapping[TaskFolder, Machine],
 ) -> bool:
     """Tell whether a stage's last step is certain, and saved whole. Not knowing is no."""
+    progress = tracker.values
     total, rank = progress.get("total"), progress.get("rank", 0)
     if not total or progress.get("step") != total or "loss" not in progress:
         return False
@@ -134,7 +135,7 @@ def is_finished(
         samples = [last_sample(machine, folder) for folder, machine in machines.items()]
         return (
             not any(sample.is_saving for sample in samples if sample)
-            and _counts_the_whole_run(run, stage, text, total)
+            and (tracker.has_callback or _counts_the_whole_run(run, stage, text, total))
             and _has_saved(run, stage, offsets.get(0, 0), progress, checkpoints)
         )
     return False
