@@ -114,7 +114,7 @@ class StageRun:
         if not (self.tracker and self.checkpoints):
             return False
         machines = {task.folder: self.machine(task.node) for task in self.tasks}
-        return ending.is_finished(self.run, self.stage, self.offsets, self.tracker.values, self.checkpoints, machines)
+        return ending.is_finished(self.run, self.stage, self.offsets, self.tracker, self.checkpoints, machines)
 
     def end_if_finished(self) -> bool:
         """Stop a stage that hangs with its work done, so that it succeeds. Return whether it is such a one."""

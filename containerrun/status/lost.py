@@ -63,7 +63,7 @@ def recover(run: RunDir, history: History) -> Recovered:
             progress[name] = None if stage.background else tracker.snapshot()
             here = {run.task(history.attempt, name, node): LocalMachine() for node in journals}
             if ending.has_stalled(journals) and ending.is_finished(
-                run, stage, offsets, tracker.values, Checkpoints(run, history, stage), here
+                run, stage, offsets, tracker, Checkpoints(run, history, stage), here
             ):
                 blamed, reasons[name] = None, ending.reason_for_success(run, name)
             resumed_step = history.stages[name].checkpoint_step
