@@ -11,6 +11,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from containerrun import errors, log
+from containerrun.remote.messages import NOTES
 from containerrun.secrets import hiding
 from containerrun.text import printable, suggestion
 
@@ -72,9 +73,10 @@ class _Commands(click.Group):
     epilog="\b\nExample:\n  containerrun init demo && containerrun up demo",
 )
 @click.option("-c", "--config", metavar="FILE", help="Default: $CONTAINERRUN_CONFIG, or the nearest runs.toml upwards.")
+@click.option("--on", metavar="HOST", help="Run the command on that ssh host, with this folder's code.")
 @click.option("--debug", is_flag=True, help="Show tracebacks, and errors that are passed over.")
 @click.version_option(package_name="containerrun")
-def cli(config: str | None, debug: bool) -> None:
+def cli(config: str | None, on: str | None, debug: bool) -> None:
     """Start a training run from runs.toml, watch it, and tell the truth about how it ended."""
     from containerrun.nodes import waiting_room  # not for --help, which it would make twice as slow
 
@@ -132,6 +134,11 @@ def main() -> None:
     hiding.guard_streams()
     if _is_debugging():
         log.start()
+    notes = os.environ.pop(NOTES, "")
     code = _run()
+    if notes:
+        from containerrun.cli.routing import note_runs  # only a forwarded command needs it
+
+        note_runs(notes)
     gc.freeze()  # or Python would look through every module's objects for garbage as it exits
     sys.exit(code)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from containerrun.config.file import find_config, read_config, require_config
 from containerrun.errors import Error
 from containerrun.plan.model import Identity, Request
 from containerrun.record import index
+from containerrun.remote import known
 
 F = TypeVar("F", bound=Callable[..., Any])
 # The shell pastes a completion into the command line unquoted.
@@ -28,9 +30,23 @@ def _all(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-def _remember_config(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
+def _remember(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
     if value:
-        ctx.find_root().params["config"] = value
+        ctx.find_root().params[str(option.name)] = value
+
+
+def _forwarded_if_elsewhere(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def command(**params: Any) -> Any:
+        from containerrun.cli.routing import address_of_command  # which imports this module
+
+        if not (address := address_of_command(ctx := click.get_current_context())):
+            return function(**params)
+        from containerrun.cli.forwarding import Forward
+
+        return Forward(ctx, address).run()
+
+    return command
 
 
 def example(*lines: str) -> str:
@@ -44,11 +60,14 @@ def _given_config() -> str | None:
 
 
 def config_file() -> Path:
-    return require_config(_given_config())
+    return optional_config_file() or require_config(None)
 
 
 def optional_config_file() -> Path | None:
-    return find_config(_given_config())
+    file = find_config(_given_config())
+    if file and not file.exists():  # a host's hint names its own copy of the file
+        return next((Path(host.file) for host in known.hosts(None) if host.file_there == str(file)), file)
+    return file
 
 
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
@@ -73,7 +92,8 @@ def _defined_runs(file: Path | None) -> list[str]:
 
 
 def _started_runs(file: Path | None) -> list[str]:
-    return sorted({folder.name for folder in index.identity_folders(file) if index.listing(folder)})
+    elsewhere = {run.label for host in known.hosts(file) for run in host.runs}
+    return sorted({folder.name for folder in index.identity_folders(file) if index.listing(folder)} | elsewhere)
 
 
 complete_name, complete_run = completer(_defined_runs), completer(_started_runs)
@@ -86,7 +106,7 @@ def _duration(_: click.Context, __: click.Parameter, value: str | None) -> float
         raise click.BadParameter(str(error)) from None
 
 
-# -c and --debug are taken after the command as well as before it.
+# -c, --on and --debug are taken after the command as well as before it.
 common = _all(
     click.option(
         "-c",
@@ -94,10 +114,12 @@ common = _all(
         metavar="FILE",
         expose_value=False,
         is_eager=True,
-        callback=_remember_config,
+        callback=_remember,
         help="The runs.toml to use.",
     ),
+    click.option("--on", metavar="HOST", expose_value=False, callback=_remember, help="Run it on that ssh host."),
     click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks, and errors that are passed over."),
+    _forwarded_if_elsewhere,
 )
 name_argument = click.argument("name", shell_complete=complete_name)
 """NAME: a run in runs.toml."""

@@ -22,7 +22,7 @@ def adhoc_folder(file: Path | None) -> Path:
     return index.state_folder() / "commands" / digest(str(file or ""))
 
 
-def _folders(file: Path | None) -> list[Path]:
+def index_folders(file: Path | None) -> list[Path]:
     """List the index's folders for the file's runs, and for the commands that were run near it."""
     commands = adhoc_folder(file).resolve().glob("*.toml") if file else ()
     return [folder for own in (file, *commands) for folder in index.identity_folders(own)]
@@ -52,7 +52,7 @@ def _live_or_newest(folders: list[Path], observer: Observer) -> RunDir | None:
 def _named(reference: str, file: Path | None, observer: Observer) -> RunDir | None:
     label, _, run_id = reference.partition("/")
     name, _, tag = label.partition(":")
-    folders = _folders(file)
+    folders = index_folders(file)
     exact = [folder for folder in folders if folder.name == label]
     tagged = [] if tag else [folder for folder in folders if folder.name.startswith(f"{name}:")]
     if run_id:
@@ -95,7 +95,7 @@ def _unindexed_matches(file: Path | None, name: str, pattern: str) -> list[RunDi
 def _matching(reference: str, file: Path | None) -> list[RunDir]:
     """List each matching tag's newest run. There is at least one."""
     name, _, pattern = reference.partition(":")
-    tagged = [folder for folder in _folders(file) if folder.name.startswith(f"{name}:")]
+    tagged = [folder for folder in index_folders(file) if folder.name.startswith(f"{name}:")]
     runs = _newest_in(folder for folder in tagged if fnmatchcase(folder.name.partition(":")[2], pattern))
     runs = runs or _unindexed_matches(file, name, pattern)
     if not runs:
@@ -109,7 +109,7 @@ def _matching(reference: str, file: Path | None) -> list[RunDir]:
 def newest_of_each() -> list[RunDir]:
     """List the newest run of each name and tag."""
     file = optional_config_file()
-    if not (runs := _newest_in(_folders(file))):
+    if not (runs := _newest_in(index_folders(file))):
         where = f" from {file}" if file else ""
         raise Error(f"nothing has been run{where} yet. Start a run with `containerrun up NAME`.")
     return runs
@@ -142,12 +142,12 @@ def select_run(reference: str | None, observer: Observer) -> RunDir:
     elif reference:
         run = _named(reference, file, observer)
     else:
-        run = _live_or_newest(_folders(file), observer)
+        run = _live_or_newest(index_folders(file), observer)
     if run is None:
         where = f" from {file}" if file else ""
         if not reference:
             raise Error(f"nothing has been run{where} yet. Start a run with `containerrun up NAME`.")
-        labels = [folder.name for folder in _folders(file)]
+        labels = [folder.name for folder in index_folders(file)]
         fix = suggestion(reference, set(labels) - {reference}, "`containerrun ps -a` lists the runs.")
         raise Error(f"there is no run {reference}{where}. {fix}")
     _ = run.plan  # a damaged or newer record is refused here, once

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from containerrun.config import sent
 from containerrun.errors import Error
 
 _SOURCE = re.compile(r"(\.(py|sh|c|cc|cpp|cu|cuh|h|hpp|mk|toml|ya?ml|cfg|ini)|(^|/)(Makefile|Dockerfile))$")
@@ -56,7 +57,7 @@ def top_of_checkout(folder: str) -> str:
     """Return the top of the checkout that a folder is in, or nothing."""
     if os.path.exists(f"{folder}/.git"):
         return folder
-    return "" if folder == "/" else top_of_checkout(os.path.dirname(folder))
+    return "" if folder == "/" or os.path.isdir(f"{folder}/{sent.MARK}") else top_of_checkout(os.path.dirname(folder))
 
 
 def tracked_files(folder: str) -> list[str]:

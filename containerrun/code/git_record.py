@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from containerrun.code.git import Change, Checkout, GitFailed, changes_in, checkout_at, head, top_of_checkout
 from containerrun.code.listing import Source
+from containerrun.config import sent
 from containerrun.secrets import hiding
 from containerrun.secrets.private_files import is_private, looks_secret
 from containerrun.secrets.references import Secrets
@@ -173,6 +174,8 @@ def _read_checkout(workspace: str, env_file: str, secrets: Secrets, source: Sour
 
 
 def read_git_state(workspace: str, env_file: str, secrets: Secrets, source: Source | None = None) -> GitState:
+    if state := sent.record_of(workspace).get("git"):  # the checkout is the sender's
+        return GitState(**state | {"diff": os.fsencode(state["diff"])})
     if not (os.path.isdir(workspace) and top_of_checkout(os.path.realpath(workspace))):
         return GitState()
     try:

@@ -138,6 +138,10 @@ def absolute_words(plan: Plan) -> set[tuple[str, str, bool]]:
     }
 
 
+def named_in_settings(plan: Plan) -> set[str]:
+    return set(_places(plan, _pieces(plan), _variables(plan)).places)
+
+
 def named_data(plan: Plan) -> Named:
     """Find the places that the settings name, and those that the scripts and config files among them name."""
     known, read = _variables(plan), set[str]()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from containerrun import limits
 from containerrun.code.git import top_of_checkout, tracked_files
+from containerrun.config import sent
 from containerrun.config.schema import Run
 from containerrun.errors import Error
 from containerrun.plan.paths import data_folders, has_unguarded_writers, is_environment, is_within, shared_paths
@@ -70,6 +71,7 @@ class Walk:
     def __init__(self, config: Run) -> None:
         self._config = config
         self._root, self._real = config.workspace, os.path.realpath(config.workspace)
+        self._sent = sent.record_of(self._root)
         self._run_root = os.path.realpath(config.run_root)
         self._env_file = os.path.realpath(config.env_file) if config.env_file else ""
         self._outputs = [os.path.normpath(output) for output in config.build.outputs] if config.build else []
@@ -96,7 +98,7 @@ class Walk:
         self.run_roots: dict[str, str] = {}
 
     def _ask_git(self, name: str, path: str) -> None:
-        for inner in tracked_files(path):
+        for inner in self._sent["tracked"] if self._sent and not name else tracked_files(path):
             inner = _join(name, inner)
             while inner and inner not in self._tracked:
                 self._tracked.add(inner)
@@ -179,6 +181,8 @@ class Walk:
                     links[name] = os.path.relpath(real, os.path.join(self._real, parent.name))
                     return None
                 found = os.stat(path)
+                if self._sent:  # a later `up` may point the link at another remote_workspace
+                    path = os.path.join(parent.path, os.readlink(path))
         except OSError:
             links |= {name: path} if os.path.lexists(path) else {}
             return None
@@ -210,7 +214,7 @@ class Walk:
             self._open(self._waiting.popleft())
 
     def add_workspace(self) -> None:
-        if top_of_checkout(self._real):
+        if self._sent or top_of_checkout(self._real):
             self._ask_git("", self._root)
         self._waiting.append(_Folder("", self._root, self._real, ""))
         self._walk()

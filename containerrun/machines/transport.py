@@ -6,7 +6,6 @@ import signal
 import subprocess
 import tempfile
 import threading
-import time
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from shlex import join, quote
@@ -62,7 +61,7 @@ class SshTransport(Transport):
         self._options: tuple[str, ...] = _SSH_OPTIONS
 
     def open(self, *, may_ask: bool) -> None:
-        self._options = _SSH_OPTIONS if may_ask else (*_SSH_OPTIONS, "BatchMode=yes")
+        self._options = _SSH_OPTIONS if may_ask else ("BatchMode=yes", "ConnectTimeout=6", *_SSH_OPTIONS)
 
     def argv(self) -> list[str]:
         return ["ssh", "-T", *(word for option in self._options for word in ("-o", option)), "--", self.name, "sh"]
@@ -76,7 +75,7 @@ def _shield_from_keys() -> None:
 
 
 class Connection:
-    """A transport's shell. With `patience`, nothing is asked of the user, and it is cut after so many seconds."""
+    """A transport's shell. With `patience`, nothing is asked of the user, and that much silence ends it."""
 
     def __init__(self, transport: Transport, patience: float | None = None) -> None:
         self.transport, self.name = transport, transport.name
@@ -87,7 +86,6 @@ class Connection:
     def __enter__(self) -> "Connection":
         with ExitStack() as stack:
             self.transport.open(may_ask=not self._patience)
-            self._deadline = self._patience and time.monotonic() + self._patience
             stack.callback(self.transport.close)
             self._complaints = stack.enter_context(tempfile.TemporaryFile())
             self._start(self.transport.argv())
@@ -100,7 +98,7 @@ class Connection:
         self._stack.close()
 
     def _start(self, argv: list[str]) -> None:
-        needs_terminal = self.transport.has_login_shell and not self._deadline
+        needs_terminal = self.transport.has_login_shell and not self._patience
         try:
             self._process = subprocess.Popen(
                 argv,
@@ -121,7 +119,7 @@ class Connection:
         greeting = _LOGIN if self.transport.has_login_shell else "printf MARK"
         self.write(greeting.replace("MARK", self._mark).encode() + b"\n")
         shown = 0
-        while not self._deadline and not select.select([self._stdout], [], [], _SILENT_LOGIN_SECONDS)[0]:
+        while not self._patience and not select.select([self._stdout], [], [], _SILENT_LOGIN_SECONDS)[0]:
             # It may be waiting for the user to touch a key or to open a link.
             said = os.pread(self._complaints.fileno(), 1 << 16, shown)
             shown += len(said)
@@ -148,8 +146,7 @@ class Connection:
         return Unreachable(f"{what} {self.name}: {why}.").about(self.name)
 
     def _fill(self) -> None:
-        left = max(0, self._deadline - time.monotonic()) if self._deadline else None
-        if not select.select([self._stdout], [], [], left)[0]:
+        if not select.select([self._stdout], [], [], self._patience)[0]:
             raise self._lost("it does not answer")
         if not (data := self._stdout.read(1 << 20)):
             with suppress(subprocess.TimeoutExpired):
