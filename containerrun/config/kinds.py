@@ -276,6 +276,7 @@ INTERVAL = Kind("duration", _interval, _SCALAR)
 SIZE = Kind("size", _size, _SCALAR)
 GPUS = Kind('list, count or "all"', _gpus, (*_SCALAR, "array"))
 GPU_LIST = Kind("list of GPUs", _gpu_list, (*_SCALAR, "array"))
+HOST = Kind("host", _host, _STRING)
 HOSTS = Kind("list of hosts", _separated(_host), _EITHER)
 VARIABLES = Kind("list of names", _separated(_variable), _EITHER)
 CHANGES = Kind(

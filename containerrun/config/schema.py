@@ -194,6 +194,8 @@ class Stage(Work, frozen=True, kw_only=True):
 class Run(Work, frozen=True, kw_only=True):
     extends: Annotated[str, Key(k.NAME, "Another run, whose keys lie under this one's.")] = ""
     workspace: Annotated[str, Key(k.TEXT, "The working directory. Default: this file's folder.")] = ""
+    on: Annotated[str, Key(k.HOST, "Run this run's commands on that ssh host, as `--on` does.")] = ""
+    remote_workspace: Annotated[str, Key(k.TEXT, "The project's folder on that host, which has its data.")] = ""
     workspace_mount: Annotated[str, Key(k.TEXT, "Where a container sees the workspace.")] = "/workspace"
     snapshot: Annotated[bool, Key(k.FLAG, "Run a copy of the source, frozen when `up` is typed.")] = True
     shared: Annotated[list[str], Key(k.TEXTS, "Workspace paths that runs read and write in place.")] = []

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from containerrun.config import kinds
+from containerrun.config import kinds, sent
 from containerrun.config.merge import Table, stage_list, stage_tables
 from containerrun.config.placeholders import Scope
 from containerrun.config.reader import Reader
@@ -22,6 +22,7 @@ from containerrun.plan.data.selection import SeenShard, Selection, check_only_ne
 from containerrun.plan.data.shards import SPLITS, Progress, Scan, read_data, tidy_pattern
 from containerrun.plan.model import Plan, Request, main_stage, trainer_of
 from containerrun.plan.paths import host_path, is_within
+from containerrun.plan.remote_workspace import remote_mounts, remote_workspace
 from containerrun.plan.secrets import check_places, lift
 
 CountGpus = Callable[[Run], int]
@@ -99,7 +100,8 @@ class Draft:
 
     @cached_property
     def workspace(self) -> str:
-        return host_path(os.path.dirname(self.request.identity.file), self._reader.workspace)
+        file = self.request.identity.file
+        return host_path(os.path.dirname(file), sent.workspace_of(file, self._reader.workspace))
 
     @property
     def _nodes(self) -> int:
@@ -169,7 +171,8 @@ class Draft:
         )
 
     def _run_root(self, config: Run) -> str:
-        root = self._path(config.run_root or f"log_{self.request.identity.name}_runs")
+        folder = remote_workspace(self.request.identity.file, config) or self.workspace
+        root = host_path(folder, config.run_root or f"log_{self.request.identity.name}_runs")
         # A link out of the workspace would dangle in a container.
         real = os.path.realpath(root)
         escapes = is_within(root, self.workspace) and not is_within(real, os.path.realpath(self.workspace))
@@ -202,6 +205,7 @@ class Draft:
                 stages=stages,
             )
             config = self._for_pods(config) if self._in_pods else config
+            config = replace(config, mounts=config.mounts + remote_mounts(request.identity.file, config))
             if request.rules.words_as_typed and len(findings.problems) == before:
                 config = as_in_shell(config, stage_tables(self._table, self.scope), self._table, self.scope)
         if len(findings.problems) > before:

@@ -17,6 +17,7 @@ from dotenv.parser import parse_stream
 from msgspec.structs import replace
 
 from containerrun import limits
+from containerrun.config import sent
 from containerrun.config.file import read_config, read_text, to_toml
 from containerrun.config.merge import Table, load_run, params_of, path_of, read_runs, typed
 from containerrun.config.placeholders import as_text
@@ -55,7 +56,8 @@ def _expanded(text: str, known: dict[str, str], where: str) -> str:
 
 def _read_env_file(path: Path, passed: dict[str, str]) -> dict[str, str]:
     values: dict[str, str] = {}
-    for binding in parse_stream(io.StringIO(read_text(path))):
+    came = sent.env_file_text(str(path))
+    for binding in parse_stream(io.StringIO(read_text(path) if came is None else came)):
         source = binding.original.string
         line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
         # The line itself is never quoted back: it holds a secret.

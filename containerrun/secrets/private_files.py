@@ -4,7 +4,6 @@ import os
 import re
 import stat
 from functools import cache
-from pathlib import Path
 
 _WORD = r"(secrets?|credentials?|creds|passwords?|passwd|api[-_]?keys?|(hf|auth|access|api)[-_]?token|service.?account)"
 _SECRET_NAME = re.compile(
@@ -19,9 +18,9 @@ _SECRET_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube", ".docker", "secrets", ".se
 
 @cache
 def _readers_of_a_copy() -> int:
-    """The read bits for group and others that a new file gets. os.umask cannot be read without setting it."""
-    found = re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())
-    return 0o044 & ~int(found[1] if found else b"0", 8)
+    """Return the read bits for group and others that a new file gets. The umask is read by setting it."""
+    os.umask(umask := os.umask(0o077))
+    return 0o044 & ~umask
 
 
 def looks_secret(name: str) -> bool:

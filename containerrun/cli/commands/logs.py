@@ -1,4 +1,8 @@
+import json
 import sys
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
 
 import click
 
@@ -39,6 +43,14 @@ def _choose_stage(status: Status, stream: LogStream, given: str | None, ranks: t
     )
 
 
+def _marked(stream: LogStream, chunks: Iterator[bytes], told: dict[str, Any], **more: str) -> Iterator[bytes]:
+    """Put a line before each chunk, with its size and the marks that have changed. `logs -f` on a laptop reads them."""
+    for chunk in chain([b""], chunks):
+        told |= (new := {name: mark for name, mark in (stream.marks() | more).items() if told.get(name) != mark})
+        if chunk or new:
+            yield json.dumps([len(chunk), new]).encode() + b"\n" + chunk
+
+
 @click.command("logs", epilog=options.example("logs --rank 1", "logs nanochat --stage pretrain --all -f"))
 @options.run_argument
 @click.option("--rank", "ranks", metavar="R", type=int, multiple=True, help="A global rank. Default: the first.")
@@ -47,6 +59,7 @@ def _choose_stage(status: Status, stream: LogStream, given: str | None, ranks: t
 @click.option("--build", is_flag=True, help="The build's output instead.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends, from one stage into the next.")
 @click.option("--tail", metavar="N", type=click.IntRange(min=0), help="Start at the last N lines.")
+@click.option("--marks", hidden=True)
 @options.common
 def command(
     run: str | None,
@@ -56,15 +69,17 @@ def command(
     build: bool,
     follow: bool,
     tail: int | None,
+    marks: str | None,
 ) -> None:
     """Print RUN's log. One rank prints its bytes as written; several get a prefix."""
-    observer = Observer()
-    status = observer.status(select_run(run, observer))
+    observer, told = Observer(), json.loads(marks or "{}")
+    status = observer.status(select_run(told.get("run", run), observer))
     if build and not status.run.plan.config.build:
         raise Error(f"--build: {status.run.label} has no [build].")
     stream = LogStream(status.run, sorted(set(ranks)), every_rank=every_rank)
     first = status.run.plan.build_stage.name if build else _choose_stage(status, stream, stage, ranks)
-    stream.add(first, tail)
+    stream.go_on_from({name: mark for name, mark in told.items() if "/" in name})
+    stream.add(first := told.get("first", first), tail)
     if not (build or follow) and first not in status.history.stages:
         see_build = suggested.command(status.run.plan.file, "logs", status.run.label, "--build")
         hint = f" `{see_build}` shows the build." if status.run.plan.config.build else ""
@@ -75,7 +90,10 @@ def command(
         if follow and not one_stage:
             stream.follow_into_later_stages(now.history)
         stream.follow_new_ranks()
-        sys.stdout.buffer.writelines(stream.read(final=is_over))
+        chunks = stream.read(final=is_over)
+        if marks:
+            chunks = _marked(stream, chunks, told, run=str(now.run.path), first=first)
+        sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()
         if is_over:
             return

@@ -1,4 +1,5 @@
 import os
+import sys
 from importlib import import_module
 
 import click
@@ -24,6 +25,16 @@ def _require_extra() -> None:
             raise Error(f"report needs {module}, from the extra `report`. Install it:\n  {fix}") from None
 
 
+def write_page(page: str, output: str) -> None:
+    path = os.path.abspath(os.path.expanduser(output))
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(page)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}. Name another file with -o.") from None
+    result(path)
+
+
 @click.command(
     "report",
     epilog=options.example(
@@ -31,7 +42,7 @@ def _require_extra() -> None:
     ),
 )
 @click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
-@click.option("-o", "--output", metavar="FILE", help="Default: report.html in the first run's directory.")
+@click.option("-o", "--output", metavar="FILE", help="Or - for stdout. Default: report.html in the run's directory.")
 @click.option("--sort", metavar="METRIC", help="Rank the runs by this, as `compare` does.")
 @options.common
 def command(runs: tuple[str, ...], output: str | None, sort: str | None) -> None:
@@ -44,15 +55,12 @@ def command(runs: tuple[str, ...], output: str | None, sort: str | None) -> None
 
     observer = Observer()
     chosen = select_runs(runs or [None], observer)
-    path = os.path.abspath(os.path.expanduser(output)) if output else chosen[0].path / "report.html"
     statuses = observer.statuses(chosen)
     if sort or (len(chosen) > 1 and any(map(is_pattern, runs))):
         page = render_sweep(some(list(runs)) or chosen[0].label, rank(statuses, sort))
     else:
         page = render([Summary.of(status) for status in statuses])
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(hiding.clean(page))
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}. Name another file with -o.") from None
-    result(str(path))
+    if output == "-":
+        sys.stdout.buffer.write(hiding.clean(page).encode())
+    else:
+        write_page(hiding.clean(page), output or str(chosen[0].path / "report.html"))

@@ -15,6 +15,7 @@ class LogStream:
     def __init__(self, run: RunDir, ranks: Sequence[int] = (), *, every_rank: bool = False) -> None:
         self._run, self._ranks, self._every_rank = run, ranks, every_rank
         self._followers: dict[Path, tuple[Follower, bytes]] = {}
+        self._names: dict[str, Path] = {}
         self._stages: set[str] = set()
 
     def ranks_in(self, stage: str) -> list[int]:
@@ -26,10 +27,22 @@ class LogStream:
         have, is_build = self.ranks_in(stage), self._run.plan.stage(stage).is_build
         ranks = have if self._every_rank or is_build else [rank for rank in self._ranks or have[:1] if rank in have]
         for rank in ranks:
-            path = self._run.rank_log(stage, rank)
+            path = self._names[f"{stage}/{rank}"] = self._run.rank_log(stage, rank)
             start = (offsets or {}).get(rank, 0) if tail is None else start_of_last_lines(path, tail)
             prefixed = not is_build and (self._every_rank or len(self._ranks) > 1)
             self._followers.setdefault(path, (Follower(path, start), f"[rank {rank}] ".encode() if prefixed else b""))
+
+    def marks(self) -> dict[str, int]:
+        """Say how far each log has been given out, for a later stream to go on from."""
+        return {name: self._followers[path][0].line_start for name, path in self._names.items()}
+
+    def go_on_from(self, marks: dict[str, int]) -> None:
+        offsets: dict[str, dict[int, int]] = {}
+        for name, offset in marks.items():
+            stage, _, rank = name.partition("/")
+            offsets.setdefault(stage, {})[int(rank)] = offset
+        for stage in offsets:
+            self.add(stage, offsets=offsets[stage])
 
     def follow_into_later_stages(self, history: History) -> None:
         """Add the foreground stages after the ones being read, as they start."""
