@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from containerrun.backends.base import Allocation, Executor, Poll, Site, TaskEnd, may_requeue_after_loss, store_task
 from containerrun.backends.kubernetes.gang import SILENCE_SECONDS, JobFolder, NodeFiles, Peer
@@ -41,7 +41,14 @@ class Gang:
         self.folder = JobFolder(run, read_history(run).slurm_job or "")
         self.peers = [Peer(files) for files in self.folder.nodes]
         self.first_seen = self.folder.members()
+        self.last_seen = list(self.first_seen)
+        """What each of those pods said last, also once its replacement speaks in its place."""
         _fence(self.folder.nodes[0], self.first_seen[0].pod)
+
+    def look(self, nodes: Iterable[int]) -> None:
+        for node in nodes:
+            if (member := self.peers[node].look()).pod == self.first_seen[node].pod:
+                self.last_seen[node] = member
 
     def is_replaced(self, node: int) -> bool:
         return self.peers[node].member.pod != self.first_seen[node].pod
@@ -52,22 +59,20 @@ class Gang:
 
     def await_news(self) -> None:
         """Wait until each pod has spoken again, or counts as lost. Ranks die of a lost peer sooner than that."""
-        for peer in self.peers:
-            peer.look()
+        self.look(nodes := range(len(self.peers)))
         before = [peer.beats for peer in self.peers]
         while any(peer.beats == before[node] and not self.is_lost(node) for node, peer in enumerate(self.peers)):
             time.sleep(0.05)
-            for peer in self.peers:
-                peer.look()
+            self.look(nodes)
 
     def trouble(self, stage: str | None) -> Failure | None:
         """Say what has happened to a pod, as of the last look."""
         found = []
-        for node, peer in enumerate(self.peers):
-            name = f"pod {node} (on {self.first_seen[node].host})"
-            if peer.member.evicted:
+        for node, member in enumerate(self.last_seen):
+            name = f"pod {node} (on {member.host})"
+            if member.evicted:
                 found.append(Failure("preempted", f"{name} was evicted", stage, node, cause=hints.PREEMPTION))
-            elif peer.member.killed:
+            elif member.killed:
                 # Nothing inside a container can kill its first process, and Kubernetes sends SIGTERM first.
                 message = f"the container of {name} was killed whole, as one that uses too much memory is"
                 hint = "Raise kubernetes.memory, or use fewer loader workers."
@@ -116,9 +121,9 @@ class PodExecutor(Executor):
             started(task)
 
     def poll(self, tasks: list[Task]) -> Poll:
-        gang = self._gang
-        members = {node: gang.peers[node].look() for node in {task.node for task in tasks}}
-        there = [node for node, member in members.items() if not (member.gone or gang.is_replaced(node))]
+        gang, members = self._gang, self._gang.last_seen
+        gang.look(nodes := {task.node for task in tasks})
+        there = [node for node in nodes if not (members[node].gone or gang.is_replaced(node))]
         return Poll(
             [task for task in tasks if task.node in there and task.name not in members[task.node].ended],
             {node: gang.peers[node].silent_seconds for node in there if gang.is_lost(node)},
@@ -163,7 +168,7 @@ class PodAllocation(Allocation):
     def requeue_after(self, outcome: Outcome) -> bool:
         if not (failure := outcome.failure):
             return False
-        if failure.kind == "oom" and any(peer.member.killed for peer in self._gang.peers):
+        if failure.kind == "oom" and any(member.killed for member in self._gang.last_seen):
             # It costs a retry, which then finds the pod gone, and waits for another.
             is_cured, self._has_charged_kill = self._has_charged_kill, True
         elif failure.kind == "node_lost":

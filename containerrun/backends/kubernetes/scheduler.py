@@ -6,6 +6,8 @@ from containerrun.backends.base import Alive, Executor, Gone, Placement, Schedul
 from containerrun.backends.kubernetes import checks, cluster, manifest, status
 from containerrun.backends.kubernetes.executor import PodExecutor
 from containerrun.backends.kubernetes.gang import JobFolder
+from containerrun.backends.kubernetes.site import KubernetesSetup
+from containerrun.backends.kubernetes.terminal import PodTerminal
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.gpu.cards import GpuRequest, Wanted
 from containerrun.log import passed_over
@@ -20,10 +22,13 @@ _WAITING_SECONDS, _RUNNING_SECONDS = 2, 6
 
 
 class KubernetesScheduler(Scheduler):
+    setup = KubernetesSetup()
+
     def __init__(self, plan: Plan, peer: Scheduler | None = None) -> None:
         super().__init__(plan, peer)
         self._listing: cluster.Listing = peer._listing if isinstance(peer, KubernetesScheduler) else cluster.Listing()
         self.batch: cluster.KubernetesBatch = cluster.KubernetesBatch(self._listing)
+        self.terminal = PodTerminal(plan)
         self._events: tuple[float, list[manifest.Object]] = (-_RUNNING_SECONDS, [])
         self._has_cancelled = False
 
