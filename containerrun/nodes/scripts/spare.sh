@@ -274,7 +274,10 @@ cr_judge_leftovers() {
             cr_steps=2
             break
         fi
-        if [ -z "$cr_said" ] && [ "$cr_waited" -ge 5 ]; then cr_said=1 && cr_tell awaiting "$cr_suspect"; fi
+        # There is no name yet if the process that was looked at had just ended.
+        if [ -z "$cr_said" ] && [ -n "$cr_suspect" ] && [ "$cr_waited" -ge 5 ]; then
+            cr_said=1 && cr_tell awaiting "$cr_suspect"
+        fi
     done
     # Often only rank 0 prints steps. On a node that cannot see its log, silence is no reason to suspect a mere subshell.
     case $cr_suspect in *' bash') [ -f "$cr_logs/rank0.log" ] || cr_only_launched= ;; esac
