@@ -124,10 +124,11 @@ class Tracker:
         if readings and (epochs := EPOCH.findall(lines[-4096:])):
             self.log_epoch = int(epochs[-1])
         self.advanced |= source.has_stepped
-        if readings or source.has_printed or source.has_stepped:
+        if source.has_printed or source.has_stepped:  # not a scalar, which a thread may send for ever
             self.activity.note_output(rank)
         if readings or source.has_stepped:
-            self.activity.note_progress(rank, (self._step or 0) if self.advanced else None)
+            step = (self._step or 0) if self.advanced else None
+            self.activity.note_progress(rank, step, is_counted=source.has_stepped)
         if self._unread_figures < _FIGURES_OF_TRAINING:
             self._unread_figures += sum(bool(_FIGURE.search(line)) for line in lines[-4096:].splitlines())
 

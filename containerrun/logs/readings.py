@@ -194,7 +194,7 @@ class Readings:
 
     def _from_message(self, message: Message) -> list[Reading]:
         kind = message["kind"]
-        self.has_printed |= kind == "bar"  # rich draws none into a file
+        self.has_printed |= kind in ("bar", "progress")  # rich draws no bar into a file
         if kind in ("trainer", "progress"):
             self._known.has_callback = True
         if kind == "progress" and not self._has_own_step:

@@ -94,8 +94,9 @@ def first_step(of_optimizer: int | None, *, was_restored: bool) -> int | None:
     return None if is_unsure else 0
 
 
-def _loading(*args: Any, **kwargs: Any) -> None:
-    _note_load(args[0] if args else kwargs.get("f", kwargs.get("filename")))
+def _opening(file: Any, mode: str) -> None:
+    if "r" in mode:
+        _note_load(file)
 
 
 def _saving_state(accelerator: Any, output_dir: Any = None, *_: Any, **__: Any) -> None:
@@ -111,5 +112,8 @@ def attach(module: Any) -> None:
         writer = getattr(module, "_FileSystemWriter", module.FileSystemWriter)
         after(writer, "finish", lambda self, *_, **__: note(self.path, ".metadata"))
         after(module.FileSystemReader, "read_metadata", lambda self, *_, **__: _note_load(f"{self.path}/.metadata"))
+    elif is_again and name == "torch.serialization":
+        # Not `load` itself, whose warnings name the line that called it.
+        after(module, "_open_file_like", _opening)
     elif is_again:
-        after(module, "load" if name == "torch.serialization" else "load_file", _loading)
+        after(module, "load_file", lambda filename, *_, **__: _note_load(filename))
