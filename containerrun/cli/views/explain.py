@@ -12,7 +12,7 @@ from containerrun.diagnosis.training import NOT_RESUMED
 from containerrun.gpu import samples
 from containerrun.logs.files import read_end
 from containerrun.plan.suggested import start_command
-from containerrun.plan.usage import first_to_resume
+from containerrun.plan.usage import can_resume, first_to_resume
 from containerrun.record import events, links
 from containerrun.record.events import Event
 from containerrun.record.layout import RunDir
@@ -198,6 +198,8 @@ def explain(status: Status) -> str:
     is_known = status.checkpoint or history.checkpoint or run.plan.from_checkpoint
     if ways_on and step_text(status) and not (is_known or any(stage.resumes_itself for stage in run.plan.stages)):
         rows.append(("checkpoint", "none is known, so the training would start from its beginning"))
+    elif ways_on and history.checkpoint and not any(can_resume(run.plan, stage) for stage in run.plan.stages):
+        rows.append(("note", "nothing gives the script its checkpoint. Set resume_args, or resumes_itself"))
     rows += ways_on
     lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]
     if failure:
