@@ -17,13 +17,18 @@ from containerrun.errors import Error, NoUsableCheckpoint
 from containerrun.machines.base import Machine
 from containerrun.machines.local import LocalMachine
 from containerrun.parallel import in_parallel
+from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import is_within
-from containerrun.plan.usage import can_resume, first_to_resume
+from containerrun.plan.usage import can_resume, first_to_resume, takes_checkpoint_itself
 from containerrun.record import event_log, events, index
 from containerrun.record.history import History, effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint
 from containerrun.trainers.files import Files
+from containerrun.trainers.hooked import saved_files
+from containerrun.trainers.in_rank.training import GIVE_CHECKPOINT
+from containerrun.trainers.observed import HOOKED
+from containerrun.trainers.registry import TRAINERS
 
 _NEW_RUN = "start a new run with --from-checkpoint PATH"
 _RECENT = 16
@@ -220,7 +225,7 @@ class Checkpoints:
     def _choices(self, own: list[Checkpoint]) -> list[Checkpoint]:
         plan, choices = self._plan, rules.in_resuming_order(own)
         if plan.from_checkpoint and self._stage == first_to_resume(plan):
-            if not choices:
+            if not choices or self._why_hook_passes_none():
                 return [self.listing.given(plan.from_checkpoint)]
             if self.listing.files.glob(glob.escape(plan.from_checkpoint)):
                 try:
@@ -232,14 +237,54 @@ class Checkpoints:
                     choices.append(given)
         return choices
 
+    def can_resume(self) -> bool:
+        """Tells whether the next attempt will take a checkpoint, by the keys or by what the ranks were seen to use."""
+        plan, stage = self._plan, self._stage
+        if not self._is_left_to_hook:
+            return can_resume(plan, stage)
+        if plan.from_checkpoint and stage == first_to_resume(plan):
+            return True
+        is_known = can_resume(plan, stage) if stage.trainer else bool(self.listing.observed(self._seen))
+        return is_known and not self._why_hook_passes_none()
+
+    def _why_hook_passes_none(self) -> str:
+        listing = self.listing
+        if not (self._is_left_to_hook and (seen := listing.observed(self._seen))):
+            return ""
+        if seen.is_repeated:
+            return "the script trains more than once, so it must read $CR_CHECKPOINT itself to resume"
+        if self._stage.trainer or not (own := rules.in_resuming_order(self.own())):
+            return ""
+        first = next((found for found in own if not listing.trainer.refusal(found, listing.setup)), own[0])
+        is_whole = TRAINERS[seen.trainer].has_whole_state(first, listing.setup)
+        return "" if is_whole else f"{first.path} lacks the optimizer's state, so training cannot go on from it"
+
+    @property
+    def _is_left_to_hook(self) -> bool:
+        plan, stage = self._plan, self._stage
+        may_be_hooked = stage.trainer in HOOKED or not (stage.trainer or trainer_of(stage).finds_checkpoints)
+        return may_be_hooked and not (stage.resumes_itself or takes_checkpoint_itself(plan, stage))
+
+    def passing_on(self) -> Plan:
+        """Returns the plan with what makes Hugging Face or Lightning take the checkpoint."""
+        plan, stage = self._plan, self._stage
+        if not self._is_left_to_hook:
+            return plan
+        assumed = plan.assumed_for(stage)
+        assumed = replace(assumed, env=assumed.env | {GIVE_CHECKPOINT: "1"})
+        saved_without_hook = stage.trainer and self._recorded and saved_files(self.listing.setup) is None
+        if saved_without_hook and not assumed.resume_args:
+            assumed = replace(assumed, resume_args=[trainer_of(stage).resume_flag, "${checkpoint}"])
+        return replace(plan, assumed=plan.assumed | {stage.name: assumed})
+
     def choose(self) -> Choice:
         """Chooses what the next attempt continues from. Raises Error where it could only guess."""
-        if can_resume(self._plan, self._stage):
+        if self.can_resume():
             return self._choose()
         try:  # nothing shows that it reads $CR_CHECKPOINT, but it may
-            return Choice(self._choose().checkpoint)
+            return Choice(self._choose().checkpoint, self._why_hook_passes_none())
         except Error:
-            return Choice(None)
+            return Choice(None, self._why_hook_passes_none())
 
     def _choose(self) -> Choice:
         own = self.own()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import BinaryIO
 
+from containerrun.checkpoints.reported import ReportedSaves
 from containerrun.checkpoints.step_names import StepNames
 from containerrun.config.schema import Stage
 from containerrun.plan.bind import Binding, Facts
@@ -17,6 +18,8 @@ from containerrun.plan.paths import behind_links
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint, Setup
 from containerrun.trainers.files import File, Files, LocalFiles, inside, local_files
+from containerrun.trainers.observed import HOOKED, Observed, observed
+from containerrun.trainers.registry import TRAINERS
 
 
 class NodeFiles:
@@ -72,6 +75,9 @@ class Listing:
         self.left_out: set[str] = set()
         """The paths that are not to be looked at."""
         self._proven: dict[File, Checkpoint] = {}
+        self._reported = ReportedSaves(RunDir(facts.run_dir), stage.name, self.setup)
+        self._likely_trainer = plan.assumed_for(stage).likely_trainer
+        self._may_change_hosts = plan.is_remote and bool(plan.config.spare_hosts)
 
     def _inspect(self, file: File) -> Checkpoint | None:
         if file in self._proven:
@@ -99,12 +105,29 @@ class Listing:
         found = self.files.glob(self.pattern) if self.pattern else self.trainer.candidates(self.setup)
         return [file for file in found if file.path not in self.left_out]
 
+    def _last_of(self, seen: Mapping[str, float]) -> list[File]:
+        return self.files.glob(glob.escape(max(seen, key=seen.__getitem__))) if seen else []
+
+    def observed(self, seen: Mapping[str, float]) -> Observed | None:
+        """Tells which trainer the ranks use. A spare host lacks their list, so there the last checkpoint tells."""
+        if (used := observed(self.setup)) or not self._may_change_hosts:
+            return used
+        last = [Checkpoint(file.path, None, file.modified, ()) for file in self._last_of(seen)]
+        names = (name for name in HOOKED for found in last if TRAINERS[name].has_whole_state(found, self.setup))
+        return next((Observed(name, is_repeated=False) for name in names), None)
+
     def whole(self, seen: Mapping[str, float] = MappingProxyType({}), *, is_live: bool = False) -> list[Checkpoint]:
         """Lists the checkpoints that are not known to be torn.
 
         `seen` has the times of earlier ones, which show a series even when only its last is kept.
         """
+        if not (self.pattern or self.trainer.finds_checkpoints) and (used := self.observed(seen)):
+            self.trainer = TRAINERS[used.trainer]
+        if not (self.pattern or self.trainer.finds_checkpoints):
+            return self._reported.whole()
         candidates = self.candidates()
+        if self._may_change_hosts and self.trainer.name in HOOKED:
+            candidates += self._last_of(seen)
         self._proven = {file: self._proven[file] for file in candidates if file in self._proven}
         found = list(
             {checkpoint.path: checkpoint for checkpoint in map(self._inspect, candidates) if checkpoint}.values()
@@ -123,5 +146,6 @@ class Listing:
 
     def given(self, path: str) -> Checkpoint:
         """Returns the checkpoint that `--from-checkpoint PATH` means."""
-        found, name = self.trainer.given_checkpoint(path, self.setup), os.path.basename(path)
+        trainer, name = TRAINERS.get(self._likely_trainer, self.trainer), os.path.basename(path)
+        found = trainer.given_checkpoint(path, self.setup)
         return found._replace(step=StepNames([name]).steps.get(name)) if found.step is None else found

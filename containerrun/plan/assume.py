@@ -16,6 +16,9 @@ from containerrun.plan.paths import is_within
 from containerrun.plan.scripts import main_source
 from containerrun.plan.usage import asks_for_checkpoint, names_used
 from containerrun.trainers.base import Assumed, Command
+from containerrun.trainers.in_rank.training import STAY_OUT
+from containerrun.trainers.observed import HOOKED
+from containerrun.trainers.registry import TRAINERS
 
 
 def command_of(plan: Plan, stage: Stage, gpus_per_node: int) -> Command:
@@ -38,22 +41,32 @@ def command_of(plan: Plan, stage: Stage, gpus_per_node: int) -> Command:
     )
 
 
+def _likely_trainer(plan: Plan, stage: Stage, command: Command) -> str:
+    is_said = stage.trainer or trainer_of(stage).finds_checkpoints or stage.resumes_itself
+    if is_said or asks_for_checkpoint(plan, stage) or "CR_CHECKPOINT" in command.source:
+        return ""
+    return next((name for name in HOOKED if TRAINERS[name].recognises(command)), "")
+
+
 def _assumed(plan: Plan, stage: Stage, command: Command) -> Assumed:
     assumed = trainer_of(stage).assume(command)
-    env = assumed.env
+    env = assumed.env | ({STAY_OUT: "1"} if stage.trainer == "generic" else {})
     own = {*stage.env, *plan.config.pass_env}
     if stage.trainer not in ("", "generic", "llmc") and "WANDB_RUN_ID" not in own:
         env = {"WANDB_RUN_ID": f"{plan.uid}-{stage.name}"[:64], "WANDB_RESUME": "allow"} | env
     folder, workspace = assumed.checkpoint_folder, view_of(plan.config, stage).workspace
     if "workspace" in names_used(plan, stage) and is_within(folder, workspace):  # which will mean the run's copy
         folder = "${workspace}" + folder.removeprefix(workspace)
+    likely = _likely_trainer(plan, stage, command)
+    note = f"this looks like {likely}. If its ranks show that it is, a retry goes on from the newest checkpoint"
     return replace(
         assumed,
+        notes=assumed.notes + [note] * bool(likely),
         checkpoint_folder=folder,
         env={name: value for name, value in env.items() if name not in own},
         resume_args=[] if asks_for_checkpoint(plan, stage) else assumed.resume_args,
         reads_checkpoint_variable="CR_CHECKPOINT" in command.source,
-        gpu_id_format=plan.assumed_for(stage).gpu_id_format,
+        likely_trainer=likely,
     )
 
 

@@ -211,16 +211,26 @@ def is_told_of_checkpoint(plan: Plan, stage: Stage) -> bool:
     """Whether the stage's command is known to be told of a checkpoint."""
     assumed = plan.assumed_for(stage)
     by_trainer = trainer_of(stage).finds_checkpoints and assumed.resumes
-    return by_trainer or assumed.reads_checkpoint_variable or asks_for_checkpoint(plan, stage)
+    return by_trainer or bool(assumed.likely_trainer) or takes_checkpoint_itself(plan, stage)
+
+
+def takes_checkpoint_itself(plan: Plan, stage: Stage) -> bool:
+    """Tells whether the user's own keys or script see to passing the checkpoint on."""
+    return plan.assumed_for(stage).reads_checkpoint_variable or asks_for_checkpoint(plan, stage)
 
 
 def can_resume(plan: Plan, stage: Stage) -> bool:
     return stage.resumes_itself or is_told_of_checkpoint(plan, stage)
 
 
+def has_known_checkpoints(plan: Plan, stage: Stage) -> bool:
+    return bool(stage.checkpoint_glob or trainer_of(stage).finds_checkpoints or plan.assumed_for(stage).likely_trainer)
+
+
 def first_to_resume(plan: Plan) -> Stage | None:
     """Returns the stage that `--from-checkpoint` is for."""
-    return next((stage for stage in plan.stages if is_told_of_checkpoint(plan, stage)), None)
+    told = [stage for stage in plan.stages if is_told_of_checkpoint(plan, stage)]
+    return min(told, key=lambda stage: bool(plan.assumed_for(stage).likely_trainer), default=None)
 
 
 def stages_read(plan: Plan, stage: Stage) -> list[str]:

@@ -49,8 +49,8 @@ class Assumed(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """False for a command that cannot resume, though others of its trainer can."""
     reads_checkpoint_variable: bool = False
     """Whether the script names $CR_CHECKPOINT."""
-    gpu_id_format: str = ""
-    """Only in a run that was started while UUIDs were the default."""
+    likely_trainer: str = ""
+    """With no `trainer` key, the one that the script seems to use. Only the ranks can show that it does."""
 
 
 class Checkpoint(NamedTuple):
@@ -77,7 +77,7 @@ class Setup(NamedTuple):
     """For a path as the rank sees it; None if no mount covers it."""
     skip_checks: tuple[str, ...] = ()
     python_folder: str = ""
-    """The host path of the folder that `python_files` are put in."""
+    """The host path of the folder that the hooks are put in."""
 
 
 class Inputs(Protocol):
@@ -111,6 +111,8 @@ class Trainer:
     """Whether it leaves alone the checkpoints that it finds in its folder."""
     another_folder = ""
     """How to have it save elsewhere, where that is not simply a path."""
+    resume_flag = ""
+    """For a trainer that the hook gives its checkpoint, the flag that does so where the hook does not run."""
     stall_timeout = 0.0
     check_names: tuple[str, ...] = ()
     """What `skip_checks` may name."""
@@ -122,10 +124,6 @@ class Trainer:
 
     def assume(self, command: Command) -> Assumed:
         return Assumed()
-
-    def python_files(self) -> dict[str, str]:
-        """Returns files, by relative path, for a folder that is put first on the ranks' PYTHONPATH."""
-        return {}
 
     def check(self, argv: list[str], inputs: Inputs) -> None:
         """Add what would go wrong with rank 0's final argv to the findings."""
@@ -162,6 +160,10 @@ class Trainer:
     def refusal(self, checkpoint: Checkpoint, setup: Setup) -> str | None:
         """Returns why the program is sure to reject this whole checkpoint, or None if it is worth trying."""
         return None
+
+    def has_whole_state(self, checkpoint: Checkpoint, setup: Setup) -> bool:
+        """Whether it is one of this trainer's, with the optimizer's state. No other is passed on unasked."""
+        return False
 
     def selection_script(self, checkpoint: Checkpoint, setup: Setup) -> str:
         """Returns shell lines, run on each node before a resume, that make the program take this checkpoint."""

@@ -6,27 +6,23 @@ import os
 import re
 from functools import cached_property
 
-from msgspec.structs import replace
-
 from containerrun.errors import Error
 from containerrun.logs.lines import Reading
 from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
 from containerrun.trainers.files import File, inside
-from containerrun.trainers.hooked import GIVING_CHECKPOINT, HookedReader, hook_files, saved_files
+from containerrun.trainers.hooked import HookedReader, saved_files
 from containerrun.trainers.python_scripts import (
     all_words,
     count_option,
     folder_option,
     imports,
     option,
-    trains_repeatedly,
     words_of,
     written_folder,
 )
 from containerrun.trainers.wholeness import any_is_torn
 
 _STATE = "trainer_state.json"
-_FLAG = "--resume_from_checkpoint"
 _PARSER = re.compile(r"\b(?:HfArgumentParser|TrlParser)\b")
 # Every other bar but an evaluation's has a description: "Loading weights", "Map", "Writing model shards".
 _BAR = re.compile(r" *\d+%\|[^|]*\| *(\d{1,15})/(\d{1,15}) \[")
@@ -70,42 +66,30 @@ def _step(state: File, setup: Setup) -> int | None:
 class HuggingFace(Trainer):
     name = "hf"
     finds_checkpoints = True
+    resume_flag = "--resume_from_checkpoint"
     line_reader = HuggingFaceReader
 
     def recognises(self, command: Command) -> bool:
+        words = words_of(command)
         uses_trainer = imports(command.source, "transformers|trl") and re.search(r"Trainer\b", command.source)
         is_lightning = imports(command.source, "lightning|pytorch_lightning")
-        return bool((uses_trainer and not is_lightning) or option(words_of(command), "per_device_train_batch_size"))
+        is_trl = re.search(r"(?:^|[ /])trl (?:sft|dpo|grpo|kto|rloo|reward) ", " ".join(words))
+        return bool((uses_trainer and not is_lightning) or is_trl or option(words, "per_device_train_batch_size"))
 
     def assume(self, command: Command) -> Assumed:
         words, source = words_of(command), command.source
         folder = written_folder(source, r"output_dir *=|TrainingArguments\(")
-        is_real = imports(source, "transformers|trl") or "trainer.train(" in source
-        has_parser = bool(_PARSER.search(source))
         # The examples read a settings file only if it is their one word, and a shell need not pass words on.
         is_settings_file = len(words) > 1 and words[-2].endswith(".py") and words[-1].endswith((".json", ".yaml"))
         takes_words = not is_settings_file and ("$@" in command.shell or not command.shell)
         is_placed = option(words, "output_dir|config") is not None or re.search(r"output_dir *[:=]", source)
         own_folder = f"${{run_dir}}/output/{command.stage}".rstrip("/")
-        args = ["--output_dir", own_folder] if takes_words and has_parser and not is_placed else []
+        args = ["--output_dir", own_folder] if takes_words and _PARSER.search(source) and not is_placed else []
         # The examples of transformers 4 refuse a folder with anything in it, such as an earlier attempt's logs.
         is_own = args or (option(words, "output_dir") or "").startswith("${run_dir}")
         if is_own and takes_words and "training_args.overwrite_output_dir" in source:
             args += ["--overwrite_output_dir", "true"]
-        assumed = Assumed(args=args, checkpoint_folder=folder)
-        if "CR_CHECKPOINT" in source:
-            return assumed
-        is_ignored = is_real and ".train()" in source and "resume_from_checkpoint" not in source
-        if takes_words and not is_ignored and (has_parser or _FLAG in source or not is_real):
-            return replace(assumed, resume_args=[_FLAG, "${checkpoint}"])
-        if trains_repeatedly(source, "train"):
-            note = "the script trains more than once, so it must read $CR_CHECKPOINT to resume"
-            return replace(assumed, resumes=False, notes=[note])
-        note = "when resuming, the first Trainer.train() gets the checkpoint"
-        return replace(assumed, env=GIVING_CHECKPOINT, notes=[note])
-
-    def python_files(self) -> dict[str, str]:
-        return hook_files("hf")
+        return Assumed(args=args, checkpoint_folder=folder)
 
     def check(self, argv: list[str], inputs: Inputs) -> None:
         words, warn = all_words(argv), inputs.findings.warn
@@ -150,6 +134,10 @@ class HuggingFace(Trainer):
             return None
         has_weights = any(map(_WEIGHTS.fullmatch, files))
         return Checkpoint(folder, step, files[_STATE].modified, (folder,), proven=has_weights)
+
+    def has_whole_state(self, checkpoint: Checkpoint, setup: Setup) -> bool:
+        names = inside(setup.files, checkpoint.path)
+        return _STATE in names and any(name.startswith(("optimizer", "global_step", "rank0-of")) for name in names)
 
     def given_checkpoint(self, path: str, setup: Setup) -> Checkpoint:
         if not setup.files.glob(glob.escape(path)):  # it may be on the hosts alone

@@ -1,4 +1,4 @@
-"""Ships the hooks of in_rank/ to the ranks, and reads the step lines and the list of checkpoints that they write."""
+"""Ships the hooks of in_rank/ to the ranks, and reads the list of checkpoints that a trainer's hook writes."""
 
 import glob
 import json
@@ -9,12 +9,12 @@ from pathlib import Path
 from containerrun.logs.lines import LineReader, Reading
 from containerrun.trainers.base import Setup
 from containerrun.trainers.files import File
-from containerrun.trainers.in_rank.rank import GIVE_CHECKPOINT, GREETING, PREFIX, SAVED_LIST
+from containerrun.trainers.in_rank.rank import PREFIX
+from containerrun.trainers.in_rank.training import SAVED_LIST
 
-GIVING_CHECKPOINT = {GIVE_CHECKPOINT: "1"}
 # Read now, before an upgrade can replace them.
 _SOURCES = {file.stem: file.read_text() for file in Path(__file__).with_name("in_rank").glob("*.py")}
-_ON_REQUEST = {"hf", "lightning", "rich", "stacks"}
+_ON_REQUEST = {"stacks"}
 """All other hooks go into every rank."""
 _NUMBER = r"-?(?:\d+(?:\.\d+)?(?:e[-+]\d+)?|nan|inf)"
 _STEP = re.compile(rf"{PREFIX}step (\d{{1,15}})(?:/(\d{{1,15}}))?((?: \| [^|\s]+ {_NUMBER})*)$")
@@ -28,7 +28,7 @@ def hook_files(*hooks: str) -> dict[str, str]:
 
 
 class HookedReader(LineReader):
-    """Reads the hook's lines. The program's own count only where the hook is not there to print any."""
+    """Reads a program's own lines or, in a stored run whose hook printed its steps into the log, those."""
 
     _is_hooked = False
 
@@ -41,7 +41,7 @@ class HookedReader(LineReader):
             values = {name: float(value) for name, value in map(str.split, match[3].split(" | ")[1:])}
             loss, val_loss = values.pop("loss", None), values.pop("val_loss", None)
             return Reading(int(match[1]), int(match[2]) if match[2] else None, loss, val_loss, metrics=values or None)
-        self._is_hooked |= line.endswith(PREFIX + GREETING)
+        self._is_hooked |= line.endswith(PREFIX + "following the trainer")
         return None if self._is_hooked or PREFIX in line else self.read_own(line)
 
     def read_own(self, line: str) -> Reading | None:

@@ -8,14 +8,13 @@ from containerrun.errors import Error
 from containerrun.logs.lines import Reading
 from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
 from containerrun.trainers.files import File, inside
-from containerrun.trainers.hooked import GIVING_CHECKPOINT, HookedReader, hook_files, saved_files
+from containerrun.trainers.hooked import HookedReader, saved_files
 from containerrun.trainers.python_scripts import (
     all_words,
     count_option,
     folder_option,
     imports,
     option,
-    trains_repeatedly,
     words_of,
     written_folder,
 )
@@ -46,27 +45,11 @@ class LightningReader(HookedReader):
         return Reading(step, total, losses.loss, losses.val_loss) if batch else None
 
 
-def _resume_args(command: Command, words: list[str]) -> list[str]:
-    """Returns the words that give the script a checkpoint, or none if it is not known to take one."""
-    source = command.source
-    if command.shell and "$@" not in command.shell:
-        return []
-    if "fit" in words:
-        return ["--ckpt_path", "${checkpoint}"]
-    is_real = imports(source, _PACKAGES) or "trainer.fit(" in source
-    if imports(source, "hydra") or (not source and any(re.match(r"\+*[\w./]+=", word) for word in words)):
-        # Unquoted, the = in epoch=1-step=40.ckpt is a syntax error.
-        is_read = not is_real or re.search(r"""(cfg|config)(\.|\.get\(["']|\[["'])ckpt_path""", source)
-        return ["++ckpt_path='${checkpoint}'"] if is_read else []
-    if flag := re.search(r"""["'](--(?:ckpt[-_]path|resume[-_]from[-_]checkpoint))["']""", source):
-        return [flag[1], "${checkpoint}"]
-    return [] if is_real else ["--ckpt_path", "${checkpoint}"]
-
-
 class Lightning(Trainer):
     name = "lightning"
     finds_checkpoints = True
     picks_free_names = True
+    resume_flag = "--ckpt_path"
     line_reader = LightningReader
 
     def recognises(self, command: Command) -> bool:
@@ -74,9 +57,7 @@ class Lightning(Trainer):
         return bool(uses_trainer) or any(word.startswith("--trainer.") for word in words_of(command))
 
     def assume(self, command: Command) -> Assumed:
-        words, source = words_of(command), command.source
-        # Slurm's tasks are nodes here. This name is Lightning's own way to be told not to count them as ranks.
-        env, args, notes = {"SLURM_JOB_NAME": "interactive"}, [], []
+        words, source, notes = words_of(command), command.source, []
         shape = {"num_nodes": command.nodes if command.launcher != "once" else 1}
         if command.ranks_per_node > 1 and command.launcher not in ("per-node", "once"):  # else it starts its own
             shape["devices"] = command.ranks_per_node
@@ -84,26 +65,8 @@ class Lightning(Trainer):
             if (given := _count(words, name)) and given != count:
                 fix = 'Make them agree, or set launcher = "per-node"' if name == "devices" else "Make them agree"
                 notes.append(f"the command has {name} {given}, but the run's launcher gives it {count}. {fix}")
-            elif count > 1 and "fit" not in words:
-                env[f"PL_TRAINER_{name.upper()}"] = str(count)  # a default, for a Trainer that is not told
-            elif count > 1 and not command.shell and option(words, rf"trainer\.{name}") is None:
-                args += [f"--trainer.{name}", str(count)]
-        resume = [] if "CR_CHECKPOINT" in source else _resume_args(command, words)
-        if not resume and "CR_CHECKPOINT" not in source:
-            if trains_repeatedly(source, "fit"):
-                notes.append("the script fits more than once, so it must read $CR_CHECKPOINT to resume")
-                return Assumed(args=args, env=env, notes=notes, resumes=False)
-            env |= GIVING_CHECKPOINT
-            notes.append("when resuming, the first Trainer.fit() gets the checkpoint")
-        folder = written_folder(source, r"dirpath *=|ModelCheckpoint\(") or written_folder(
-            source, "default_root_dir *="
-        )
-        return Assumed(
-            args=args, resume_args=resume, env=env, checkpoint_folder=folder or "lightning_logs", notes=notes
-        )
-
-    def python_files(self) -> dict[str, str]:
-        return hook_files("lightning", "rich")
+        root = written_folder(source, "default_root_dir *=") or "lightning_logs"
+        return Assumed(checkpoint_folder=written_folder(source, r"dirpath *=|ModelCheckpoint\(") or root, notes=notes)
 
     def check(self, argv: list[str], inputs: Inputs) -> None:
         words = all_words(argv)
@@ -137,6 +100,13 @@ class Lightning(Trainer):
         last = files.get("meta.pt") or files.get("latest")
         found = last and not last.is_folder and is_whole(folder, setup.files) is not False and self.inspect(last, setup)
         return found._replace(path=folder.path, files=(folder.path,), proven=False) if found else None
+
+    def has_whole_state(self, checkpoint: Checkpoint, setup: Setup) -> bool:
+        with suppress(OSError), setup.files.open(checkpoint.path) as stream:
+            pickle = read_pickle(stream)
+            # The pickle may be too large to read.
+            return b"optimizer_states" in pickle if pickle else checkpoint.path.endswith(".ckpt")
+        return not inside(setup.files, checkpoint.path).keys().isdisjoint(("meta.pt", "latest"))
 
     def given_checkpoint(self, path: str, setup: Setup) -> Checkpoint:
         if not (files := setup.files.glob(glob.escape(path))):  # it may be on the hosts alone

@@ -1,14 +1,10 @@
 """Reads a Python script's text and arguments to learn how it trains. The script is parsed, never run."""
 
-import ast
 import re
 import shlex
-import warnings
 
 from containerrun.config.scripts import simple_commands
 from containerrun.trainers.base import Command
-
-_LOOPS = (ast.For, ast.While, ast.ListComp)
 
 
 def all_words(words: list[str]) -> list[str]:
@@ -53,25 +49,6 @@ def folder_option(argv: list[str], name: str) -> str | None:
 
 def imports(source: str, packages: str) -> bool:
     return bool(re.search(rf"^[ \t]*(?:from +|import +(?:[\w. ]+, *)*)(?:{packages})\b", source, re.MULTILINE))
-
-
-def trains_repeatedly(source: str, method: str) -> bool:
-    """Whether a trainer's method may be called more than once, so that a checkpoint could be of any of the calls."""
-
-    def most(node: ast.AST) -> int:
-        if isinstance(node, ast.If):  # only one branch runs
-            return max(sum(map(most, branch)) for branch in (node.body, node.orelse))
-        is_call = isinstance(node, ast.Call) and re.fullmatch(
-            rf"(?is).*trainer\w*(\(.*\))?\.{method}", ast.unparse(node.func)
-        )
-        return bool(is_call) + sum(map(most, ast.iter_child_nodes(node))) * (2 if isinstance(node, _LOOPS) else 1)
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the script's own, such as for a bad escape
-            return most(ast.parse(source)) > 1
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # it may be for a later Python
-        return len(re.findall(rf"(?i)trainer\w*\.{method}\(", source)) > 1
 
 
 def script_words(command: Command, script: re.Pattern[str]) -> list[str]:

@@ -7,16 +7,16 @@ import math
 import os
 from typing import Any
 
-from . import rank
+from . import rank, training
 
 _NAMES = {"loss": "loss", "grad_norm": "grad_norm", "learning_rate": "lr", "eval_loss": "val_loss"}
 
 
 class StepCallback:
-    """Prints steps and lists saves. It has no state to export, so it is in no checkpoint."""
+    """Reports steps and lists saves. It has no state to export, so it is in no checkpoint."""
 
     def __init__(self) -> None:
-        self._lines = rank.StepLines()
+        self._progress = training.Progress()
         self._has_loss = False
 
     def __getattr__(self, name: str) -> Any:
@@ -26,9 +26,9 @@ class StepCallback:
 
     @rank.harmless
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        is_due = self._lines.is_due(state.global_step, state.max_steps)
+        is_due = self._progress.is_due(state.global_step, state.max_steps)
         if state.is_world_process_zero and is_due and not control.should_log:
-            self._lines.print(state.global_step, state.max_steps, {}, model)
+            self._progress.tell(state.global_step, state.max_steps, {}, model)
 
     @rank.harmless
     def on_log(self, args: Any, state: Any, control: Any, model: Any, logs: dict[str, Any], **_: Any) -> None:
@@ -43,32 +43,39 @@ class StepCallback:
             values["loss"] = logs["train_loss"]
         self._has_loss |= "loss" in values
         if state.is_world_process_zero and values.keys() & {"loss", "val_loss"}:
-            self._lines.print(state.global_step, state.max_steps, values, model)
+            self._progress.tell(state.global_step, state.max_steps, values, model)
 
     @rank.harmless
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.should_save:
-            rank.note_saved(os.path.join(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json"))
+            training.note_saved(os.path.join(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json"))
 
     @rank.harmless
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if state.is_world_process_zero:
-            self._lines.finish(state.global_step, state.max_steps, model)
+            self._progress.finish(state.global_step, state.max_steps, model)
 
 
 @rank.harmless
-def _add_callback(trainer: Any) -> None:
+def _prepare(trainer: Any) -> None:
+    if trainer.is_world_process_zero():
+        training.note("began", "hf")
     if not any(isinstance(callback, StepCallback) for callback in trainer.callback_handler.callbacks):
         trainer.add_callback(StepCallback())
 
 
 def attach(module: Any) -> None:
+    if training.STAY_OUT in os.environ:
+        return
+    training.note_presence()
     original = module.Trainer.train
 
     @functools.wraps(original)
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        _add_callback(self)
-        return original(self, rank.checkpoint_to_give() or resume_from_checkpoint, *args, **kwargs)
+        checkpoint = training.begin("hf")
+        _prepare(self)
+        result = original(self, checkpoint or resume_from_checkpoint, *args, **kwargs)
+        training.note("ended", "hf")
+        return result
 
     module.Trainer.train = train
-    rank.greet()

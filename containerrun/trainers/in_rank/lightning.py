@@ -9,10 +9,11 @@ import os
 import pickle
 import re
 import signal
+import sys
 from importlib import import_module
 from typing import Any
 
-from . import rank
+from . import launchers, rank, training
 
 _TRAIN_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
 _VALIDATION = re.compile(r"val(?:id|idation)?[_/](\w+?)(?:_epoch)?(?:/dataloader_idx_0)?")
@@ -37,12 +38,17 @@ class _Steps:
     """A callback with no state, so it is in no checkpoint."""
 
     def __init__(self) -> None:
-        self._lines = rank.StepLines()
+        self._progress = training.Progress()
+
+    @rank.harmless
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        if trainer.is_global_zero:
+            training.note("began", "lightning")
 
     @rank.harmless
     def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        if trainer.is_global_zero and self._lines.is_due(trainer.global_step, total := _total(trainer)):
-            self._lines.print(trainer.global_step, total, _loss(trainer, model, outputs), model)
+        if trainer.is_global_zero and self._progress.is_due(trainer.global_step, total := _total(trainer)):
+            self._progress.tell(trainer.global_step, total, _loss(trainer, model, outputs), model)
 
     @rank.harmless
     def on_validation_end(self, trainer: Any, model: Any) -> None:
@@ -51,12 +57,12 @@ class _Steps:
             named = ((_VALIDATION.fullmatch(name), value) for name, value in metrics.items())
             values = {f"val_{match[1]}": float(value) for match, value in named if match and math.isfinite(value)}
             if values:
-                self._lines.print(trainer.global_step, _total(trainer), values, model)
+                self._progress.tell(trainer.global_step, _total(trainer), values, model)
 
     @rank.harmless
     def on_train_end(self, trainer: Any, model: Any) -> None:
         if trainer.is_global_zero:
-            self._lines.finish(trainer.global_step, _total(trainer), model)
+            self._progress.finish(trainer.global_step, _total(trainer), model)
 
     def on_exception(self, trainer: Any, model: Any, exception: Any) -> None:
         if type(exception).__name__ == "SIGTERMException":
@@ -65,12 +71,30 @@ class _Steps:
 
 @rank.harmless
 def _prepare(trainer: Any, callback: type) -> None:
-    if not any(isinstance(known, _Steps) for known in trainer.callbacks):
-        trainer.callbacks.insert(0, callback())
+    trainer.callbacks[:] = [callback(), *(known for known in trainer.callbacks if not isinstance(known, _Steps))]
     # Where the log folder has no version (no logger, or W&B's), LightningCLI refuses the last attempt's config.yaml.
     for known in trainer.callbacks if int(os.environ.get("CR_ATTEMPT", "1")) > 1 else ():
         if hasattr(known, "save_config") and hasattr(known, "overwrite"):
             known.overwrite = True
+
+
+@rank.harmless
+def _give_shape(settings: dict[str, Any]) -> None:
+    """Gives a Trainer the run's ranks and nodes, where the script has left them at their defaults."""
+    environ = os.environ
+    # Slurm's tasks are nodes here. This name is Lightning's own way to be told not to count them as ranks.
+    if "SLURM_NTASKS" in environ:
+        environ["SLURM_JOB_NAME"] = "interactive"
+    ranks = int(environ.get("LOCAL_WORLD_SIZE", 1))
+    nodes = int(environ.get("WORLD_SIZE", ranks)) // ranks
+    if environ.get(launchers.VARIABLE, "").startswith(("own", "per-node")):
+        nodes = int(environ["NNODES"])
+    if ranks > 1 and settings.get("devices", "auto") == "auto" and "PL_TRAINER_DEVICES" not in environ:
+        settings["devices"] = ranks
+    # One device is how a script tests on its first rank alone.
+    is_alone = ranks > 1 and settings.get("devices") == 1
+    if nodes > 1 and settings.get("num_nodes", 1) == 1 and not is_alone and "PL_TRAINER_NUM_NODES" not in environ:
+        settings["num_nodes"] = nodes
 
 
 @rank.harmless
@@ -81,9 +105,10 @@ def _settle_ranks(trainer: Any) -> None:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             environ.pop(name, None)
     elif "LOCAL_WORLD_SIZE" in environ and (started := int(environ.get("WORLD_SIZE", expected))) != expected:
-        rank.say(
-            f"warning: the run has a world size of {started}, but the Trainer's num_nodes x devices is {expected}. "
-            'Make them agree, or set launcher = "per-node" to have Lightning start the ranks.'
+        print(
+            f"{rank.PREFIX}warning: the run has a world size of {started}, but the Trainer's num_nodes x devices is "
+            f'{expected}. Make them agree, or set launcher = "per-node" to have Lightning start the ranks.',
+            file=sys.stderr,
         )
 
 
@@ -109,6 +134,9 @@ def _attach_to_cli(cli: Any) -> None:
 
 
 def attach(module: Any) -> None:
+    if training.STAY_OUT in os.environ:
+        return
+    training.note_presence()
     if module.__name__.endswith(".cli"):
         _attach_to_cli(module.LightningCLI)
         return
@@ -123,28 +151,31 @@ def attach(module: Any) -> None:
 
     @functools.wraps(original_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        _give_shape(kwargs)
         original_init(self, *args, **kwargs)
         _settle_ranks(self)
 
     @functools.wraps(original_fit)
     def fit(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        if not any(getattr(known, "_early_exit", False) for known in args[0].callbacks):  # else it is the Tuner's trial
-            _prepare(args[0], callback)
-            if checkpoint := rank.checkpoint_to_give():
-                call.arguments["ckpt_path"] = checkpoint
+        if any(getattr(known, "_early_exit", False) for known in args[0].callbacks):  # it is the Tuner's trial
+            return original_fit(*args, **kwargs)
+        _prepare(args[0], callback)
+        if checkpoint := training.begin("lightning"):
+            call.arguments["ckpt_path"] = checkpoint
         # From 2.6 it would refuse an object among the hyperparameters.
         is_unsaid = "weights_only" in signature.parameters and call.arguments.get("weights_only") is None
         if is_unsaid and _is_given(call.arguments.get("ckpt_path")):
             call.arguments["weights_only"] = False
-        return original_fit(*call.args, **call.kwargs)
+        result = original_fit(*call.args, **call.kwargs)
+        training.note("ended", "lightning")
+        return result
 
     @functools.wraps(original_save)
     def save_checkpoint(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         result = original_save(self, filepath, *args, **kwargs)
         if self.is_global_zero and not os.path.basename(str(filepath)).startswith("."):  # the Tuner's are hidden
-            rank.note_saved(str(filepath))
+            training.note_saved(str(filepath))
         return result
 
     module.Trainer.__init__, module.Trainer.fit, module.Trainer.save_checkpoint = init, fit, save_checkpoint
-    rank.greet()

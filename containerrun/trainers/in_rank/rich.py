@@ -1,39 +1,29 @@
-"""rich draws no bar into a file, so say how far a bar has come whenever it moves in an otherwise quiet rank.
+"""Reports that a bar of rich has moved, as it draws none into a file. A long validation would look like a hang.
 
 Forcing rich to draw would flood the log, and from a thread that goes on drawing when the rank has hung.
 """
 
 from __future__ import annotations
 
-import functools
+import time
 from typing import Any
 
-from . import rank
+from . import channel, rank
 
-_QUIET_SECONDS = 1.5
+_EVERY_SECONDS = 1.5
+_last_time = 0.0
 
 
-@rank.harmless
-def _tell(progress: Any, task_id: int) -> None:
-    task = progress._tasks[task_id]
-    if progress.disable or progress.console.is_terminal or rank.quiet_seconds() < _QUIET_SECONDS:
+def _tell(progress: Any, task_id: int, *_: Any, **__: Any) -> None:
+    global _last_time
+    if progress.disable or progress.console.is_terminal or time.monotonic() - _last_time < _EVERY_SECONDS:
         return
+    task = progress._tasks[task_id]
     if getattr(task, "containerrun_told", 0) != task.completed:
-        task.containerrun_told = task.completed
-        total = f" of {task.total:.0f}" if task.total else ""
-        rank.say(f"{task.description} is at {task.completed:.0f}{total}")
-
-
-def _telling(method: Any) -> Any:
-    @functools.wraps(method)
-    def move(self: Any, task_id: int, *args: Any, **kwargs: Any) -> Any:
-        result = method(self, task_id, *args, **kwargs)
-        _tell(self, task_id)
-        return result
-
-    return move
+        task.containerrun_told, _last_time = task.completed, time.monotonic()
+        channel.report("bar", done=float(task.completed))
 
 
 def attach(module: Any) -> None:
-    module.Progress.update = _telling(module.Progress.update)
-    module.Progress.advance = _telling(module.Progress.advance)
+    rank.after(module.Progress, "update", _tell)
+    rank.after(module.Progress, "advance", _tell)
