@@ -104,13 +104,6 @@ class Checkpoints:
         self._judged_at: tuple[int | None, int] = None, 0
 
     @property
-    def watched_folders(self) -> list[str]:
-        """Lists the folders in which a write means that a save is going on. The workspace itself is not one."""
-        folder, tops = self.listing.folder, [self._plan.config.workspace]
-        tops += [self._run.working_folder] if is_within(folder, str(self._run.code)) else []
-        return [folder] if folder and not any(is_within(top, folder) for top in tops) else []
-
-    @property
     def are_local(self) -> bool:
         return not any(self.listing.files.by_host)
 
