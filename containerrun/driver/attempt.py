@@ -32,7 +32,7 @@ from containerrun.plan.bind import LATE_NAMES, Binding, Facts
 from containerrun.plan.data.selection import select
 from containerrun.plan.data.shards import pinned_suffixes, read_data, shard_table
 from containerrun.plan.model import launcher_of, trainer_of
-from containerrun.plan.usage import can_resume, stages_read
+from containerrun.plan.usage import stages_read
 from containerrun.record import event_log, events, pinning
 from containerrun.record.history import effective_plan, read_history
 from containerrun.record.journal import LAUNCHER
@@ -247,7 +247,7 @@ class Attempt:
         checkpoints, facts = Checkpoints(run, history, stage, machines, hosts), self._facts(stage.name)
         if stage.name in history.stages:
             checkpoints.look_only_at_recent()
-        choice = checkpoints.choose()
+        choice, can_resume = checkpoints.choose(), checkpoints.can_resume()
         is_first = all(start.is_build for start in history.stages.values())
         for other in plan.stages if is_first else ():
             known = checkpoints if other == stage else Checkpoints(run, history, other, machines, hosts)
@@ -256,7 +256,7 @@ class Attempt:
             check_named_places_are_free(plan)
             claim_named_places(plan, run)
         check_place_is_still_free(plan, stage, checkpoints)
-        may_start_over = stage.name in history.stages and not (choice.checkpoint and can_resume(plan, stage))
+        may_start_over = stage.name in history.stages and not (choice.checkpoint and can_resume)
         if may_start_over and (kept := set_aside(run, history, stage, checkpoints, hosts)):
             event_log.append(run, events.Warned(kept))
         checkpoints.begin()
@@ -269,7 +269,7 @@ class Attempt:
             # What is there before the attempt starts must not pass for its work, or it would never fall back.
             checkpoints.record_newest(is_new=False)
             facts = facts._replace(checkpoint=checkpoint.path, checkpoint_step=shown_step(checkpoint) or 0)
-        binding = Binding(plan, stage, facts)
+        binding = Binding(checkpoints.passing_on() if checkpoint and can_resume else plan, stage, facts)
         if checkpoint:
             binding.selection_words = trainer_of(stage).selection_words(checkpoint, checkpoints.listing.setup)
         if trainer_of(stage).needs_master_ipv4(binding.trainer_argv(binding.scope(), 0, 0)):
@@ -279,7 +279,7 @@ class Attempt:
         wants_meta = is_first or (stage == plan.main_stage and stage.name not in history.stages)
         meta, listing = meta_text(binding, {}) if wants_meta else "", checkpoints.listing
         running = self._stage_run(binding, meta, checkpoints=listing.pattern, checkpoint_folder=listing.folder)
-        choice = choice if can_resume(plan, stage) else Choice(None)
+        choice = choice if can_resume else Choice(None)
         goes_on = choice.checkpoint or stage.resumes_itself
         running.follow(checkpoints, choice, saved_progress(run, history) if goes_on else None)
         if binding.launcher(nodes[0]):

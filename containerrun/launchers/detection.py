@@ -12,7 +12,7 @@ from containerrun.config.scripts import PYTHON, is_shell_script, read_script, si
 
 _LAUNCHER = re.compile(
     r"(torchrun|deepspeed|horovodrun|accelerate[ -]launch|(fabric|tune|colossalai) run|(llamafactory-cli|axolotl) train"
-    r"|(mpirun|mpiexec)(\.\w+)?|orterun|srun"
+    r"|trl (sft|dpo|grpo|kto|rloo|reward)|(mpirun|mpiexec)(\.\w+)?|orterun|srun"
     r"|torch\.distributed\.(run|launch)|accelerate\.commands\.(launch|accelerate_cli launch)"
     r"|deepspeed\.launcher\.runner)( |$)"
 )

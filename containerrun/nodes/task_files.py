@@ -21,7 +21,7 @@ from containerrun.nodes.task import Task, bare_task
 from containerrun.nodes.task_ending import ending_lines
 from containerrun.nodes.task_limits import limit_values
 from containerrun.plan.bind import BASH, Binding, Process
-from containerrun.plan.model import gives_stacks, launcher_of, trainer_of
+from containerrun.plan.model import gives_stacks, launcher_of
 from containerrun.plan.paths import shared_paths
 from containerrun.plan.usage import can_resume
 from containerrun.record import events, requests
@@ -232,7 +232,7 @@ def make_task(
     env |= binding.pinning_variables()
     env |= hook_variables(binding, gpus, has_cards=has_cards)
     checks = cuda_program_check(binding) if GPUS_UNSAID in env else []
-    python_files = hook_files() | trainer_of(binding.stage).python_files()
+    python_files = hook_files()
     if not binding.stage.is_build:
         env |= guard_environment(run, binding, folder)
         env |= {channel.FOLDER_VARIABLE: inside(folder.path.parent), channel.LOGS_VARIABLE: values["logs"]}

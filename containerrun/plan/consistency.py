@@ -11,7 +11,7 @@ from containerrun.plan import placing, promote_if
 from containerrun.plan.bind import variable_name
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import parse_mount
-from containerrun.plan.usage import first_to_resume, stages_read
+from containerrun.plan.usage import first_to_resume, has_known_checkpoints, stages_read
 from containerrun.text import suggestion
 
 GpuCount = Callable[[Any], int]
@@ -77,7 +77,7 @@ def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[s
     for name in stages_read(plan, stage):
         if name not in earlier:
             yield f"command: ${{stages.{name}.checkpoint}} is known only after stage {name}. Use it in a later one."
-        elif not (plan.stage(name).checkpoint_glob or trainer_of(plan.stage(name)).finds_checkpoints):
+        elif not has_known_checkpoints(plan, plan.stage(name)):
             yield f"command: stage {name} has no checkpoints that we know of. Set `trainer` or checkpoint_glob on it."
     checks = trainer_of(stage).check_names
     for name in (name for name in stage.skip_checks if name not in checks):

@@ -1,9 +1,12 @@
-"""`trainer = "hf"` and `"lightning"` with the real libraries, tiny and on the CPU."""
+"""Hugging Face and Lightning, with the real libraries, tiny and on the CPU. Most runs have no `trainer` key."""
 
 import re
 
 import pytest
 from support.paths import SYSTEM_PATH
+
+from containerrun.logs.reports import Reports
+from containerrun.record.layout import RunDir
 
 pytestmark = pytest.mark.on("login")
 
@@ -18,11 +21,11 @@ _UNDISTURBED = {}
 
 @pytest.fixture
 def add(project, bed):
-    def add_run(trainer, command, **keys):
-        project.copy_standin(trainer)
+    def add_run(library, command, **keys):
+        project.copy_standin(library)
         env = {"PATH": f"{bed.torch}/bin:{SYSTEM_PATH}", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         keys = {"gpus": 0} | keys
-        project.add_run("job", trainer=trainer, command=command, env=env, grace="1s", retries=1, retry_delay=0, **keys)
+        project.add_run("job", command=command, env=env, grace="1s", retries=1, retry_delay=0, **keys)
 
     return add_run
 
@@ -49,6 +52,11 @@ def resumed_steps(project):
     return [event.get("checkpoint_step") for event in project.events("stage_started") if event.get("checkpoint")]
 
 
+def first_step(project, attempt):
+    run = RunDir(project.run_dir())
+    return Reports(run.reports(attempt, run.plan.stages[0].name, 0), "progress").read()[0]["step"]
+
+
 def undisturbed(project, trainer):
     """The weights of 20 steps on two ranks. A launcher or a style of script does not change them."""
     if trainer not in _UNDISTURBED:
@@ -62,9 +70,9 @@ def undisturbed(project, trainer):
     ("trainer", "command", "keys", "what"),
     [
         ("hf", HF, {"launcher": "torchrun", "ranks_per_node": 2}, "kill:13"),
-        ("hf", HF, {"ranks_per_node": 2}, "save:15"),
+        ("hf", HF, {"ranks_per_node": 2, "trainer": "hf"}, "save:15"),
         ("lightning", CLI, {"launcher": "torchrun", "ranks_per_node": 2}, "kill:13"),
-        ("lightning", CLI + UNVERSIONED, {"ranks_per_node": 2}, "save:15"),
+        ("lightning", CLI + UNVERSIONED, {"ranks_per_node": 2, "trainer": "lightning"}, "save:15"),
         ("lightning", "python plain.py --devices 2", {"launcher": "per-node"}, "kill:13"),
         ("lightning", "python plain.py", {"nodes": 2, "ranks_per_node": 1, "slurm": {}}, "kill:13"),
     ],
@@ -105,7 +113,7 @@ def test_a_masked_batch_is_promoted_and_extended_but_nan_weights_fail(project, a
 
     project.ok("up", "job", "--from-checkpoint", good["checkpoint"], "--", *longer)
     assert_finished(project, 2 * steps, attempts=1)
-    assert re.search(r"containerrun: step (\d+)", project.log())[1] == str(steps + 1)
+    assert first_step(project, 1) == steps + 1
     weights(project, 1)
 
 
@@ -116,7 +124,7 @@ def test_hf_resumes_a_script_that_takes_no_arguments(project, bed, add):
     project.ok("up", "job", *fault("kill:13"))
     assert resumed_steps(project) == [10]
     assert project.status()["checkpoint"] == f"{project.run_dir()}/code/results/checkpoint-20"
-    assert project.log().count("containerrun: step 1/20") == 1
+    assert (first_step(project, 2), "containerrun" in project.log()) == (11, False)
     assert "containerrun" not in (project.run_dir() / "code/results/checkpoint-20/trainer_state.json").read_text()
 
 
@@ -132,6 +140,6 @@ def test_lightning_with_hydra_goes_on_after_sigterm(project, add):
 
 
 def test_a_script_that_ignores_the_flag_fails(project, add):
-    add("hf", HF)
+    add("hf", HF, trainer="hf", resume_args="--resume_from_checkpoint ${checkpoint}")
     project.run("up", "job", *fault("kill:13"), "--set", "env.IGNORE_CHECKPOINT=yes").expect(1)
     assert project.status()["failure"]["cause"] == "not-resumed"

@@ -14,7 +14,7 @@ GLOB = {"checkpoint_glob": "${run_dir}/*.pt"}
 @pytest.mark.parametrize(
     ("keys", "why"),
     [
-        ({"command": "true"}, "no checkpoints are known"),
+        ({"command": "true", "resume_args": "${checkpoint}"}, "no checkpoints are known"),
         ({"command": "true", **GLOB}, "not told of a checkpoint"),
         ({"shell": "true", "resume_args": "${checkpoint}", **GLOB}, 'Add "$@"'),
         ({"command": "true ${checkpoint or 'none'}", **GLOB}, None),
@@ -33,11 +33,12 @@ def test_launcher_args_survive_a_launcher_that_is_a_placeholder(project):
     project.ok("plan", "job", "--set", "how=once")
 
 
-def test_plan_suggests_a_trainer_and_shows_what_one_assumes(project):
+def test_plan_names_the_likely_trainer_and_shows_what_one_assumes(project):
     project.write(
         "train.py", "from transformers import Trainer, TrainingArguments, HfArgumentParser\nTrainer().train()\n"
     )
-    assert 'trainer = "hf"' in warnings(project, command="python3 train.py --output_dir ${run_dir}")
+    assert warnings(project, command="python3 train.py --output_dir ${run_dir}", retries=1) == ""
+    assert "assumed: this looks like hf" in project.ok("plan", "job").stdout
     shown = project.ok("plan", "job", "--set", "trainer=hf", "--set", "env.WANDB_RESUME=must").stdout
     assert "assumed: checkpoints in ${run_dir}" in shown and "assumed: WANDB_RUN_ID=" in shown
     assert "assumed: WANDB_RESUME" not in shown

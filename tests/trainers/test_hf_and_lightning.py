@@ -10,9 +10,10 @@ import pytest
 
 from containerrun.errors import Error
 from containerrun.logs.lines import ProgressParser
+from containerrun.logs.reports import Reports
+from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Command, Setup
 from containerrun.trainers.files import LocalFiles
-from containerrun.trainers.hooked import GIVING_CHECKPOINT
 from containerrun.trainers.registry import TRAINERS
 
 HF, LIGHTNING = TRAINERS["hf"], TRAINERS["lightning"]
@@ -72,38 +73,6 @@ containerrun: step 11/20 | loss 1.08312 | grad_norm 0.714 | lr 5e-05
 containerrun: step 11 | val_loss 1.5
 """
     assert read(HF, log) == [(11, 20, 1.08312, None), (11, None, None, 1.5)]
-
-
-PARSER = "from transformers import HfArgumentParser\n"
-IN_CODE = "import transformers\nimport lightning as L\n"
-HYDRA = "import hydra\nimport lightning\n"
-
-
-@pytest.mark.parametrize(
-    ("trainer", "words", "source", "how"),
-    [
-        (HF, "run.py --output_dir o", PARSER, "--resume_from_checkpoint ${checkpoint}"),
-        (HF, "-m in_the_image", "", "--resume_from_checkpoint ${checkpoint}"),
-        (HF, "run.py settings.json", PARSER, "hook"),
-        (HF, "run.py --output_dir o", PARSER + "trainer.train()", "hook"),
-        (HF, "run.py", IN_CODE + "trainer.model.train()\ntrainer.train()", "hook"),
-        (HF, "run.py", IN_CODE + "if a: trainer.train(a)\nelse: trainer.train()", "hook"),
-        (HF, "run.py", IN_CODE + "for fold in folds: trainer.train()", "never"),
-        (LIGHTNING, "run.py", "import sys, pytorch_lightning as pl", "hook"),
-        (LIGHTNING, "run.py", "from mine import trainer\ntrainer.fit(m)", "hook"),
-        (LIGHTNING, "run.py fit", IN_CODE, "--ckpt_path ${checkpoint}"),
-        (LIGHTNING, "run.py", IN_CODE + "parser.add_argument('--ckpt-path')", "--ckpt-path ${checkpoint}"),
-        (LIGHTNING, "run.py", HYDRA + "trainer.fit(m, ckpt_path=cfg.get('ckpt_path'))", "++ckpt_path='${checkpoint}'"),
-        (LIGHTNING, "run.py", HYDRA + "trainer.fit(m)", "hook"),
-        (LIGHTNING, "run.py", IN_CODE + "scaler.fit(x)\nL.Trainer().fit(m)", "hook"),
-        (LIGHTNING, "run.py", IN_CODE + "trainer.fit(head)\ntrainer.fit(whole)", "never"),
-    ],
-)
-def test_how_a_script_is_given_its_checkpoint(trainer, words, source, how):
-    assumed = trainer.assume(Command(words.split(), "", source, "/w", {}, "per-rank", 1, 1, 0))
-    is_given = GIVING_CHECKPOINT.items() <= assumed.env.items()
-    assert (" ".join(assumed.resume_args) or ("hook" if is_given else "never")) == how
-    assert assumed.resumes == (how != "never")
 
 
 def archive(path, **content):
@@ -179,21 +148,21 @@ def test_a_rich_bar_that_moves_is_heard_and_the_users_sitecustomize_still_runs(p
     project.write(
         "train.py",
         """
-        import sitecustomize, time
+        import sitecustomize
         from rich.progress import Progress
 
         assert sitecustomize.MINE
         with Progress() as progress:
             task = progress.add_task("Epoch 0", total=1000)
-            time.sleep(1.6)
             for _ in range(1000):
                 progress.advance(task)
         """,
     )
-    project.add_run("job", trainer="lightning", command=[sys.executable, "train.py"], env={"PYTHONPATH": "mine"})
+    project.add_run("job", command=[sys.executable, "train.py"], env={"PYTHONPATH": "mine"})
     project.ok("up", "job")
-    assert "containerrun: Epoch 0 is at 1 of 1000\n" in project.log()
-    assert len(project.log().splitlines()) < 10
+    run = RunDir(project.run_dir())
+    assert Reports(run.reports(1, run.plan.stages[0].name, 0), "bar").read()[0]["done"] == 1
+    assert "containerrun" not in project.log()
 
 
 @pytest.mark.parametrize(

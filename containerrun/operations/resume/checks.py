@@ -148,15 +148,16 @@ def choose_checkpoints(revision: Revision, scheduler: Scheduler, findings: Findi
             checkpoints = Checkpoints(run, history, stage, files, hosts)
             chosen[stage.name] = checkpoint = checkpoints.choose().checkpoint
             check_place_is_still_free(plan, stage, checkpoints)
-            if not (checkpoint and can_resume(plan, stage)):
+            resumes = checkpoints.can_resume()
+            if not (checkpoint and resumes):
                 check_can_start_over(run, history, stage, checkpoints, hosts)
             if plan.node_rank is not None and plan.config.nodes > 1:
                 _check_nodes_agree(run, stage, checkpoint)
-            if checkpoint and stage.name in revision.history.finished and can_resume(plan, stage):
+            if checkpoint and stage.name in revision.history.finished and resumes:
                 findings.warn(
                     f"stage {stage.name} goes on from {checkpoint.path}. To start it afresh, start a new run."
                 )
-            if stage.name == history.stage and (history.progress or {}).get("step") and not can_resume(plan, stage):
+            if stage.name == history.stage and (history.progress or {}).get("step") and not resumes:
                 findings.warn(
                     f"stage {stage.name} is given no checkpoint, so it starts over unless it finds one by itself. "
                     "To give it one, set checkpoint_glob and resume_args, and add --allow-changes."
