@@ -4,11 +4,14 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from shlex import join
 from typing import NamedTuple
 
+from containerrun.backends import transports
 from containerrun.config.merge import load_run, read_runs
 from containerrun.errors import Error, Findings
 from containerrun.operations.cron import crontab, env_check, skipped
+from containerrun.plan.draft import Draft
 from containerrun.plan.model import Identity, Request
 from containerrun.plan.secrets import refuse_typed
 from containerrun.record import events, index, links
@@ -47,6 +50,17 @@ def _warn_of_silence(here: env_check.Resolution, env: dict[str, str], findings: 
         findings.warn("nobody will be told of a failure, as cron cannot send mail here. Set on_failure.")
 
 
+def _refuse_from_outside(request: Request, argv: list[str]) -> None:
+    """A cluster has no cron, and a run that is only forwarded to it cannot be planned here in cron's environment."""
+    config = Draft(request, Findings(), lambda _: 1, lambda _: None).plan_for_hooks().config
+    if transports.address_of(config):
+        line = join(argv).replace("%", r"\%")
+        raise Error(
+            f"schedule: this machine does not mount the cluster's volume. On one that stays on, and where kubectl "
+            f"works from cron, add this line with `crontab -e`:\n  {config.schedule or '0 3 * * *'} {line}"
+        )
+
+
 def prepare(request: Request, wait_gpus: float | None, lines: list[str], findings: Findings) -> Schedule:
     """Returns the run's crontab line, after checking that it plans under cron as it does here."""
     identity = request.identity
@@ -60,6 +74,8 @@ def prepare(request: Request, wait_gpus: float | None, lines: list[str], finding
     args = ["--", *request.args] if request.args else []
     wait = [] if wait_gpus is None else [f"--wait-gpus={wait_gpus:.0f}"]
 
+    up = [*_program(), "up", str(identity), "--cron", *words, *wait, *args]
+    _refuse_from_outside(request, up)
     here = env_check.resolve(request)
     if here.problem:
         error = Error(here.problem)
@@ -67,9 +83,7 @@ def prepare(request: Request, wait_gpus: float | None, lines: list[str], finding
         raise error
     if not here.schedule:
         raise Error(f'schedule: it is not set. Add it under [runs.{identity.name}], as in schedule = "0 3 * * *".')
-    line = crontab.line_for(
-        here.schedule, variables, [*_program(), "up", str(identity), "--cron", *words, *wait, *args]
-    )
+    line = crontab.line_for(here.schedule, variables, up)
     env_check.compare_with_cron(
         here, [*_program(), "schedule", "resolve", str(identity), *words, *args], env | variables, findings
     )
