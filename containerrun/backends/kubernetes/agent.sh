@@ -7,8 +7,9 @@
 cr_pipe=$1/$2
 # An eviction signals every container. The ranks are not to hear it before the driver has decided how they stop.
 trap 'cr_interrupted=1' TERM
-cr_waited=0
+cr_waited=0 cr_interrupted=''
 until [ -p "$cr_pipe.orders" ]; do
+    [ -z "$cr_interrupted" ] || exit 1
     if [ "$((cr_waited += 1))" -gt 600 ]; then
         echo "the pod's driver container did not start" >&2
         exit 1

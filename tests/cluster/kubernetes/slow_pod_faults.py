@@ -117,8 +117,9 @@ def test_a_rank_that_uses_too_much_memory(project):
 def test_a_half_placed_run_starts_no_rank_and_gives_its_cards_back(project, kube):
     project.add_run("job", nodes=3, gpus=8, node_timeout="8s", shell="echo started")
     project.ok("up", "job", "-d")
+    wait_for(lambda: "Insufficient nvidia.com/gpu" in (project.status()["reason"] or ""), "the reason")
     wait_for(lambda: project.status()["state"] == "failed", "it to give up")
-    assert "Insufficient nvidia.com/gpu" in project.status()["failure"]["message"]
+    assert "not all placed" in project.status()["failure"]["message"]
     assert not project.events("attempt")
     assert "removed Job" in project.ok("prune").stdout
     kube.assert_nothing_left()
