@@ -49,6 +49,8 @@ class Sample:
     """Since a process waited for a disk or a file server."""
     computed: dict[int, float] = field(default_factory=dict)
     """Since each process used the CPU, by pid."""
+    is_sure: bool = False
+    """Whether it has looked often enough since then for its stillness to be acted on."""
     has_group: bool = False
     is_saving: bool = False
     certain: str = ""
@@ -93,6 +95,8 @@ def parse_sample(text: str) -> Sample | None:
                     setattr(sample, name, int(hundredths) / 100)
                 case ["computes", pid, hundredths]:
                     sample.computed[int(pid)] = int(hundredths) / 100
+                case ["sure"]:
+                    sample.is_sure = True
                 case ["group"]:
                     sample.has_group = True
                 case ["saving"]:

@@ -109,7 +109,8 @@ class Status:
         if self.history.called_off and self.state == State.STOPPED:
             self.reason = self.history.called_off.reason
         elif not self.reason and self.state == State.SUCCEEDED:
-            self.reason = next((end.reason for end in self.history.of_kind(events.StageEnded) if end.reason), None)
+            ends = self.history.of_kind(events.StageEnded)
+            self.reason = next((end.reason for end in ends if end.succeeded and end.reason), None)
         elif not self.reason and self.state == State.RUNNING:
             self.stalled = read_stalled(self.run, self.history)
             self.reason = self.stalled.text if self.stalled else None

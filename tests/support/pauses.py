@@ -53,4 +53,4 @@ def check(project, runs, patience):
             is_right = status["state"] == "succeeded" and bool(status["reason"]) == (names[0] in EXIT_HANGS)
         if not is_right:
             wrong[name] = status["state"], status["reason"], messages, project.log(0, project.run_dir(name))[-300:]
-    assert not wrong
+    assert not wrong, wrong

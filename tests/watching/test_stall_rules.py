@@ -59,6 +59,7 @@ def no_answer(stacks, samples, now):
         (computing(2), 1, {}, (COMPUTES, 1800)),
         (computing(2), 1, {"longest": 900, "counts_cpu": False}, (STILL, 900)),
         (exchanges, 1, {}, (COMPUTES, 1800)),
+        (sampled(is_sure=False), 1, {}, (COMPUTES, 1800)),
         (sampled(still=1), 1, {}, None),
     ],
 )
@@ -70,7 +71,7 @@ def test_the_first_finding(happens, pause, keys, expected):
     for now in range(20, 2000, 20):
         activity.now, stacks = now, msgspec.json.decode(RECORDED, type=Stacks)
         activity.note_progress(0, 2)  # a logger repeats the last line
-        samples = {node: Sample(at=now, still=now, calm=now) for node in (0, 1)}
+        samples = {node: Sample(at=now, still=now, calm=now, is_sure=True) for node in (0, 1)}
         happens(stacks, samples, now)
         if finding := judge.find(Look(now, samples, stacks)):
             break

@@ -68,14 +68,15 @@ class Judge:
     def _sample(self, look: Look, node: int) -> Sample:
         if not (sample := look.samples[node]):
             # The node cannot look, so only a limit that the user gave is applied, to the logs' silence.
-            return Sample(still=0 if self._limits.is_default else self._activity.silent_seconds)
+            still = 0 if self._limits.is_default else self._activity.silent_seconds
+            return Sample(still=still, is_sure=still > _STUCK_WATCHER_SECONDS)
         if self._first_read.get(node, (None,))[0] != sample.at:
             self._first_read[node] = sample.at, look.at
         if (age := look.at - self._first_read[node][1]) < _STUCK_WATCHER_SECONDS:
             return sample
         # A dead file server holds up the watcher with the ranks.
         still = min(sample.still + age, self._activity.silent_seconds)
-        return replace(sample, still=still, calm=0, computed={}, certain="")
+        return replace(sample, still=still, calm=0, computed={}, certain="", is_sure=True)
 
     def _waiting(self, look: Look, still: float) -> list[RankState]:
         """List the ranks that wait in a collective. A change in who waits, or in the counts, is movement."""
@@ -100,7 +101,7 @@ class Judge:
     def find(self, look: Look) -> Finding | None:
         limits, activity = self._limits, self._activity
         samples = {node: self._sample(look, node) for node in look.samples}
-        still = min(look.at - activity.progress_at, *(sample.still for sample in samples.values()))
+        still = min([look.at - activity.progress_at, *(sample.still for sample in samples.values())])
         waiting = self._waiting(look, still)
         # Under NCCL, a rank that waits spins.
         spinning = {(rank.node, rank.main.pid) for rank in waiting}
@@ -111,16 +112,19 @@ class Judge:
             if (node, pid) not in spinning
         ]
         quiet = min(still, look.at - activity.moved_at, *(computed if limits.counts_cpu else ()))
-        idle = min(quiet, *computed, *(sample.calm for sample in samples.values()))
+        idle = min([quiet, *computed, *(sample.calm for sample in samples.values())])
         patience = max(limits.minute, _TIMES_THE_LONGEST * activity.longest_pause)
         left = limits.longest - quiet, patience - idle, limits.minute * 2 / 3 - quiet
         self.seconds_left = min((seconds for seconds in left if seconds > 0), default=math.inf)
         why = next((sample.certain for sample in samples.values() if sample.certain), "")
+        is_suspect = activity.has_stepped and still >= max(limits.longest, 30 * limits.minute, patience)
+        only_computes = Finding(Evidence.ONLY_COMPUTES, still) if is_suspect else None
+        if not all(sample.is_sure for sample in samples.values()):
+            return only_computes
         if why and quiet >= min(limits.longest, limits.minute * 2 / 3):
             return Finding(Evidence.CERTAIN, quiet, why=why)
         if quiet >= limits.longest:
             return Finding(Evidence.NOTHING_MOVES, limits.longest)
         if look.stacks and waiting and idle >= patience:
             return self._awaited(look.stacks, waiting, idle)
-        is_suspect = activity.has_stepped and still >= max(limits.longest, 30 * limits.minute, patience)
-        return Finding(Evidence.ONLY_COMPUTES, still) if is_suspect else None
+        return only_computes

@@ -1,10 +1,11 @@
 # shellcheck shell=sh
 # Runs beside the ranks, as part of supervise.sh, and notes in JOB/activity/seen for how long nothing has moved:
 #
-#   at TIME | still TIME | calm TIME | quiet TIME | computes PID TIME | group | saving | certain WHY | end
+#   at TIME | still TIME | calm TIME | quiet TIME | computes PID TIME | sure | group | saving | certain WHY | end
 #
 # Times are in hundredths of a second. `still` leaves the CPU aside, since only the ranks' stacks can tell whether
 # that is spent in a collective. `calm` is since anything waited for a disk. `quiet` is this node's own verdict.
+# `sure`: three thorough looks in a row have found nothing, however slow the machine. The first has nothing to compare.
 # The driver judges all nodes together. Once it has stopped asking, this script applies the limit itself.
 #
 # shellcheck disable=SC2154,SC2034,SC2086,SC2013 # variables are shared with supervise.sh; lists are split on purpose
@@ -156,7 +157,7 @@ cr_look_at_collectives() {
 
 # Listing folders is dear, so it is done less often.
 cr_look_further() {
-    cr_looked_further_at=$cr_watched cr_changed_at=''
+    cr_looked_further_at=$cr_watched cr_changed_at='' cr_vain_looks=$((cr_vain_looks + 1))
     cr_is_saving cr_may_be_model wide
     [ -z "$cr_changed_at" ] || cr_moved_at=$cr_watched
     if cr_first_that cr_may_be_model "$cr_open"; then cr_saving=saving; else cr_saving=''; fi
@@ -175,7 +176,7 @@ cr_look() {
     # A rank that has no peers waits in no collective, so while it computes nothing more need be known.
     cr_is_thorough=1
     [ -n "$cr_group$cr_has_peers" ] || [ "$cr_active_at" != "$cr_looked_at" ] || [ "$cr_moved_at" = "$cr_looked_at" ] ||
-        cr_is_thorough='' cr_looked=''
+        cr_is_thorough='' cr_looked='' cr_vain_looks=0
     if ! { cr_read_ranks && cr_look_at_processes; }; then
         cr_moved_at=$cr_watched
         return
@@ -196,7 +197,7 @@ cr_write_seen() {
     cr_text="at $cr_watched${cr_lines}still $((cr_watched - cr_moved_at))${cr_lines}calm $((cr_watched - cr_busy_at))"
     for cr_entry in $cr_computing; do cr_text="$cr_text${cr_lines}computes ${cr_entry%:*} $((cr_watched - ${cr_entry#*:}))"; done
     # In place, so that it needs no room on a full disk.
-    printf '%s\n' "$cr_text" "quiet $cr_quiet" "$cr_group" "$cr_saving" "${cr_certain:+certain $cr_certain}" end 1<>"$cr_here/seen"
+    printf '%s\n' "$cr_text" "quiet $cr_quiet" "$cr_sure" "$cr_group" "$cr_saving" "${cr_certain:+certain $cr_certain}" end 1<>"$cr_here/seen"
 }
 
 # Of nodes that cannot see each other, only the first decides: its ranks are those that print.
@@ -233,7 +234,7 @@ cr_decide() {
 cr_watched=0 cr_looked_at=0 cr_moved_at=0 cr_busy_at=0 cr_active_at=0 cr_sound_at=0 cr_asked_at=0 cr_died_at=0
 cr_described_at=0 cr_looked_further_at=0 cr_dumped_before=0 cr_mourned=' ' cr_bereaved=none cr_lost='' cr_asked=''
 cr_found='' cr_front='' cr_io='' cr_computing='' cr_waiting='' cr_reports='' cr_group='' cr_saving=''
-cr_stuck='' cr_crashed='' cr_fatal='' cr_ended=''
+cr_stuck='' cr_crashed='' cr_fatal='' cr_ended='' cr_vain_looks=0
 cr_shortest=$((cr_stall < cr_minute ? cr_stall : cr_minute))
 cr_between 20 $((cr_shortest / 6)) 250
 cr_pause=$((cr_bounded / 100)).$((cr_bounded % 100 / 10)) cr_further=$((cr_shortest / 5))
@@ -250,11 +251,13 @@ while cr_nap "$cr_pause" && [ -e "/proc/$cr_loop_pid" ]; do
     [ -n "$cr_has_crash" ] || [ $((cr_watched - cr_moved_at)) -lt $((2 * cr_minute)) ] ||
         [ $((cr_watched - cr_looked_at)) -ge $((cr_shortest / 6)) ] || continue
     cr_look
-    [ "$cr_moved_at" != "$cr_watched" ] || cr_active_at=$cr_watched cr_fatal=''
-    cr_looked_at=$cr_watched cr_quiet=$((cr_watched - cr_active_at)) cr_certain=${cr_fatal:+crash.$cr_fatal}
+    [ "$cr_moved_at" != "$cr_watched" ] || cr_active_at=$cr_watched cr_fatal='' cr_vain_looks=0
+    cr_looked_at=$cr_watched cr_quiet=0 cr_sure='' cr_certain=${cr_fatal:+crash.$cr_fatal}
+    [ "$cr_vain_looks" -lt 3 ] || cr_quiet=$((cr_watched - cr_active_at)) cr_sure=sure
     # A rank is given time to notice that its worker has died. One that went on for long did not need it.
     [ -z "$cr_stuck" ] || [ $((cr_watched - cr_died_at)) -lt $((cr_shortest / 3)) ] ||
         [ $((cr_active_at - cr_died_at)) -gt $((2 * cr_minute)) ] || cr_certain=worker.$cr_stuck
+    [ -z "$cr_crashed" ] || cr_certain=crash.$cr_crashed
     cr_write_seen
     cr_decide
 done
