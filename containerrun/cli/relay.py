@@ -88,6 +88,7 @@ class Relay:
         is_raw = self._reads_stdin and has_keyboard and 1 in terminals
         if not has_keyboard or (self._reads_stdin and not is_raw):
             terminals = [number for number in terminals if number]
+        is_merged = not self._out and os.path.sameopenfile(1, 2)  # as after 2>&1, where the order matters
         with (
             self._keys,
             handling(self._pass_signal, *_PASSED_ON),
@@ -95,7 +96,7 @@ class Relay:
         ):
             if is_raw:
                 self._keys.enter_context(_raw(0))
-            self._host.start(words, file, terminals=terminals, size=_size(), is_raw=is_raw)
+            self._host.start(words, file, terminals=terminals, size=_size(), is_raw=is_raw, is_merged=is_merged)
             if self._reads_stdin:
                 self._reading.set()
             if self._reads_stdin or has_keyboard:

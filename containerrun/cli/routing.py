@@ -18,6 +18,7 @@ from containerrun.config.sent import root_of
 from containerrun.errors import Error, Findings
 from containerrun.plan.model import Identity, Request
 from containerrun.record import index
+from containerrun.record.layout import RunDir
 from containerrun.remote import known
 from containerrun.remote.messages import HERE
 from containerrun.status.observer import Observer
@@ -66,33 +67,37 @@ def _set_for_all(file: Path | None, *, to_cluster: bool = True) -> str:
     return ""
 
 
-def _where_live(file: Path | None, hosts: list[known.KnownHost]) -> list[str]:
-    """List the places that have a live run. The hosts are asked only if there may be several."""
-
-    def maybe(hosts: list[known.KnownHost]) -> set[str]:
-        return {host.address for host in hosts if any(run.is_open for run in host.runs)}
-
-    here = {"" for status in Observer().statuses(index.open_runs(index_folders(file))) if status.is_live}
-    if len(here | maybe(hosts)) > 1:
-        from containerrun.cli.forwarding import ask_hosts
-
-        ask_hosts(maybe(hosts), ["ps", "--rows"])
-        hosts = known.hosts(file)
-    return sorted(here | maybe(hosts))
+def _known_runs(reference: str | None, file: Path | None) -> list[tuple[str, known.KnownRun]]:
+    """List the runs that a reference may mean, each with its address, newest last. With no hosts there is no need."""
+    runs = [(host.address, run) for host in known.hosts(file) for run in host.runs]
+    runs += [("", run) for run in known.runs_in(index_folders(file))] if runs else []
+    runs = [(address, run) for address, run in runs if not reference or run.matches(reference)]
+    label = (reference or "").partition("/")[0]
+    return sorted([found for found in runs if found[1].label == label] or runs, key=lambda found: found[1].started)
 
 
-def _place_of(reference: str | None, file: Path | None, hosts: list[known.KnownHost]) -> str:
+def _where_live(runs: list[tuple[str, known.KnownRun]]) -> set[str]:
+    return {address for address, run in runs if run.is_open and (address or _is_live(run))}
+
+
+def _is_live(run: known.KnownRun) -> bool:
+    return os.path.exists(f"{run.path}/plan.json") and Observer().status(RunDir(run.path)).is_live
+
+
+def _place_of(reference: str | None, file: Path | None) -> str:
+    """Find the machine that has the live run, else the newest, else the one that runs.toml names."""
     if reference and os.path.isfile(os.path.join(reference, "plan.json")):
         return ""
-    if hosts and not reference and (live := _where_live(file, hosts)):
+    if runs := _known_runs(reference, file):
+        live = _where_live(runs)
+        if live - {""} and len(live | {runs[-1][0]}) > 1:  # a run may have ended since its host was last asked
+            from containerrun.cli.forwarding import ask_hosts
+
+            ask_hosts(live - {""}, ["ps", "--rows"])
+            live = _where_live(runs := _known_runs(reference, file) or runs)
         if len(live) > 1:
-            raise Error(f"runs are live {_listed(live)}. Name one: `containerrun ps` lists them.")
-        return live[0]
-    runs = [(host.address, run) for host in hosts for run in host.runs]
-    runs += [("", run) for run in known.runs_in(index_folders(file))] if hosts else []
-    if runs := [(address, run) for address, run in runs if not reference or run.matches(reference)]:
-        label = (reference or "").partition("/")[0]
-        return max(runs, key=lambda found: (found[1].label == label, found[1].is_open, found[1].started))[0]
+            raise Error(f"runs are live {_listed(sorted(live))}. Name one, or its machine with --on.")
+        return live.pop() if live else runs[-1][0]
     name = (reference or "").partition("/")[0].partition(":")[0]
     address = _set_in_file(file, name) if file and name else "" if reference else _set_for_all(file)
     ran_here = address and any(run.matches(reference or "*") for run in known.runs_in(index_folders(file)))
@@ -109,8 +114,7 @@ def address_for(references: Sequence[str | None]) -> str:
     if (given := _given()) is not None:
         return given
     file = options.optional_config_file()
-    hosts = known.hosts(file)
-    places = sorted({_place_of(reference, file, hosts) for reference in references or [None]})
+    places = sorted({_place_of(reference, file) for reference in references or [None]})
     if len(places) > 1:
         raise Error(f"these runs are {_listed(places)}, and a command runs on one machine. Choose it with --on.")
     return places[0]

@@ -175,14 +175,14 @@ class Walk:
             return None
         try:
             found = os.lstat(path)
+            if self._sent and stat.S_ISLNK(found.st_mode) and (target := os.readlink(path)).startswith("/"):
+                path = target  # a later `up` may point the link at another remote_workspace
             if stat.S_ISLNK(found.st_mode) and name not in self._shared:
                 real = os.path.realpath(path)
                 if is_within(real, self._real) and not (is_within(real, self._run_root) or levels_up(name)):
                     links[name] = os.path.relpath(real, os.path.join(self._real, parent.name))
                     return None
                 found = os.stat(path)
-                if self._sent:  # a later `up` may point the link at another remote_workspace
-                    path = os.path.join(parent.path, os.readlink(path))
         except OSError:
             links |= {name: path} if os.path.lexists(path) else {}
             return None

@@ -83,7 +83,7 @@ class Agent:
 
     def _start(self, fields: dict[str, Any], notes: str) -> tuple[subprocess.Popen[bytes], dict[int, int]]:
         """Start the command. Also returns, for each of its outputs, the sender's descriptor that it goes to."""
-        on_terminal, streams, outputs, end = fields["terminals"], [], {}, -1
+        on_terminal, streams, outputs, end = fields["terminals"], list[int](), {}, -1
         if on_terminal:
             self._terminal, end = os.openpty()
             self._resize(fields["size"])
@@ -93,7 +93,10 @@ class Agent:
                 modes[1] &= ~termios.OPOST
                 termios.tcsetattr(end, termios.TCSANOW, modes)
         for number in range(3):
-            ours, theirs = (-1, os.dup(end)) if number in on_terminal else os.pipe()[:: 1 if number else -1]
+            if number in on_terminal or (number == 2 and fields.get("is_merged")):
+                ours, theirs = -1, os.dup(end if number in on_terminal else streams[1])
+            else:
+                ours, theirs = os.pipe() if number else reversed(os.pipe())
             streams.append(theirs)
             if number == 0:
                 typed_into = os.dup(self._terminal) if ours < 0 else ours

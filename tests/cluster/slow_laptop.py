@@ -1,0 +1,70 @@
+"""Longer trials of `--on`, run by hand: Slurm, containers, the other commands, and the time that sending takes."""
+
+import re
+import resource
+import shutil
+import time
+
+import pytest
+from test_laptop import laptop as laptop
+
+
+@pytest.mark.on("node2", user="alice")
+def test_codegpt_on_a_login_node(laptop):
+    laptop.codegpt()
+    box = laptop.root / "box"
+    laptop.write("runs.toml", (laptop.dir / "runs.toml").read_text() + '[runs.codegpt.slurm]\npartition = "main"\n')
+    up = ["--on", "login", "up", "codegpt", "--set", "gpus=2", "--set", "data.epochs=1"]
+    assert "login does not have dev/data/code_messages/" in laptop.run(*up).expect(2).stderr
+    for name in ("dev", "codegpt_multilingual.bin", "gpt2_tokenizer.bin"):
+        shutil.move(laptop.dir / name, box)
+    assert "step" in laptop.ok(*up, "--set", f"remote_workspace={box}").stdout
+    status = laptop.status("codegpt")
+    assert status["state"] == "succeeded" and status["slurm_job"] and status["run_dir"].startswith(str(box))
+    laptop.ok("logs", "--rank", "1")
+
+
+@pytest.mark.on("login", user="alice")
+def test_a_sweep_and_its_report_with_an_editable_install(laptop):
+    box = laptop.root / "box"
+    laptop.write(box / "src/lib/__init__.py", "WHOSE = 'host'")
+    laptop.spawn("python3", "-m", "venv", "--without-pip", box / ".venv").wait().expect(0)
+    laptop.write(next(box.glob(".venv/lib/*/site-packages")) / "lib.pth", f"{box}/src\n")
+    laptop.write("src/lib/__init__.py", "WHOSE = 'laptop'")
+    laptop.write("train.py", "import lib, sys; print(lib.__file__, lib.WHOSE); print('step 1 loss', sys.argv[1])")
+    laptop.add_run("job", on="box", remote_workspace=str(box), command="python train.py ${lr}", params={"lr": 1})
+    laptop.ok("sweep", "job", "lr=1,2")
+    assert re.search(r"_sweep.2/code.*/src/lib/__init__.py laptop", laptop.ok("logs", "job:sweep.2").stdout)
+    assert len(laptop.ok("compare", "job:sweep.*", "--csv").stdout.splitlines()) == 3
+    assert laptop.ok("report", "job:sweep.*").stdout == f"{laptop.dir}/report.html\n"
+    assert "<html" in (laptop.dir / "report.html").read_text()
+    assert "node1" in laptop.ok("--on", "box", "run", "--", "hostname").stdout
+    terminal = laptop.terminal("shell", "job")
+    terminal.sendline("echo $((6 * 7)) $(stty size); exit 5")
+    terminal.expect("42 24 80")
+    assert terminal.wait() == 5
+
+
+@pytest.mark.on("login", user="alice")
+def test_a_container_reads_the_hosts_data_and_writes_what_is_shared(laptop, bed):
+    box = laptop.root / "box"
+    laptop.write(box / "cache/old")
+    keys = {"runtime": "docker", "image": bed.image("gcc"), "shared": ["cache"], "remote_workspace": str(box)}
+    laptop.add_run("job", on="box", shell="cat data/words.txt; touch cache/new data/new", **keys)
+    assert "the host's words" in laptop.ok("up", "job").stdout
+    assert (box / "cache/new").exists() and not (box / "data/new").exists()
+
+
+@pytest.mark.on("login", user="alice")
+def test_a_one_line_edit_among_5000_files(laptop):
+    for number in range(5000):
+        laptop.write(f"pkg/m{number // 50}/f{number}.py", f"# {number}\n" + "def f(x):\n    return x + 1\n" * 120)
+    laptop.add_run("job", command="cat pkg/m0/f0.py")
+    git = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm x"
+    laptop.spawn("sh", "-c", git).wait().expect(0)
+    for number, host in enumerate(["node1", "here"] * 3):
+        laptop.write("pkg/m0/f0.py", f"edit = {number}\n")
+        began, used = time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        assert f"edit = {number}" in laptop.ok("up", "job", "--on", host, env={"PYTHONPATH": None}).stdout
+        used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
+        print(f"--on {host}: {time.monotonic() - began:.2f} s, with {used:.2f} s of the laptop's CPU")
