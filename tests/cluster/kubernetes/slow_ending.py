@@ -30,6 +30,7 @@ def test_codegpt(project, kube):
     project.codegpt()
     kube.image("gcc", "nvidia/cuda:12.2.2-devel-ubuntu22.04")
     (data := kube.volume / "llm.c").mkdir()
+    shutil.chown(data, 1000)  # run_root will be in it
     for name in ("dev", "codegpt_multilingual.bin", "gpt2_tokenizer.bin"):
         shutil.move(project.dir / name, data)
     with (project.dir / "runs.toml").open("a") as file:
