@@ -12,6 +12,7 @@ from containerrun.diagnosis.progress import EPOCH, Snapshot, Tracker, parser_for
 from containerrun.logs.files import read_end, read_range
 from containerrun.logs.lines import Reading
 from containerrun.plan.model import trainer_of
+from containerrun.plan.usage import takes_checkpoint_itself
 from containerrun.record import events
 from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir, size_of, text_of
@@ -61,12 +62,13 @@ def _own_resumption(run: RunDir, name: str, _: Tracker, named_step: int | None) 
 def _not_resumed(run: RunDir, stage: Stage, tracker: Tracker, resumed_step: int | None) -> Failure | None:
     if not (lowest := tracker.lowest_step):
         return None
-    hint = (
-        'The script ignores the checkpoint. Have it take the words that the plan shows under "when resuming", '
-        "or name its own in resume_args."
-    )
+    # The hook has passed the checkpoint, and a script's second training starts at 1.
+    if tracker.has_callback and not (stage.resumes_itself or takes_checkpoint_itself(run.plan, stage)):
+        return None
+    hint = "The script ignores the checkpoint. Name the words by which it takes one in resume_args."
+    is_known = trainer_of(stage).finds_checkpoints or run.plan.assumed_for(stage).likely_trainer
     # Only a trainer's own lines are known to count in the same steps as its checkpoints.
-    if not (trainer_of(stage).finds_checkpoints and "?P<step>" not in stage.progress_regex):
+    if not (is_known and "?P<step>" not in stage.progress_regex):
         if not stage.resumes_itself or tracker.is_counted:  # it is counted only from a step that is known
             return None
         resumed_step, first = _own_resumption(run, stage.name, tracker, resumed_step)

@@ -89,7 +89,11 @@ class HuggingFace(Trainer):
         is_own = args or (option(words, "output_dir") or "").startswith("${run_dir}")
         if is_own and takes_words and "training_args.overwrite_output_dir" in source:
             args += ["--overwrite_output_dir", "true"]
-        return Assumed(args=args, checkpoint_folder=folder)
+        # Before the first attempt nothing shows whether the hook reaches a program that wraps the trainer.
+        is_wrapped = option(words, "output_dir") and not imports(source, "transformers|trl")
+        needs_flag = command.from_checkpoint and takes_words and is_wrapped and "CR_CHECKPOINT" not in source
+        resume = [self.resume_flag, "${checkpoint}"] if needs_flag else []
+        return Assumed(args=args, resume_args=resume, checkpoint_folder=folder)
 
     def check(self, argv: list[str], inputs: Inputs) -> None:
         words, warn = all_words(argv), inputs.findings.warn
