@@ -15,16 +15,16 @@ from bench_suite.workspace import Workspace
 
 _STEP_SECONDS = 0.01
 _ENVIRONMENT = "import json, os; print(json.dumps(dict(os.environ)))"
-# Each step is reported while there are under 1,000, so this is the most that one can cost.
+# Each of the first 100 steps is reported, and later ones as the time between them allows.
 _STEPS = """
 import statistics, time, torch
 optimizer, times = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1), []
-for _ in range(300):
+for _ in range(500):
     time.sleep(0.01)
     began = time.thread_time()
     optimizer.step()
     times.append(time.thread_time() - began)
-print(statistics.median(times))
+print(statistics.mean(times[100:]))
 """
 
 

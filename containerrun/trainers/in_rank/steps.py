@@ -12,7 +12,7 @@ from typing import Any
 from .channel import report
 from .rank import before, harmless
 
-_FIRST_STEPS = 1000
+_FIRST_STEPS = 100
 """Each of these is reported, and later ones only as `least_gap` allows."""
 _began = monotonic()
 
@@ -49,7 +49,7 @@ class _Count:
         self.first: int | None = 0
         """The step that this process began at, or None if it has resumed from one that is not known."""
         self.in_round: set[int] = set()
-        self.is_due = self.is_paused = self._rewinds = False
+        self.is_repeat = self.is_paused = self._rewinds = False
         self._restored: list[int | None] = []
         self._reported_at = 0.0
 
@@ -105,15 +105,17 @@ count = _Count()
 os.register_at_fork(after_in_child=lambda: vars(count).update(vars(_Count())))
 
 
+_pre_hooks: list[Any] = []
+
+
 def _before_step(*_: Any) -> None:
-    count.is_due = not count.is_paused
+    count.is_repeat = False
 
 
 @harmless
 def _after_step(optimizer: Any, *_: Any) -> None:
-    # A step that calls its base class's comes here twice.
-    if count.is_due:
-        count.is_due = False
+    if not (count.is_repeat or count.is_paused):
+        count.is_repeat = bool(_pre_hooks)
         count.add(optimizer)
 
 
@@ -122,10 +124,15 @@ def _attach_to_optimizers(module: Any) -> None:
         return
     # torch.compile would trace the hooks, and compile the step again for each new count.
     untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
-    module.register_optimizer_step_pre_hook(untraced(_before_step))
     module.register_optimizer_step_post_hook(untraced(_after_step))
-    # One that is made during training takes over from the others.
-    before(module.Optimizer, "__init__", lambda *_, **__: count.in_round.clear())
+
+    def making(optimizer: Any, *_: Any, **__: Any) -> None:
+        count.in_round.clear()  # one that is made during training takes over from the others
+        # A step that calls its base class's ends twice. None of torch's own does, so they are spared a second hook.
+        if not (_pre_hooks or type(optimizer).__module__.startswith("torch.optim.")):
+            _pre_hooks.append(module.register_optimizer_step_pre_hook(untraced(_before_step)))
+
+    before(module.Optimizer, "__init__", making)
     original, restore = module.Optimizer.load_state_dict, harmless(count.restore)
 
     @functools.wraps(original)
