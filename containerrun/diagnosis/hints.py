@@ -142,7 +142,8 @@ SIGNATURES = [
     Signature(
         HOST_MEMORY,
         r"OOMKilled|oom[-_]kill event|DataLoader worker .{0,30} is killed by signal: Killed",
-        "The host ran out of memory. Raise docker.options.mem_limit or slurm.memory, or use fewer loader workers.",
+        "The host ran out of memory. Raise docker.options.mem_limit, slurm.memory or kubernetes.memory, or use fewer "
+        "loader workers.",
     ),
     Signature(
         "shared-memory",

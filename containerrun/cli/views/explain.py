@@ -174,7 +174,7 @@ def explain(status: Status) -> str:
         )
     ]
     rows += [("attempt", str(history.attempt) if history.attempt > 1 else None)]
-    rows += [("Slurm job" if status.run.plan.config.slurm else "job", history.slurm_job)]
+    rows += [("Slurm job" if status.run.plan.config.cluster == "slurm" else "job", history.slurm_job)]
     rows += [("progress", _progress_text(status)), ("checkpoint", status.checkpoint)]
     saved, lost = rescues(run, history)
     rows += [("rescued", printable(some(saved)) + ", from outside the container's mounts" if saved else None)]
