@@ -165,13 +165,13 @@ def test_a_rank_that_we_end_as_it_dies_of_an_exception_is_blamed(project):
     project.write(
         "train.py",
         """
-        import atexit, os, signal, sys, time
+        import atexit, os, sys, time
 
         if os.environ["RANK"] == "0":
             while not os.path.exists("dying"):
                 time.sleep(0.01)
             sys.exit("RuntimeError: Connection closed by peer")
-        atexit.register(lambda: (open("dying", "w").close(), signal.pause()))
+        atexit.register(lambda: (open("dying", "w").close(), time.sleep(600)))
         raise ValueError("the real cause")
         """,
     )
