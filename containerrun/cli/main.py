@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import os
+import resource
 import sys
 import traceback
 
@@ -16,6 +17,7 @@ from containerrun.secrets import hiding
 from containerrun.text import printable, suggestion
 
 _RUN_VARIABLES = ("CONTAINERRUN_RUN", "CONTAINERRUN_JOB")
+_RLIMIT_LOCKS = 10
 # Here, so that --help imports none of the commands.
 COMMANDS = {
     "init": "Write a runs.toml to start from.",
@@ -85,12 +87,14 @@ def cli(config: str | None, on: str | None, debug: bool) -> None:
 
 
 def _leave_outer_run() -> None:
-    """Inside a rank, start again without the variables by which its run finds and kills its processes at the end.
+    """Inside a rank, start again without the variables and the mark by which its run finds and kills its processes.
 
-    Unsetting them is not enough: /proc shows a process, and its forks, with the environment that it was started with.
+    Unsetting is not enough: /proc shows a process, and its forks, with the environment that it was started with.
     """
     if any(name in os.environ for name in _RUN_VARIABLES):
         env = {name: value for name, value in os.environ.items() if name not in _RUN_VARIABLES}
+        _, most = resource.getrlimit(_RLIMIT_LOCKS)
+        resource.setrlimit(_RLIMIT_LOCKS, (most, most))
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], env)
 
 
