@@ -23,6 +23,8 @@ class RuntimeKind(NamedTuple):
     builds_dockerfiles: bool = False
     has_engine: bool = False
     """Whether a daemon starts its containers: outside the job's cgroup, and with a file system of their own."""
+    is_made_by_cluster: bool = False
+    """Whether the cluster makes its containers, from images in a registry. Users do not name such a runtime."""
 
 
 RUNTIMES = {
@@ -30,7 +32,7 @@ RUNTIMES = {
     "host": RuntimeKind("host:HostRuntime", is_container=False),
     "apptainer": RuntimeKind("apptainer:ApptainerRuntime", uses_image_files=True),
     "enroot": RuntimeKind("enroot:EnrootRuntime", uses_image_files=True),
-    "pod": RuntimeKind("pod:PodRuntime"),
+    "pod": RuntimeKind("pod:PodRuntime", is_made_by_cluster=True),
 }
 
 
@@ -125,7 +127,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
     trials: Annotated[list[dict[str, Any]], Key(k.TABLES, "The overrides of each trial.")] = []
 
 
-_RUNTIME = k.choice(*(name for name in RUNTIMES if name != "pod"))
+_RUNTIME = k.choice(*(name for name, kind in RUNTIMES.items() if not kind.is_made_by_cluster))
 _LAUNCHER = k.choice("per-rank", "llmc", "torchrun", "accelerate", "own", "per-node", "once")
 _TRAINER = k.choice("llmc", "hf", "lightning", "nanogpt", "nanochat", "generic")
 _GPU_IDS = k.choice("uuid", "index")

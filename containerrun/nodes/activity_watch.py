@@ -39,7 +39,7 @@ class Limits(NamedTuple):
 
 
 @dataclass
-class Sample:
+class NodeLook:
     """Holds what one node last saw. Its times are in seconds before that look."""
 
     at: float = 0
@@ -86,8 +86,8 @@ def watch_files(run: RunDir, stage: Stage, task: TaskFolder, node: int) -> tuple
     return {str(activity_folder(task) / name): text for name, text in files.items()}, "\n".join([*lines, ""])
 
 
-def parse_sample(text: str) -> Sample | None:
-    sample = Sample()
+def parse_sample(text: str) -> NodeLook | None:
+    sample = NodeLook()
     with suppress(ValueError):  # it was being written
         for line in text.split("\n"):
             match line.split():
@@ -108,7 +108,7 @@ def parse_sample(text: str) -> Sample | None:
     return None
 
 
-def last_sample(machine: Machine, task: TaskFolder) -> Sample | None:
+def last_sample(machine: Machine, task: TaskFolder) -> NodeLook | None:
     """Read what the node last saw, and let it know that it is watched. Raises Error."""
     folder = quote(str(activity_folder(task)))
     return parse_sample(machine.sh(f"echo {secrets.token_hex(4)} 1<>{folder}/asked; cat {folder}/seen; true"))

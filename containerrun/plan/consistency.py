@@ -46,7 +46,7 @@ def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:
 
 
 def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[str]:
-    if stage.runtime == "pod" and not stage.image:
+    if stage.runtime_kind.is_made_by_cluster and not stage.image:
         how = "Push the Dockerfile's image to a registry, and set" if stage.dockerfile else "Set"
         yield f'image: a pod needs one. {how} image = "NAME".'
     elif stage.runtime_kind.is_container and not (stage.image or stage.dockerfile):

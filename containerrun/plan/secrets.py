@@ -337,7 +337,7 @@ def check_secrets(plan: Plan, findings: Findings) -> Secrets:
     for name in sorted(plan.environment.keys() & {*secrets, *plan.config.pass_env}):
         if not re.fullmatch(REFERENCE, plan.environment[name]):
             findings.add(f"${{env.{name}}} would record a secret. The ranks get {name} in their environment.")
-    by_engine = any(stage.runtime_kind.has_engine or stage.runtime == "pod" for stage in plan.stages)
+    by_engine = any(stage.runtime_kind.has_engine or stage.runtime_kind.is_made_by_cluster for stage in plan.stages)
     for name, value in secrets.items() if by_engine else ():
         if os.fsencode(value).decode(errors="ignore").encode() != os.fsencode(value) and name not in plan.config.notify:
             findings.add(f"the secret {name} is not UTF-8 text, and Docker passes on nothing else. Give it as base64.")

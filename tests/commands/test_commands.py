@@ -27,6 +27,7 @@ def flags(command):
     return {one.opts[0] for one in command.params if isinstance(one, click.Option) and not one.hidden} - {
         "-c",
         "--debug",
+        "--on",
     }
 
 

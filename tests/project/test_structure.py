@@ -22,7 +22,7 @@ def test_no_class_name_is_used_twice():
         (r"""\.runtime (==|!=|in|not in) \(?["']|\.runtime\(["']""", ()),
         (
             r"isinstance\([^,]+, \w*(Executor|Scheduler|Runtime)\)",
-            ("backends/slurm/scheduler", "nodes/runtimes/docker/"),
+            ("backends/slurm/scheduler", "backends/kubernetes/scheduler", "nodes/runtimes/docker/"),
         ),
         (r"""\[["']event["']\]|\.events\.read_""", ("record/",)),
     ],

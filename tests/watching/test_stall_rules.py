@@ -7,7 +7,7 @@ from support import CHECKOUT
 from containerrun.diagnosis.activity import StageActivity
 from containerrun.diagnosis.hangs.stacks import StackFrame, Stacks, read_stacks
 from containerrun.diagnosis.hangs.stall import Evidence, Judge, Look
-from containerrun.nodes.activity_watch import Limits, Sample, parse_sample
+from containerrun.nodes.activity_watch import Limits, NodeLook, parse_sample
 
 AWAITED, STILL, CERTAIN, COMPUTES = Evidence.AWAITED, Evidence.NOTHING_MOVES, Evidence.CERTAIN, Evidence.ONLY_COMPUTES
 FILES = sorted((CHECKOUT / "tests/recorded/stacks").glob("sleep.*.txt"))
@@ -71,7 +71,7 @@ def test_the_first_finding(happens, pause, keys, expected):
     for now in range(20, 2000, 20):
         activity.now, stacks = now, msgspec.json.decode(RECORDED, type=Stacks)
         activity.note_progress(0, 2)  # a logger repeats the last line
-        samples = {node: Sample(at=now, still=now, calm=now, is_sure=True) for node in (0, 1)}
+        samples = {node: NodeLook(at=now, still=now, calm=now, is_sure=True) for node in (0, 1)}
         happens(stacks, samples, now)
         if finding := judge.find(Look(now, samples, stacks)):
             break
@@ -87,5 +87,5 @@ def test_time_in_which_the_driver_was_held_up_is_not_silence():
 
 def test_a_sample_counts_only_when_whole():
     text = "at 900\nstill 250\ncomputes 7 50\n\nend\ncertain crash.0\nend\n"
-    assert parse_sample(text) == Sample(at=9, still=2.5, computed={7: 0.5})
+    assert parse_sample(text) == NodeLook(at=9, still=2.5, computed={7: 0.5})
     assert parse_sample(text[:20]) is None

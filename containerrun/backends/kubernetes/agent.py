@@ -28,7 +28,7 @@ class Script:
         return printed
 
 
-class Agent:
+class ShellAgent:
     """Each side holds a pipe open, so the kernel tells the other when it dies."""
 
     def __init__(self, container: str) -> None:

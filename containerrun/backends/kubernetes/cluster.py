@@ -33,13 +33,13 @@ def kubectl_for(plan: Plan, history: History | None = None) -> Kubectl:
     return Kubectl(settings.context, settings.namespace)
 
 
-class Listed(NamedTuple):
+class ListedJob(NamedTuple):
     job: Object | None
     pods: list[Object]
     """Oldest first."""
 
 
-class Listing:
+class JobListing:
     """Our Jobs and pods in each namespace, so that one question covers many runs."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Listing:
     def forget(self) -> None:
         self._answers.clear()
 
-    def find(self, kubectl: Kubectl, job: str, most_age: float = 60, *, is_expected: bool = False) -> Listed:
+    def find(self, kubectl: Kubectl, job: str, most_age: float = 60, *, is_expected: bool = False) -> ListedJob:
         """An answer may be `most_age` seconds old, unless it lacks a Job that `is_expected`."""
         asked_at, items = self._answers.get(key := tuple(kubectl.argv()), (-math.inf, []))
         is_missing = is_expected and not any(item["metadata"]["name"] == job for item in items)
@@ -59,14 +59,14 @@ class Listing:
             self._answers[key] = time.monotonic(), items
         mine = [item for item in items if item["metadata"]["labels"].get(manifest.JOB_LABEL) == job]
         jobs, pods = ([item for item in mine if item["kind"] == kind] for kind in ("Job", "Pod"))
-        return Listed(jobs[0] if jobs else None, pods)
+        return ListedJob(jobs[0] if jobs else None, pods)
 
 
 def pod_name(run: RunDir, history: History, node: int) -> str:
     """Name the pod that has this node's ranks."""
     job = history.slurm_job or ""
     uid = JobFolder(run, job).members()[node].pod
-    for pod in Listing().find(kubectl_for(run.plan, history), job).pods:
+    for pod in JobListing().find(kubectl_for(run.plan, history), job).pods:
         if pod["metadata"]["uid"] == uid:
             return str(pod["metadata"]["name"])
     raise Error(f"{run.label} has no pod for node {node} just now. See `status`.")
@@ -150,7 +150,7 @@ class _Trials(JobArray):
 class KubernetesBatch(BatchQueue):
     queues = True
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: JobListing) -> None:
         self._listing = listing
         self._gang: Gang | None = None
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from containerrun.backends.base import Allocation, Executor, Poll, Site, TaskEnd, may_requeue_after_loss, store_task
-from containerrun.backends.kubernetes.gang import SILENCE_SECONDS, JobFolder, NodeFiles, Peer
+from containerrun.backends.kubernetes.gang import SILENCE_SECONDS, JobFolder, Peer, PodFiles
 from containerrun.diagnosis import hints
 from containerrun.errors import Error
 from containerrun.log import passed_over
@@ -23,7 +23,7 @@ _CLEARING_SECONDS = 30
 _CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link", "os.truncate", "subprocess.Popen")
 
 
-def _fence(files: NodeFiles, pod: str) -> None:
+def _fence(files: PodFiles, pod: str) -> None:
     """End this process before any write, once another pod 0 has taken over. One that was cut off cannot know sooner."""
 
     def before(event: str, args: tuple[object, ...]) -> None:

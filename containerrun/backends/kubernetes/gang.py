@@ -50,7 +50,7 @@ class Member(msgspec.Struct):
         return self.evicted or self.killed or self.gone
 
 
-class NodeFiles:
+class PodFiles:
     def __init__(self, folder: Path, node: int) -> None:
         self.state, self.orders = folder / f"{node}.state", folder / f"{node}.orders"
         self.claim = folder / f"{node}.claim"
@@ -87,7 +87,7 @@ class JobFolder:
         """Once it says anything, every pod leaves for good. It is FINISHED, or why the run could not go on."""
         self.removed = self.path / "removed"
         """Made once the Job has been deleted, so that later commands need not ask the cluster."""
-        self.nodes = [NodeFiles(self.path, node) for node in range(run.plan.config.nodes)]
+        self.nodes = [PodFiles(self.path, node) for node in range(run.plan.config.nodes)]
 
     def make(self) -> None:
         self.path.mkdir(parents=True)
@@ -102,7 +102,7 @@ class JobFolder:
 class Peer:
     """Another pod, watched over time: only a change in its file proves that it lives."""
 
-    def __init__(self, files: NodeFiles) -> None:
+    def __init__(self, files: PodFiles) -> None:
         self.files, self.member = files, Member()
         self.beats = 0
         self._silence = heartbeat.Silence()

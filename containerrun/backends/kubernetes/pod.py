@@ -17,7 +17,7 @@ from shlex import join, quote
 from containerrun import log
 from containerrun.backends.base import read_task
 from containerrun.backends.kubernetes import manifest
-from containerrun.backends.kubernetes.agent import OVER, Agent, Script
+from containerrun.backends.kubernetes.agent import OVER, Script, ShellAgent
 from containerrun.backends.kubernetes.gang import FINISHED, SILENCE_SECONDS, JobFolder, Member, Peer
 from containerrun.gpu import samples
 from containerrun.gpu.cards import Gpu
@@ -116,7 +116,7 @@ class _Pod:
         self._files = self._folder.nodes[self._node]
         pod, host, address = (os.environ[name] for name in manifest.ABOUT_POD)
         self._own = Member(pod=pod, host=host, address=address)
-        self._agents = {name: Agent(name) for name in manifest.containers(self._plan).values()}
+        self._agents = {name: ShellAgent(name) for name in manifest.containers(self._plan).values()}
         self._tasks: dict[str, tuple[Task, Script]] = {}
         self._orders_done = 0
         self._listing: Script | None = None
@@ -158,7 +158,7 @@ class _Pod:
         rows = self._agents[manifest.MAIN].sh(_SAMPLE).splitlines() if self._tasks else []
         return list(filter(samples.parse_row, rows))
 
-    def _agent_of(self, task: Task) -> Agent:
+    def _agent_of(self, task: Task) -> ShellAgent:
         return self._agents[manifest.container_of(self._plan, self._plan.stage(task.stage))]
 
     def _start(self, task: Task) -> None:

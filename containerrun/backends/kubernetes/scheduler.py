@@ -26,7 +26,9 @@ class KubernetesScheduler(Scheduler):
 
     def __init__(self, plan: Plan, peer: Scheduler | None = None) -> None:
         super().__init__(plan, peer)
-        self._listing: cluster.Listing = peer._listing if isinstance(peer, KubernetesScheduler) else cluster.Listing()
+        self._listing: cluster.JobListing = (
+            peer._listing if isinstance(peer, KubernetesScheduler) else cluster.JobListing()
+        )
         self.batch: cluster.KubernetesBatch = cluster.KubernetesBatch(self._listing)
         self.terminal = PodTerminal(plan)
         self._events: tuple[float, list[manifest.Object]] = (-_RUNNING_SECONDS, [])

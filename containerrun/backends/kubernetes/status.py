@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import datetime
 
 from containerrun.backends.base import Alive, Gone
-from containerrun.backends.kubernetes.cluster import INDEX, Listed
+from containerrun.backends.kubernetes.cluster import INDEX, ListedJob
 from containerrun.backends.kubernetes.gang import FINISHED, Member
 from containerrun.backends.kubernetes.manifest import DRIVER, Object
 from containerrun.record.states import STOPPED, Failure, State, failed
@@ -84,7 +84,7 @@ def _why_waiting(node: int, pod: Object | None, member: Member, last_event: Call
 
 
 def judge(
-    name: str, listed: Listed, members: list[Member], end: str, *, has_driver: bool, last_event: Callable[[str], str]
+    name: str, listed: ListedJob, members: list[Member], end: str, *, has_driver: bool, last_event: Callable[[str], str]
 ) -> Alive | Gone:
     """`last_event` gives the cluster's last word on a pod, or with "" on the Job."""
     newest = {int(pod["metadata"]["annotations"][INDEX]): pod for pod in listed.pods}

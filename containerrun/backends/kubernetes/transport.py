@@ -58,7 +58,7 @@ def transport_for(address: str) -> Transport:
     return Gateway(address, msgspec.json.decode(address.removeprefix(_PREFIX), type=Kubernetes))
 
 
-class _Session:
+class _GatewaySession:
     """Holds the gateway pod for one command, and answers the calls to kubectl that come from it."""
 
     def __init__(self, kubectl: Kubectl, target: str) -> None:
@@ -134,7 +134,7 @@ class Gateway(Transport):
     def _enter(self, target: str) -> str:
         """Start the session. Returns why that failed, if it did."""
         try:
-            self._session = _Session(self._kubectl, target)
+            self._session = _GatewaySession(self._kubectl, target)
         except OSError:
             raise Unreachable("kubernetes: kubectl is not on the PATH. Install it.") from None
         if not (greeting := self._session.answer(_ANSWER_SECONDS)):

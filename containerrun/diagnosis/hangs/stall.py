@@ -9,7 +9,7 @@ from typing import NamedTuple
 from containerrun.diagnosis.activity import StageActivity
 from containerrun.diagnosis.hangs.stacks import RankState, Stacks
 from containerrun.diagnosis.hangs.verdict import verdict, waiting_ranks
-from containerrun.nodes.activity_watch import Limits, Sample
+from containerrun.nodes.activity_watch import Limits, NodeLook
 
 _TIMES_THE_LONGEST = 10
 _STUCK_WATCHER_SECONDS = 30
@@ -21,7 +21,7 @@ _SLOW_WORK = re.compile(r"torch/(_dynamo/convert_frame|utils/cpp_extension)|[:_]
 class Look(NamedTuple):
     at: float
     """By the stage's clock."""
-    samples: dict[int, Sample | None]
+    samples: dict[int, NodeLook | None]
     stacks: Stacks | None = None
 
 
@@ -34,7 +34,7 @@ class Evidence(Enum):
     """Training had begun, and for the whole limit only the CPU was used. That may be work, so it is only told."""
 
 
-class Finding(NamedTuple):
+class Stall(NamedTuple):
     evidence: Evidence
     seconds: float
     culprit: RankState | None = None
@@ -65,11 +65,11 @@ class Judge:
         """The seconds between two looks, and of a pause that is not worth one."""
         return min(self._limits.minute, self._limits.longest) / 6
 
-    def _sample(self, look: Look, node: int) -> Sample:
+    def _sample(self, look: Look, node: int) -> NodeLook:
         if not (sample := look.samples[node]):
             # The node cannot look, so only a limit that the user gave is applied, to the logs' silence.
             still = 0 if self._limits.is_default else self._activity.silent_seconds
-            return Sample(still=still, is_sure=still > _STUCK_WATCHER_SECONDS)
+            return NodeLook(still=still, is_sure=still > _STUCK_WATCHER_SECONDS)
         if self._first_read.get(node, (None,))[0] != sample.at:
             self._first_read[node] = sample.at, look.at
         if (age := look.at - self._first_read[node][1]) < _STUCK_WATCHER_SECONDS:
@@ -89,16 +89,16 @@ class Judge:
         self._collectives = look.at, state
         return [rank for rank in ranks if rank.rank in waiting]
 
-    def _awaited(self, stacks: Stacks, waiting: list[RankState], seconds: float) -> Finding | None:
+    def _awaited(self, stacks: Stacks, waiting: list[RankState], seconds: float) -> Stall | None:
         culprit = verdict(stacks).culprit
         if len(waiting) == len(stacks.ranks):
             # Only a stack shows that a socket's other end is a rank. At the start, they may wait for one yet to come.
             is_hung = self._activity.has_stepped and all(rank.main.frames for rank in waiting)
         else:
             is_hung = culprit is not None and not (is_saving(culprit) or _is_in(culprit, _SLOW_WORK))
-        return Finding(Evidence.AWAITED, seconds, culprit) if is_hung else None
+        return Stall(Evidence.AWAITED, seconds, culprit) if is_hung else None
 
-    def find(self, look: Look) -> Finding | None:
+    def find(self, look: Look) -> Stall | None:
         limits, activity = self._limits, self._activity
         samples = {node: self._sample(look, node) for node in look.samples}
         still = min([look.at - activity.progress_at, *(sample.still for sample in samples.values())])
@@ -118,13 +118,13 @@ class Judge:
         self.seconds_left = min((seconds for seconds in left if seconds > 0), default=math.inf)
         why = next((sample.certain for sample in samples.values() if sample.certain), "")
         is_suspect = activity.has_stepped and still >= max(limits.longest, 30 * limits.minute, patience)
-        only_computes = Finding(Evidence.ONLY_COMPUTES, still) if is_suspect else None
+        only_computes = Stall(Evidence.ONLY_COMPUTES, still) if is_suspect else None
         if not all(sample.is_sure for sample in samples.values()):
             return only_computes
         if why and quiet >= min(limits.longest, limits.minute * 2 / 3):
-            return Finding(Evidence.CERTAIN, quiet, why=why)
+            return Stall(Evidence.CERTAIN, quiet, why=why)
         if quiet >= limits.longest:
-            return Finding(Evidence.NOTHING_MOVES, limits.longest)
+            return Stall(Evidence.NOTHING_MOVES, limits.longest)
         if look.stacks and waiting and idle >= patience:
             return self._awaited(look.stacks, waiting, idle)
         return only_computes

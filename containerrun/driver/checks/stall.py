@@ -9,14 +9,14 @@ import msgspec
 from containerrun.diagnosis.activity import Stalled, stalled_file
 from containerrun.diagnosis.hangs import ending
 from containerrun.diagnosis.hangs.culprit import take_stacks, with_culprit
-from containerrun.diagnosis.hangs.stall import Evidence, Finding, Judge, Look, is_saving
+from containerrun.diagnosis.hangs.stall import Evidence, Judge, Look, Stall, is_saving
 from containerrun.driver.checks import Check, Turn
 from containerrun.driver.retries import retries_used
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Error
 from containerrun.finish import notify
 from containerrun.log import passed_over
-from containerrun.nodes.activity_watch import Limits, Sample, last_sample
+from containerrun.nodes.activity_watch import Limits, NodeLook, last_sample
 from containerrun.nodes.task import Task
 from containerrun.parallel import in_parallel
 from containerrun.plan.usage import can_resume
@@ -60,11 +60,11 @@ class _StageWatch:
         self._deadline: StopDeadline | None = None
         self._activity.note_movement()
 
-    def _sample(self, task: Task) -> Sample | None:
+    def _sample(self, task: Task) -> NodeLook | None:
         try:
             return last_sample(self.stage.machine(task.node), task.folder)
         except Error:
-            return Sample()  # no answer is not stillness
+            return NodeLook()  # no answer is not stillness
 
     def _take_look(self, future: Future[Look]) -> None:
         """Look at the nodes. This has a thread, since it may last seconds and the monitor must go on."""
@@ -121,7 +121,7 @@ class _StageWatch:
         has_succeeded = not any(map(is_saving, stacks.ranks)) and stage.end_if_finished()
         return None if has_succeeded else with_culprit(stage, failure, stacks)
 
-    def _on_waiting(self, finding: Finding | None) -> Failure | None:
+    def _on_waiting(self, finding: Stall | None) -> Failure | None:
         if not (finding and self._ends_early(finding)):
             self._report(finding)
             return None
@@ -129,7 +129,7 @@ class _StageWatch:
         what = f"{_AWAITED} for {duration(round(finding.seconds))}, and nothing moved"
         return self._end(ending.stall_failure(self.stage.run, self.stage.name, what, fix))
 
-    def _ends_early(self, finding: Finding) -> bool:
+    def _ends_early(self, finding: Stall) -> bool:
         stage, plan, history = self.stage, self.stage.run.plan, read_history(self.stage.run)
         where = finding.culprit.where if finding.culprit else None
         earlier = [event.failure for event in history.of_kind(events.AttemptEnded) if event.failure]
@@ -147,7 +147,7 @@ class _StageWatch:
                 return bool(stage.resumed_from or stage.checkpoints.own()) and not stage.is_finished
         return False
 
-    def _report(self, finding: Finding | None) -> None:
+    def _report(self, finding: Stall | None) -> None:
         """Show in the status that the stage has stalled, or that it has gone on."""
         if bool(finding) == bool(self._stalled):
             return
@@ -165,7 +165,7 @@ class _StageWatch:
             notify.tell_of_stall(self.stage.run, message)
 
 
-def _as_stalled(finding: Finding) -> Stalled:
+def _as_stalled(finding: Stall) -> Stalled:
     since = (datetime.now().astimezone() - timedelta(seconds=finding.seconds)).isoformat(timespec="milliseconds")
     culprit = finding.culprit
     return (

@@ -17,7 +17,7 @@ def file_name(rank: int | str) -> str:
     return f"rank{rank}.jsonl"
 
 
-class _File:
+class _ReportFile:
     """Keeps the file open, since closing one on NFS waits for the server."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ def _is_the_log(descriptor: int) -> bool:
         return False
 
 
-_file: _File | None = None
+_file: _ReportFile | None = None
 _has_failed = False
 
 
@@ -68,7 +68,7 @@ def report(kind: str, **fields: object) -> None:
         return
     try:
         if not (_file and _file.is_open()):
-            _file = _File()
+            _file = _ReportFile()
         message = {"kind": kind, "time": round(time.time(), 3), "pid": os.getpid(), "at": _file.log_size(), **fields}
         os.write(_file.descriptor, f"{_file.encode(message)}\n".encode())
     except Exception as error:
