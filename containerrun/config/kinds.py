@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cronsim import CronSim, CronSimError
 
 from containerrun import limits
+from containerrun.config import objective
 from containerrun.config.placeholders import as_number, as_text
 from containerrun.config.words import split_words
 from containerrun.errors import Error
@@ -222,6 +223,10 @@ def _regex(value: Any) -> str:
     return text(value)
 
 
+def _objective(value: Any) -> str:
+    return _line(value) and str(objective.parse(_line(value)))
+
+
 _CRON_NAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@midnight": "0 0 * * *", "@weekly": "0 0 * * 0"}
 _CRON_NAMES |= {"@monthly": "0 0 1 * *", "@yearly": "0 0 1 1 *", "@annually": "0 0 1 1 *"}
 
@@ -284,6 +289,7 @@ CHANGES = Kind(
 )
 TABLE = Kind("table", _table, ("object",))
 TABLES = Kind("list of tables", _tables, ("array",))
+OBJECTIVE = Kind("text", _objective, _STRING)
 CRON = Kind("cron expression", _cron, _STRING)
 SLURM_TIME = Kind("Slurm time or duration", _slurm_time, _SCALAR)
 SLURM_SIGNAL = Kind("signal", _slurm_signal, _STRING)

@@ -25,7 +25,7 @@ _KEY = re.compile(
     r"""(stages\.[^.]+\.)?(timeout | stall_timeout | grace | retries | retry_delay | progress_regex | skip_checks
         | stacks | gpus | gpu_id_format | env\.(?P<variable>.+))
     | node_timeout | hook_timeout | on_success | on_failure | notify | schedule | if_changed | keep | promote_if
-    | on | metrics_interval | min_free_disk | pass_env | env_file | sweep(\..+)?
+    | on | objective | metrics_interval | min_free_disk | pass_env | env_file | sweep(\..+)?
     | hosts | spare_hosts | master_addr | master_port | gpu_pool | gpu_health | allow_busy_gpus | docker\.context
     | docker\.options\.(shm_size | (mem|memswap|pids|oom|cpu|cpuset|blkio)_\w+ | nano_cpus | ulimits | ipc_mode)""",
     re.VERBOSE,

@@ -219,6 +219,7 @@ class Run(Work, frozen=True, kw_only=True):
     min_free_disk: Annotated[int, Key(k.SIZE, "Refuse to start with less space under `run_root`.")] = 0
     schedule: Annotated[str, Key(k.CRON, "When `schedule install` has cron start the run.")] = ""
     if_changed: Annotated[list[str], Key(k.CHANGES, "What `--if-changed` and `--cron` count. Default: all.")] = []
+    objective: Annotated[str, Key(k.OBJECTIVE, "Such as `max accuracy`. Default: `min val_loss`.")] = ""
     promote_if: Annotated[str, Key(k.TEXT, "When a success becomes `promoted`. Default: unless it is worse.")] = ""
     keep: Annotated[int | None, Key(k.whole(0), "Finished runs to keep. Default: all.")] = None
     on_success: Annotated[str | list[str], Key(k.HOOK, "A host command, given the status JSON on stdin.")] = ""

@@ -4,17 +4,17 @@ import json
 import math
 import re
 import time
-from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 
+from containerrun.config import objective
 from containerrun.diagnosis.activity import StageActivity
 from containerrun.log import passed_over
 from containerrun.logs.divergence import Divergence
 from containerrun.logs.files import Follower
-from containerrun.logs.lines import MOST_METRICS, ProgressParser, Reading
-from containerrun.logs.metrics import MetricsReader
+from containerrun.logs.lines import ProgressParser, Reading
+from containerrun.logs.metrics import MetricsReader, capped
 from containerrun.logs.readings import Counted, Known, Readings
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import trainer_of
@@ -40,11 +40,15 @@ class _Log(NamedTuple):
     divergence: Divergence
 
 
-def parser_for(run: RunDir, stage: str) -> ProgressParser:
+def parser_for(run: RunDir, stage: str, wanted: str = "") -> ProgressParser:
+    """Make a parser that also reads the metric `wanted` by its name, or else the run's objective."""
+    own = objective.parse(run.plan.config.objective)
     settings = run.plan.stage(stage)
     binding = Binding(run.plan, settings, Facts())
     words = binding.trainer_argv(binding.scope(), 0, 0)
-    return ProgressParser(settings.progress_regex, trainer_of(settings).line_reader(words))
+    return ProgressParser(
+        settings.progress_regex, trainer_of(settings).line_reader(words), wanted or own.name * (not own.is_loss)
+    )
 
 
 def readings_of(run: RunDir, stage: str, attempt: int, rank: int, start: int, known: Known | None = None) -> Readings:
@@ -79,7 +83,8 @@ class Tracker:
             if skips or (self.values and read_in == attempt and not is_lead):
                 known.offset = max(known.offset, size_of(run.reports(attempt, stage, rank)) - _READER_BYTES)
             self._logs[rank] = _Log(readings_of(run, stage, attempt, rank, offset, known), Divergence())
-        self._settings, self._is_own_only = run.plan.stage(stage), parser_for(run, stage).is_own_only
+        self._settings, parser = run.plan.stage(stage), parser_for(run, stage)
+        self._is_own_only, self._wanted = parser.is_own_only, parser.wanted
         self._subject = f"stage {stage}" if run.plan.pipeline else "the run"
         self.advanced = False
         """Whether a step has been taken since the offsets."""
@@ -147,8 +152,9 @@ class Tracker:
         if val_loss is not None:
             values.setdefault("initial_val_loss", val_loss)
         if metrics:
-            merged = values.get("metrics", {}) | metrics
-            values["metrics"] = merged if len(merged) <= MOST_METRICS else dict(islice(merged.items(), MOST_METRICS))
+            values["metrics"] = capped(values.get("metrics", {}) | metrics, self._wanted)
+            if self._wanted and not values.get("step") and "loss" not in values:  # of the model that it started from
+                values.setdefault("initial_metrics", {k: v for k, v in metrics.items() if math.isfinite(v)})
         if step is not None and step != self._step:
             self._stride, self._step = max(0, step - (step if self._step is None else self._step)), step
         self._has_loss |= loss is not None

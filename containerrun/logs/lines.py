@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from containerrun import limits
 from containerrun.logs.fields import Layout, layout_of
+from containerrun.logs.named import NamedMetric, counter_in
 
 MOST_METRICS = 32
 _MOST_CHARACTERS = 4096
@@ -98,6 +99,8 @@ class LineReader:
     _last_epoch: int | None = None
     _outlives_epochs: bool | None = None
     """Whether the count with `_last_total` goes on from one epoch to the next, once that has been seen."""
+    _has_counted = False
+    """Whether a line has had a step and a loss. Until then, the step beside the objective is the run's."""
 
     def __init__(self, words: list[str]) -> None:
         self.words = words
@@ -167,7 +170,9 @@ class LineReader:
 class ProgressParser:
     """Reads one log, in order. A `regex` with a `step` group replaces the built-in formats; others add to them."""
 
-    def __init__(self, regex: str = "", reader: LineReader | None = None) -> None:
+    def __init__(self, regex: str = "", reader: LineReader | None = None, wanted: str = "") -> None:
+        self.wanted, self.named = wanted, NamedMetric(wanted) if wanted else None
+        """The objective's name, and its reader, which is dropped once a hook sends that metric."""
         self.reader = reader or LineReader([])
         self.regex, self._own = regex, re.compile(regex) if regex else None
         self.is_own_only = bool(self._own and "step" in self._own.groupindex)
@@ -175,7 +180,7 @@ class ProgressParser:
 
     def fresh(self) -> "ProgressParser":
         """Returns a parser like this one that has read nothing."""
-        return ProgressParser(self.regex, type(self.reader)(self.reader.words))
+        return ProgressParser(self.regex, type(self.reader)(self.reader.words), self.wanted)
 
     def memory(self) -> Memory:
         """Returns what it knows from the lines so far, with which `recall` lets another go on from there."""
@@ -196,6 +201,17 @@ class ProgressParser:
         given = {name: value for name, value in own._asdict().items() if value is not None}
         return reading._replace(**given)._replace(metrics=metrics or None)
 
+    def _read_with_name(self, line: str) -> Reading | None:
+        reading, line = self._read_with_regex(line), line[:_MOST_CHARACTERS]
+        if reading and reading.step is not None and reading.loss is not None:
+            self.reader._has_counted = True
+        if not (self.named and (values := self.named.read(line))):
+            return reading
+        if not reading:
+            counter = None if self.reader._has_counted or self.is_own_only else counter_in(line)
+            return Reading(*counter or (None, None), None, None, None, values)
+        return reading._replace(metrics=values | (reading.metrics or {}))
+
     def _without_samples(self, lines: list[str]) -> Iterator[str]:
         """Leaves out the free text that llm.c and its kin print between `generating:` and the second `---`."""
         for line in lines:
@@ -207,13 +223,16 @@ class ProgressParser:
                 yield line
             self._expects_sample = line == "generating:" and not self._sample_lines_left
 
+    def _may_match(self, text: str) -> bool:
+        return self.reader.may_match(text) or bool(self.named and self.named.may_match(text))
+
     def _has_samples(self, text: str) -> bool:
         return bool(self._expects_sample or self._sample_lines_left or "generating:" in text)
 
     def lines_in(self, data: bytes) -> list[str]:
         """Splits into lines without colours and samples. Returns none if none can be progress."""
         has_samples = self._has_samples(text := data.decode(errors="replace"))
-        if not (self._own or has_samples or self.reader.may_match(text)):
+        if not (self._own or has_samples or self._may_match(text)):
             return []
         text = _STYLE.sub("", text) if "\x1b" in text else text
         lines = list(filter(None, text.replace("\r", "\n").split("\n")))
@@ -222,11 +241,12 @@ class ProgressParser:
         return list(self._without_samples(lines)) if has_samples else lines
 
     def _candidates(self, lines: list[str]) -> list[str]:
-        own, may_match = self._own, self.reader.may_match
+        own, may_match = self._own, self._may_match if self.named else self.reader.may_match
         return list(filter((lambda line: own.search(line) or may_match(line)) if own else may_match, lines))
 
     def _read_candidates(self, lines: list[str]) -> Iterator[Reading]:
-        return filter(None, map(self._read_with_regex if self._own else self.reader.read, lines))
+        read = self._read_with_name if self.named else self._read_with_regex if self._own else self.reader.read
+        return filter(None, map(read, lines))
 
     def read_lines(self, lines: list[str]) -> Iterator[Reading]:
         return self._read_candidates(self._candidates(lines))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from containerrun.config.objective import Objective
 from containerrun.logs.divergence import Divergence
 from containerrun.logs.files import read_range
 from containerrun.logs.lines import MOST_METRICS, Memory, Reading
@@ -17,6 +18,14 @@ from containerrun.logs.readings import Counted, Known, Readings
 _CHECKED_BYTES = 256
 _MOST_POINTS = 800
 _LARGEST = 1e30  # sums and axes stay finite, whatever a diverging run prints
+
+
+def capped(metrics: dict[str, float], wanted: str) -> dict[str, float]:
+    """Keeps the first so many metrics, and the objective however late it came."""
+    if len(metrics) <= MOST_METRICS:
+        return metrics
+    spared = wanted and Objective(wanted).among(metrics)
+    return {name: value for at, (name, value) in enumerate(metrics.items()) if at < MOST_METRICS or name == spared}
 
 
 class Point(NamedTuple):
@@ -118,6 +127,7 @@ class Stretch:
     total: int | None = None
     divergence: Divergence = field(default_factory=Divergence)
     has_ended: bool = True
+    wanted: str = ""
 
     def record(self, step: int, reading: Reading) -> None:
         _, _, loss, val_loss, rate, metrics = reading
@@ -130,9 +140,7 @@ class Stretch:
             self.rate_count, self.token_seconds = self.rate_count + 1, self.token_seconds + 1 / rate
             self.rate.add(step, rate)
         if metrics:
-            self.last_metrics.update(metrics)
-            while len(self.last_metrics) > MOST_METRICS:
-                self.last_metrics.popitem()
+            self.last_metrics = capped(self.last_metrics | metrics, self.wanted)
             for name, value in metrics.items():
                 if name in self.metrics:
                     self.metrics[name].add(step, value)
@@ -217,7 +225,7 @@ class MetricsReader:
 
     def __init__(self, attempt: int, readings: Readings, stored: str = "") -> None:
         self._readings, self._parser, self._log = readings, readings.parser, readings.log.path
-        self._counter, self._start = _Counter(Stretch(attempt)), readings.log.offset
+        self._counter, self._start = _Counter(Stretch(attempt, wanted=self._parser.wanted)), readings.log.offset
         try:
             found = msgspec.convert(json.loads(stored), _Stored, str_keys=True)
         except (ValueError, RecursionError, msgspec.ValidationError):
@@ -230,7 +238,9 @@ class MetricsReader:
     def _checksum(self, offset: int) -> int:
         """Changes if the log is replaced, or is to be read in another way."""
         last_bytes = read_range(self._log, max(0, offset - _CHECKED_BYTES), min(offset, _CHECKED_BYTES))
-        return zlib.crc32(ascii((self._parser.regex, type(self._parser.reader).__name__, last_bytes)).encode())
+        return zlib.crc32(
+            ascii((self._parser.regex + self._parser.wanted, type(self._parser.reader).__name__, last_bytes)).encode()
+        )
 
     def read(self, end: float = math.inf, seconds: float = math.inf) -> int:
         """Read up to that offset, for about so long at most. Returns how many bytes it read."""

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from containerrun.config.objective import words_of
 from containerrun.logs.files import Follower, progress_lines
 from containerrun.logs.lines import ProgressParser, Reading
 from containerrun.logs.reports import Message, message_in
@@ -81,6 +82,7 @@ class Known(Struct, omit_defaults=True):
     tags: dict[str, str] = {}
     """The scalar that stands for `loss`, and for `val_loss`."""
     given_step: int | None = None
+    sends_objective: bool = False
 
 
 class Readings:
@@ -148,7 +150,7 @@ class Readings:
                 cut = max(done, *(lines.rfind(ending, done, max(0, before)) + 1 for ending in (b"\n", b"\r")))
                 readings += self._from_lines(lines[done:cut], start + cut, skims)
                 with suppress(LookupError, TypeError, ValueError, AttributeError):  # a script can write there too
-                    readings += self._from_message(message)
+                    readings += map(self._note_objective, self._from_message(message))
                 done, self._known.at = cut, message["at"]
             self._messages.popleft()
         if self._messages or not self._has_more_messages:
@@ -157,10 +159,20 @@ class Readings:
         self._lines = lines[done:]
         return readings
 
+    def _note_objective(self, sent: Reading) -> Reading:
+        """Give the objective its own spelling, so that what was printed and what is sent are one curve."""
+        wanted, metrics = self.parser.wanted, sent.metrics or {}
+        if name := wanted and next((name for name in metrics if words_of(name) == words_of(wanted)), ""):
+            self._known.sends_objective = True
+            metrics.setdefault(wanted, metrics.pop(name))
+        return sent
+
     def _from_lines(self, lines: bytes, end: int, skims: bool) -> Iterator[Reading]:
         known, parser = self._known, self.parser
         parser.is_own_only = self._has_own_step or known.has_callback
-        if not lines or (known.has_callback and not parser.regex):
+        if known.sends_objective:
+            parser.named = None
+        if not lines or (known.has_callback and not (parser.regex or parser.named)):
             return
         is_counted, is_late = self.is_counted, end <= known.at  # another host's files do not arrive together
         for reading in parser.skim(lines) if skims else parser.read_all(lines):

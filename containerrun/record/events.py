@@ -282,6 +282,15 @@ class StageEnded(StageEvent, tag="stage_ended"):
         return None if self.progress is UNSET else self.progress
 
 
+class Evaluated(StageEvent, tag="evaluated"):
+    """An `on_checkpoint` stage has measured the checkpoint of that step."""
+
+    step: int | None
+    metrics: dict[str, float | None]
+    """None for a value that was not finite. The evaluation's loss is `val_loss`."""
+    checkpoint: str = ""
+
+
 # The end
 
 

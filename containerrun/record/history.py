@@ -75,6 +75,11 @@ class History:
         return self.events[last + 1 :]
 
     @property
+    def evaluations(self) -> list[kinds.Evaluated]:
+        """What `on_checkpoint` stages have measured, oldest first."""
+        return self.of_kind(kinds.Evaluated)
+
+    @property
     def attempts(self) -> list[AttemptRecord]:
         found: list[AttemptRecord] = []
         later: list[Event] = []

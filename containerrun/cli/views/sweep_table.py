@@ -8,6 +8,7 @@ from containerrun.cli.views import step_text
 from containerrun.record import events
 from containerrun.record.states import State
 from containerrun.report.ranking import figure_text
+from containerrun.status import score
 from containerrun.status.model import Status
 from containerrun.text import duration, printable
 
@@ -59,19 +60,21 @@ def tally(statuses: list[Status]) -> str:
 
 def best_first(statuses: list[Status]) -> list[Status]:
     """Sort the trials that have a result by the figure that `compare` ranks by."""
-    sound = [status for status in statuses if status.progress and not status.failure]
-    by = "val_loss" if any((status.progress or {}).get("val_loss") is not None for status in sound) else "loss"
-    results = [(value, status) for status in sound if (value := (status.progress or {}).get(by)) is not None]
-    return [status for _, status in sorted(results, key=lambda result: result[0])]
+    sound = [status for status in statuses if not status.failure]
+    return score.best_first(sound, score.objective_of(sound))
 
 
 def rows(statuses: list[Status], best: Status | None) -> list[StyledLine]:
     """Make the table's heading, and a line for each trial. Columns that no trial has are left out."""
     values = list(map(_values_now, statuses))
     keys = list({key: None for own in values for key in own})
-    cells = [["trial", *keys, "state", "step", "loss", "val_loss", ""]]
+    objective = score.objective_of(statuses)
+    own_column = [objective.name] * (not objective.is_loss)
+    cells = [["trial", *keys, "state", "step", "loss", "val_loss", *own_column, ""]]
     for status, own in zip(statuses, values, strict=True):
-        losses = [figure_text(name, (status.progress or {}).get(name)) for name in ("loss", "val_loss")]
+        figures = score.figures_of(status)
+        losses = [figure_text(name, figures.get(name)) for name in ("loss", "val_loss")]
+        losses += [figure_text(name, score.value_in(figures, objective)) for name in own_column]
         row = [f"{status.run.plan.tag}{' *' * (status is best)}", *(own.get(key, "") for key in keys)]
         cells.append([*row, status.state.value, step_text(status), *losses, detail(status)])
     used = [at for at in range(len(cells[0]) - 1) if any(row[at] for row in cells[1:])]
