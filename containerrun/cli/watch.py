@@ -161,7 +161,7 @@ def wait_for_all(observer: Observer, runs: list[RunDir], messages: Messages) -> 
     return errors.FAILED if errors.FAILED in codes.values() else max(codes.values(), default=0)
 
 
-def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
+def stop_all(observer: Observer, runs: list[RunDir], messages: Messages, *, saves_first: bool = True) -> int:
     """Stop the runs, and return the exit code. An error with one does not spare the others."""
     code, asked = 0, []
 
@@ -181,7 +181,7 @@ def stop_all(observer: Observer, runs: list[RunDir], messages: Messages) -> int:
         with told_of_error(status):
             if status.is_live:
                 observer.scheduler(status.run).batch.check_may_stop(status.run, status.history)
-                request_stop(status.run)
+                request_stop(status.run, saves_first=saves_first)
             asked.append(status)
     for status in asked:
         with told_of_error(status):

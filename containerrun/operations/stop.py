@@ -11,6 +11,7 @@ from containerrun.finish import finalize
 from containerrun.log import passed_over
 from containerrun.nodes.task import active_tasks
 from containerrun.operations.follow import follow
+from containerrun.operations.save import SaveBeforeStop
 from containerrun.record import heartbeat, requests
 from containerrun.record.history import read_history
 from containerrun.record.journal import StopDeadline, read_journal
@@ -68,9 +69,11 @@ def settle(observer: Observer, status: Status) -> Status:
     return observer.status(status.run)
 
 
-def request_stop(run: RunDir) -> None:
+def request_stop(run: RunDir, *, saves_first: bool = True) -> None:
     """Ask a run to stop. A second request waits neither for `grace` nor for a save."""
     try:
+        if not saves_first:
+            requests.forgo_save(run.stop_request)
         if requests.is_asked_to_stop(run.stop_request):
             requests.ask_to_hurry(run.stop_request)
         requests.ask_to_stop(run.stop_request)
@@ -91,11 +94,14 @@ def stop(observer: Observer, run: RunDir, say: Callable[[str], None]) -> Status:
 
 def _await_stop(observer: Observer, run: RunDir, say: Callable[[str], None]) -> Status:
     """Pass the request on until the run ends. Files carry it, so it works from any host, and without a driver."""
-    deadline = StopDeadline(max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS)
-    has_told = False
+    last_save, deadline, has_told = SaveBeforeStop(observer, say), None, False
     for [status] in follow(observer, [observer.status(run)]):
         if not status.is_live:
             break
+        if not deadline and last_save.goes_on(status):
+            _thaw(status)
+            continue
+        deadline = deadline or StopDeadline(max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS)
         _stop_tasks(status)
         journals = [read_journal(task.folder) for task in active_tasks(run, status.history)]
         saving = [journal.saving for journal in journals if journal.saving]

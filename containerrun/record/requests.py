@@ -15,9 +15,13 @@ def _mailbox(request: Path) -> Path:
     return request.with_name("requests")
 
 
-def _post(request: Path, line: str) -> None:
+def post(request: Path, line: str) -> None:
     with passed_over(OSError), open(os.open(_mailbox(request), os.O_WRONLY | os.O_APPEND), "w") as mailbox:
         mailbox.write(line + "\n")
+
+
+def is_asked(request: Path, line: str) -> bool:
+    return line in text_of(_mailbox(request)).split("\n")[:-1]
 
 
 def expect(request: Path) -> None:
@@ -34,22 +38,31 @@ def reset(run: RunDir) -> None:
 def ask_to_stop(request: Path) -> None:
     """Ask for a stop. `request` is a run's `stop_request`, or a task's `stop`."""
     if "stop\n" not in text_of(_mailbox(request)):
-        _post(request, "stop")
+        post(request, "stop")
     request.open("ab").close()
 
 
 def ask_to_hurry(request: Path) -> None:
     """Ask for the ranks to be killed now, even in the middle of a save."""
     if not is_asked_to_hurry(request):
-        _post(request, "now")
+        post(request, "now")
 
 
 def is_asked_to_hurry(request: Path) -> bool:
     return "now\n" in text_of(_mailbox(request))
 
 
+def forgo_save(request: Path) -> None:
+    """Have a stop not ask for a checkpoint first."""
+    post(request, "unsaved")
+
+
+def may_save_first(request: Path) -> bool:
+    return not (is_asked(request, "unsaved") or is_asked_to_hurry(request))
+
+
 def ask_to_signal(request: Path, name: str) -> None:
-    _post(request, f"signal {name}")
+    post(request, f"signal {name}")
 
 
 def is_asked_to_stop(request: Path) -> bool:

@@ -9,6 +9,7 @@ import sys
 from time import monotonic
 from typing import Any
 
+from . import plain_loop
 from .channel import report
 from .rank import before, harmless
 
@@ -81,6 +82,9 @@ class _Count:
             self.in_round.add(id(optimizer))
             return
         self.in_round = {id(optimizer)}
+        if plain_loop.is_open():  # a stop may come while it holds this step, which then is not done
+            self.tell()
+        plain_loop.at_step(self.step + 1 if self.pid and self.step is not None else None)
         self.taken, self._rewinds = 1 if self._rewinds else self.taken + 1, False
         if not self.pid:
             self._begin(optimizer)
@@ -127,6 +131,7 @@ def _attach_to_optimizers(module: Any) -> None:
     module.register_optimizer_step_post_hook(untraced(_after_step))
 
     def making(optimizer: Any, *_: Any, **__: Any) -> None:
+        plain_loop.has_optimizer = True
         count.in_round.clear()  # one that is made during training takes over from the others
         # A step that calls its base class's ends twice. None of torch's own does, so they are spared a second hook.
         if not (_pre_hooks or type(optimizer).__module__.startswith("torch.optim.")):

@@ -128,12 +128,38 @@ def _before(event: str, args: tuple[Any, ...]) -> None:
             _tell("saves", "before_remove", *paths)
 
 
+def _replace_whole(path: str, save_to: Any) -> Any:
+    """Saves beside a file and then replaces it, since a save that we have asked for may be cut short."""
+    folder, name = os.path.split(path)
+    beside = f"{folder}/.saving{os.environ.get('RANK', '')}-{name}"
+    if not os.access(folder, os.W_OK) or get_ident() in _busy:
+        return save_to(path)
+    _busy.add(get_ident())
+    try:
+        result = save_to(beside)
+        os.replace(beside, path)
+        return result
+    finally:
+        if os.path.exists(beside):
+            os.remove(beside)
+        _busy.discard(get_ident())
+
+
 def _watch_saver(original: Any, position: int, keyword: str) -> Any:
     def save(*args: Any, **kwargs: Any) -> Any:
         place = args[position] if len(args) > position else kwargs.get(keyword)
 
+        def save_to(other: str) -> Any:
+            if len(args) > position:
+                return original(*args[:position], other, *args[position + 1 :], **kwargs)
+            return original(*args, **{**kwargs, keyword: other})
+
         def save_there() -> Any:
-            result = original(*args, **kwargs)
+            plain_loop = sys.modules.get(f"{__package__}.plain_loop")
+            if plain_loop and plain_loop.is_open() and os.path.isfile(path):
+                result = _replace_whole(os.path.realpath(path), save_to)
+            else:
+                result = original(*args, **kwargs)
             _tell("saved", "note", place)
             return result
 
@@ -150,10 +176,7 @@ def _watch_saver(original: Any, position: int, keyword: str) -> Any:
                 _tell("saves", "after_save", path)
         taken, instead = refusal
         try:  # what has been trained is kept, in the run's own place
-            if len(args) > position:
-                original(*args[:position], instead, *args[position + 1 :], **kwargs)
-            else:
-                original(*args, **{**kwargs, keyword: instead})
+            save_to(instead)
         finally:
             _tell("saves", "refuse", taken, "saved over", instead)
 
