@@ -32,6 +32,7 @@ COMMANDS = {
     "attach": "Watch a run.",
     "wait": "Wait for a run to end.",
     "down": "Stop a run.",
+    "save": "Have a live run save a checkpoint now.",
     "fetch": "Copy a run's last checkpoint, or other files, to here.",
     "shell": "Open a fresh container just like a run's.",
     "debug": "Run one rank on your terminal, for a debugger.",

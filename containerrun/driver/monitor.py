@@ -15,6 +15,7 @@ from containerrun.driver.checks.stall import StallCheck
 from containerrun.driver.checks.time_limit import TimeLimitCheck
 from containerrun.driver.checks.timeout import TimeoutCheck
 from containerrun.driver.checks.trial import LoserCheck
+from containerrun.driver.saver import Saver
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import StageRun
 from containerrun.errors import Unreachable
@@ -51,6 +52,7 @@ class Monitor:
         self._run, self._executor, self._signals, self._allocation = run, executor, signals, allocation
         trial = read_history(run).trial
         self._losers = LoserCheck(run, trial) if trial else None
+        self._saver = Saver(run)
         self._checks: list[Check] = [
             LostNodeCheck(run),
             TimeoutCheck(run.plan),
@@ -87,7 +89,7 @@ class Monitor:
             self._training_failure()
             or (self._losers.look(turn) if self._losers else None)
             or self._end_finished_stages(turn)
-            or (STOPPED if self._signals.should_stop else None)
+            or (self._saver.end(turn, STOPPED) if self._signals.should_stop else None)
             or next(filter(None, (check.look(turn) for check in self._checks)), None)
         )
 

@@ -30,7 +30,7 @@ from containerrun.record.layout import RunDir, TaskFolder, write_whole
 from containerrun.record.privacy import state_folder
 from containerrun.secrets.references import Secrets, shell_word
 from containerrun.trainers.hooked import hook_files
-from containerrun.trainers.in_rank import channel
+from containerrun.trainers.in_rank import channel, plain_loop
 from containerrun.trainers.in_rank.cards import GPUS_UNSAID
 from containerrun.trainers.in_rank.model_files import NAMES_FOR_GREP
 from containerrun.trainers.in_rank.rank import CAN_RESUME
@@ -237,7 +237,9 @@ def make_task(
         env |= guard_environment(run, binding, folder)
         env |= {channel.FOLDER_VARIABLE: inside(folder.path.parent), channel.LOGS_VARIABLE: values["logs"]}
         env |= {CAN_RESUME: "1"} if can_resume(binding.plan, binding.stage) else {}
+        env |= {plain_loop.VARIABLE: inside(folder.path / "save-request")}
         task.files |= {str(folder.saves): "", str(run.refusal(stage)): ""}
+        task.files |= {str(folder.path.parent / plain_loop.REQUESTS): ""}
     task.files |= stack_files(folder, looks_before_stopping=gives_stacks(binding.stage))
     if gives_stacks(binding.stage):
         python_files = python_files | hook_files("stacks")

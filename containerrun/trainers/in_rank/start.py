@@ -16,6 +16,7 @@ _AT_START = {
     "pinned": "CONTAINERRUN_PINNED",
     "stacks": "CONTAINERRUN_STACKS",
     "fatal": "CONTAINERRUN_ACTIVITY",
+    "plain_loop": "CR_SAVE_REQUEST",
     "writes": "",
 }
 """Each one's `start()` is called as Python starts. One that names a variable is loaded only if that is set."""
