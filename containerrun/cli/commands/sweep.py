@@ -9,6 +9,7 @@ from containerrun.cli.views import sweep_table
 from containerrun.cli.views.explain import hook_problem
 from containerrun.cli.views.plain_view import EventView
 from containerrun.cli.watch import has_live_view, interruptible, stop_all
+from containerrun.config.objective import Objective
 from containerrun.errors import Error, Findings
 from containerrun.operations.follow import follow
 from containerrun.operations.stop import settle
@@ -18,6 +19,7 @@ from containerrun.plan.model import Identity
 from containerrun.record import events
 from containerrun.record.layout import RunDir
 from containerrun.record.states import State
+from containerrun.status import score
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 from containerrun.text import counted
@@ -34,7 +36,7 @@ class _WithArguments(click.Command):
 
 
 def _listing(sweep_name: str, trials: list[SweepTrial]) -> str:
-    values = [sweep_table.values_of(trial.overrides) for trial in trials]
+    values = [sweep_table.values_of(trial.overrides, trial.question) for trial in trials]
     keys = list({key: None for own in values for key in own})
     rows = [["trial", *keys, "would"]]
     for trial, own in zip(trials, values, strict=True):
@@ -63,8 +65,14 @@ def _sum_up(sweep: Identity, statuses: list[Status], messages: Messages, *, stop
             messages.warn(warning.message)
         if problem := hook_problem(status):
             messages.warn(f"{status.run.plan.identity}: its {problem}")
-    if stop_losers and ranked and all((status.progress or {}).get("val_loss") is None for status in statuses):
-        messages.warn("--stop-losers read no validation loss. Give progress_regex a group named val_loss.")
+    is_stated = any(status.run.plan.config.objective for status in statuses)
+    try:
+        if is_stated or stop_losers:
+            score.check_given(statuses, score.objective_of(statuses) if is_stated else Objective())
+    except Error as error:
+        if is_stated:
+            raise
+        messages.warn(f"--stop-losers had nothing to judge by. {error}")
     messages.say(f"{sweep}: {sweep_table.tally(statuses)}. Plots: `{_about_all(sweep, 'report')}`.")
     if failed := [status for status in statuses if status.state in (State.FAILED, State.LOST)]:
         first = failed[0]
@@ -119,8 +127,9 @@ def _watch(sweep: Identity, runs: list[RunDir], messages: Messages, *, stop_lose
 @click.option(
     "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Override a key or a param in every trial."
 )
+@click.option("--count", metavar="N", type=click.IntRange(1), help="The trials of a search, in place of sweep.count.")
 @click.option("--parallel", metavar="N", type=click.IntRange(1), help="At most so many at a time. Without GPUs: 1.")
-@click.option("--stop-losers", is_flag=True, help="Stop trials whose validation loss is worse than the median.")
+@click.option("--stop-losers", is_flag=True, help="Stop trials whose objective is worse than the median.")
 @click.option("--dry-run", is_flag=True, help="Check and list the trials, and start none.")
 @click.option("-d", "--detach", is_flag=True, help="Return once the trials are queued.")
 @options.overwrite_option
@@ -130,6 +139,7 @@ def command(
     grid: tuple[str, ...],
     sweep_name: str,
     overrides: tuple[str, ...],
+    count: int | None,
     parallel: int | None,
     stop_losers: bool,
     dry_run: bool,
@@ -138,10 +148,14 @@ def command(
 ) -> int:
     """Queue one trial of NAME for each combination of values, from one snapshot of the code, and watch them.
 
-    Run again, it runs only the trials that are new or unfinished. It exits 1 if a trial failed.
+    With `search` in its [sweep], the values are drawn from ranges. Run again, it runs only the trials that are new or
+    unfinished. It exits 1 if a trial failed.
     """
     if ":" in name:
         raise Error(f"a sweep tags its own trials. Write {name.replace(':', ' --name ', 1)}.")
+    if count and grid:
+        raise Error("--count is for a search, and KEY=V1,V2 makes a grid. Leave out one of them.")
+    overrides += (f"sweep.count={count}",) * bool(count)
     request = options.request_of(
         name, overrides, sweep_name, click.get_current_context().meta["args"], overwrite=overwrite
     )

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,7 +28,7 @@ from containerrun.operations.start.preflight import Checked, Preflight
 from containerrun.operations.start.shared_outputs import check_trials_save_apart
 from containerrun.operations.start.up import AlreadyLive
 from containerrun.operations.stop import settle
-from containerrun.operations.sweep import trials
+from containerrun.operations.sweep import search, space, trials
 from containerrun.operations.sweep.code import SweepCode
 from containerrun.plan import dotted_keys
 from containerrun.plan.data.shards import Progress
@@ -45,6 +46,8 @@ from containerrun.status.observer import Observer
 from containerrun.text import some
 
 _MOST_UNSOUND = 20
+_TPE_JOBS = 4
+"""How many trials of a TPE search a cluster runs at a time by default. If all started at once, none could learn."""
 
 
 class SweepOptions(NamedTuple):
@@ -62,6 +65,8 @@ class SweepTrial:
     run: RunDir | None = None
     work: Planned | Revision | None = None
     """Once it is checked: a new run, or going on in the earlier run's directory."""
+    question: events.Question | None = None
+    """What it asks TPE when it starts. Until then, its overrides are random ones."""
 
     @property
     def is_to_run(self) -> bool:
@@ -100,13 +105,14 @@ class SweepStart:
         self._identity, self._observer = request.identity, Observer()
         self._earlier: dict[int, RunDir] = {}
         self._code = SweepCode()
+        self._parallel = options.parallel
         self._run_root, self._batch = "", os.urandom(4).hex()
         self.trials: list[SweepTrial] = []
 
     def _request_of(self, trial: SweepTrial) -> Request:
         request = self._request._replace(
             identity=trial_identity(self._identity, trial.number),
-            overrides=(*self._request.overrides, *trial.overrides),
+            overrides=(*(one for one in self._request.overrides if not one.startswith("sweep.")), *trial.overrides),
         )
         if self._earlier:  # all of a sweep's trials are read alike
             request = as_first_read(request, first := next(iter(self._earlier.values())).plan)
@@ -131,35 +137,73 @@ class SweepStart:
         table = load(request.overrides, self._findings)
         self._findings.refuse()
         params = params_of(load((), Findings()))
-        wanted = trials.expand(table.get("sweep", {}), words, params)
+        sweep = table.get("sweep", {})
         lifter = Lifter(suffix=secret_mark)  # so that a trial is known again by its secret, which is not stored
         lifter.look_at(table)
-        wanted = [tuple(lifter.override(one, params_of(table)) for one in trial) for trial in wanted]
-        first = SweepTrial(1, wanted[0])
-        with self._findings.collect(f"{first}: "):
-            self._run_root = self._read(first).config.run_root
-        self._findings.refuse()
-
-        self._earlier = self._find_earlier()
+        lifted = partial(lifter.override, params=params_of(table))
+        if space.is_search(sweep) and not words:
+            self._match_search(space.lifted(space.read_search(sweep, request.overrides, params), lifted))
+            return
+        if space.is_search(sweep):
+            self._findings.warn("these values are swept in place of the search in [sweep].")
+        wanted = [tuple(map(lifted, trial)) for trial in trials.expand(sweep, words, params)]
+        earlier = self._earlier_trials(SweepTrial(1, wanted[0]))
         is_earlier_format = any(not run.plan.rules.words_as_typed for run in list(self._earlier.values())[:1])
         identity_of = partial(trials.identity_of, params=params, respell=respelled if is_earlier_format else plain)
-        known = {
-            identity_of(event.overrides): SweepTrial(number, tuple(event.overrides), status, status.run)
-            for number, status in zip(self._earlier, self._observer.statuses(self._earlier.values()), strict=True)
-            if (event := status.history.last(events.Trial))
-        }
+        known = {identity_of(trial.overrides): trial for trial in earlier if not trial.question}
         last = max(self._earlier, default=0)
         for identity, overrides in {identity_of(overrides): overrides for overrides in wanted}.items():
             trial = known.get(identity)
             last += not trial
             self.trials.append(trial or SweepTrial(last, overrides))
-        if known:
-            # One that has been resumed by hand may have been given other settings, as a longer time limit.
-            as_queued = [trial for trial in known.values() if trial.earlier and trial.earlier.history.trial]
-            self._refuse_changes(as_queued or list(known.values())[-1:])
+        self._refuse_changes(list(known.values()))
 
-    def _refuse_changes(self, earlier: list[SweepTrial]) -> None:
+    def _earlier_trials(self, example: SweepTrial) -> list[SweepTrial]:
+        with self._findings.collect(f"{example}: "):
+            self._run_root = self._read(example).config.run_root
+        self._findings.refuse()
+        self._earlier = self._find_earlier()
+        found = []
+        for number, status in zip(self._earlier, self._observer.statuses(self._earlier.values()), strict=True):
+            if event := status.history.last(events.Trial):
+                question = event.question if status.history.is_undecided else None
+                found.append(SweepTrial(number, tuple(event.overrides), status, status.run, question=question))
+        return found
+
+    def _match_search(self, settings: space.SearchSettings) -> None:
+        """Keep the trials that the search has, whatever their values, and add new ones up to its count."""
+        chosen = search.check_space(settings, lambda values: self._read(SweepTrial(1, values)), self._findings)
+        example = SweepTrial(1, next(space.examples(settings.space))[1])
+        earlier = self._earlier_trials(example)
+        more = list(search.more_trials(settings, {one.number: one.overrides for one in earlier}, self._findings))
+        self._refuse_changes([trial for trial in earlier if not trial.question])
+        new = [SweepTrial(number, values) for number, values in enumerate(more, max(self._earlier, default=0) + 1)]
+        # With a lower count than before, those beyond it are left as they are.
+        self.trials = (earlier + new)[: settings.count_of_trials]
+        at_a_time = self._at_a_time(example) if chosen else 0
+        # Waiting for earlier trials makes a search repeat, unless their timing decides which of them are stopped.
+        lag = 0 if settings.seed is None or self._options.stop_losers else at_a_time
+        for trial in self.trials:
+            if trial.question or not trial.earlier:
+                trial.question = search.question_for(settings, chosen, trial.number, lag)
+
+    def _at_a_time(self, example: SweepTrial) -> int:
+        """Work out how many trials of a TPE search will run together."""
+        plan = self._read(example)
+        scheduler = scheduler_for(plan)
+        if scheduler.batch.queues and plan.config.gpus:
+            self._parallel = self._parallel or _TPE_JOBS
+        elif not self._parallel:
+            with suppress(Error):  # the trials' own checks report it
+                needs = scheduler.gpus.needs(GpuRequest(plan.config.gpus))
+                scheduler.gpus.hand_over()
+                return max(1, min((len(need.pool) // need.count for need in needs), default=1))
+        return self._parallel or 1
+
+    def _refuse_changes(self, known: list[SweepTrial]) -> None:
         """Refuse to add trials with other code or settings than the earlier ones, as they could not be compared."""
+        # One that has been resumed by hand may have been given other settings, as a longer time limit.
+        earlier = [trial for trial in known if trial.earlier and trial.earlier.history.trial] or known[-1:]
         runs = [trial.run for trial in earlier if trial.run]
         files = self._code.changes_since(runs)
         changes = [f"the code: {some(files)}"] if files else []
@@ -254,6 +298,7 @@ class SweepStart:
         work = self._code.with_origin(trial.planned) if trial.planned else trial.work
         assert work
         mark = events.Trial(self._identity.tag or "", list(trial.overrides), self._batch, self._options.stop_losers)
+        mark.question = trial.question
         return Launch(work, scheduler, load_secrets(trial.plan, Findings()), queued, mark)
 
     def _written(self, one: Launch, run: RunDir) -> None:
@@ -264,7 +309,7 @@ class SweepStart:
     def _queue(self, trial: SweepTrial) -> None:
         scheduler, gpus = scheduler_for(trial.plan), GpuRequest(trial.plan.config.gpus)
         # With no cards to stand in line for, nothing else would keep all the trials from starting at once.
-        parallel = self._options.parallel or (0 if scheduler.gpus.needs(gpus) else 1)
+        parallel = self._parallel or (0 if scheduler.gpus.needs(gpus) else 1)
         group = f"sweep-{self._identity.key}-{os.getuid()}"
         queued = queueing.entry(scheduler, gpus, trial.run, group=group, parallel=parallel)
         [trial.run] = launch([self._launch_of(trial, scheduler, queued)], written=self._written)
@@ -273,7 +318,7 @@ class SweepStart:
 
     def _submit_array(self, to_run: list[SweepTrial], array: JobArray) -> None:
         scheduler = scheduler_for(to_run[0].plan)
-        parallel = self._options.parallel or (None if scheduler.plan.config.gpus else 1)
+        parallel = self._parallel or (None if scheduler.plan.config.gpus else 1)
         # One at a time, since a trial takes the code that the one before it has frozen.
         launches = (self._launch_of(trial, scheduler) for trial in self._counted("recording", to_run))
         runs = launch(launches, submit_all=lambda runs: array.submit(runs, parallel), written=self._written)

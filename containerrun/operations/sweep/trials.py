@@ -34,23 +34,31 @@ def _as_toml(value: Any) -> str:
     return as_text(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
 
 
-def _as_typed(value: Any) -> str:
+def as_typed(value: Any) -> str:
     """Spell a value as it would be typed after `--set KEY=`."""
     return value if isinstance(value, str) and typed(value) == value else _as_toml(value)
 
 
-def _flat(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+        yield from flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
+def values_in(overrides: Sequence[str]) -> dict[str, str]:
+    return {key: text for key, _, text in (override.partition("=") for override in overrides)}
+
+
+def overrides_of(values: dict[str, str]) -> Overrides:
+    return tuple(f"{key}={text}" for key, text in values.items())
 
 
 def _file_grid(grid: Any) -> dict[str, list[str]]:
     if not isinstance(grid, dict):
         raise Error("sweep.grid: expected a table of lists, such as { lr = [1e-4, 1e-3] }.")
-    axes = {key: values if isinstance(values, list) else [values] for key, values in _flat(grid)}
+    axes = {key: values if isinstance(values, list) else [values] for key, values in flat(grid)}
     if empty := [key for key, values in axes.items() if not values]:
         raise Error(f"sweep.grid.{empty[0]}: the list is empty. Give it values, or remove it.")
-    return {key: list(map(_as_typed, values)) for key, values in axes.items()}
+    return {key: list(map(as_typed, values)) for key, values in axes.items()}
 
 
 def _typed_grid(words: Sequence[str]) -> dict[str, list[str]]:
@@ -93,7 +101,7 @@ def expand(table: Any, words: Sequence[str], params: Table) -> list[Overrides]:
         raise Error("there is nothing to sweep over. Add KEY=V1,V2 to the command, or a grid to [runs.NAME.sweep].")
     if count > limits.TRIALS:
         raise Error(f"that is {count:,} trials, and a sweep may have {limits.TRIALS:,}. Give fewer values.")
-    trials = [tuple(f"{key}={_as_typed(value)}" for key, value in _flat(trial)) for trial in listed]
+    trials = [tuple(f"{key}={as_typed(value)}" for key, value in flat(trial)) for trial in listed]
     for grid in grids:
         trials += product(*([f"{key}={value}" for value in values] for key, values in grid.items()))
     unique: dict[str, Overrides] = {}
