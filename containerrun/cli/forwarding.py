@@ -19,6 +19,7 @@ from containerrun.cli.relay import Relay
 from containerrun.config import adhoc
 from containerrun.config.merge import load_run, params_of, read_runs
 from containerrun.errors import Error, Failed, Findings, Unreachable
+from containerrun.operations.sweep import space
 from containerrun.operations.sweep.trials import expand
 from containerrun.parallel import in_parallel
 from containerrun.plan.model import JSON_FORMAT, Identity, Request
@@ -97,7 +98,7 @@ class Forward:
         self._messages = Messages(quiet=bool(ctx.params.get("cron")))
         given = ctx.find_root().params
         self._words = _without(_without(sys.argv[1:], ("--on",), given["on"]), ("-c", "--config"), given["config"])
-        self._connected_at, self._was_signalled = 0.0, False
+        self._connected_at, self._was_signalled, self._is_search = 0.0, False, False
 
     def _known_runs(self) -> list[known.KnownRun]:
         """List the runs there that the command may mean, newest last."""
@@ -119,7 +120,12 @@ class Forward:
             if self._command != "sweep":
                 return [request]
             table = load_run(file, request.identity.name, overrides, Findings())
-            trials = expand(table.get("sweep", {}), params["grid"], params_of(table))
+            sweep: Any = table.get("sweep", {})
+            self._is_search = space.is_search(sweep) and not params["grid"]
+            if self._is_search:
+                trials = [one for _, one in space.examples(space.read_search(sweep, overrides, params_of(table)).space)]
+            else:
+                trials = expand(sweep, params["grid"], params_of(table))
             # Trials that differ only in numbers name the same files.
             kinds = {re.sub(r"=[-+\d.e_]+\0", "", "\0".join([*trial, ""])): trial for trial in trials}
             return [request._replace(overrides=(*overrides, *trial)) for trial in kinds.values()]
@@ -167,6 +173,7 @@ class Forward:
     def _once(self, words: list[str], out: Callable[[bytes], object] | None = None) -> int:
         outlines = self._outlines()
         extras = ("report",) * (self._command == "report") + ("notify",) * any(it.plan.config.notify for it in outlines)
+        extras += ("search",) * self._is_search
         with connect(self._address, self._messages.say, extras=extras) as host:
             host.transport.leaves_nothing = self._command in ("down", "prune")
             host.variables |= {name: os.environ[name] for name in _OF_THE_TERMINAL if name in os.environ}

@@ -125,6 +125,12 @@ class Sweep(Struct, frozen=True, kw_only=True):
         dict[str, Any], Key(k.TABLE, "By key or param, a list of values. Each combination is a trial.")
     ] = {}
     trials: Annotated[list[dict[str, Any]], Key(k.TABLES, "The overrides of each trial.")] = []
+    search: Annotated[str, Key(k.choice("random", "tpe"), "How `space` is searched, in place of a grid.")] = ""
+    space: Annotated[
+        dict[str, Any], Key(k.TABLE, 'By key or param: "log(A, B)", "uniform(A, B)", "int(A, B)" or a list.')
+    ] = {}
+    count: Annotated[int, Key(k.whole(1), "The trials of a search.")] = 20
+    seed: Annotated[int | None, Key(k.whole(0), "Makes a search repeatable, even with trials in parallel.")] = None
 
 
 _RUNTIME = k.choice(*(name for name, kind in RUNTIMES.items() if not kind.is_made_by_cluster))

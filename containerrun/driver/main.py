@@ -19,6 +19,7 @@ from containerrun.driver.attempt import Attempt
 from containerrun.driver.bad_cards import judge_cards
 from containerrun.driver.checks.trial import is_called_off
 from containerrun.driver.retries import retries_used
+from containerrun.driver.search import choose_values
 from containerrun.driver.signals import Signals
 from containerrun.errors import Findings
 from containerrun.finish import finalize, notify
@@ -76,7 +77,7 @@ def _attempts(
 ) -> Outcome | None:
     """None if the run will start again in another allocation."""
     cause = "start" if not read_history(run).attempt else "requeue" if allocation.restarts else "resume"
-    if is_called_off(run):
+    if is_called_off(run) or not choose_values(run, signals):
         return STOPPED
     while True:
         outcome = Attempt(run, executor, signals, allocation, secrets, adopted=adopted).make(cause)

@@ -94,6 +94,23 @@ class CodeDiffers(Event, tag="code_differs"):
     diff: str = ""
 
 
+class Range(Struct, frozen=True):
+    kind: str
+    """log, uniform or int."""
+    low: float
+    high: float
+    step: int = 1
+
+
+class Question(Struct, frozen=True):
+    """What a trial asks TPE when it starts."""
+
+    space: dict[str, Range | list[str]]
+    seed: int
+    lag: int = 0
+    """It learns from the trials whose number is lower by this much, and waits for them. With 0, from all so far."""
+
+
 class Trial(Event, tag="trial"):
     """A sweep has opened the run. Those that one command queued together have the same `batch`."""
 
@@ -101,6 +118,8 @@ class Trial(Event, tag="trial"):
     overrides: list[str]
     batch: str
     stop_losers: bool = False
+    question: Question | None = None
+    """With one, the overrides are random ones, until a later event gives the answer."""
 
 
 class CalledOff(Event, tag="called_off"):

@@ -63,6 +63,11 @@ class History:
     hook_started: bool = False
     closed: bool = False
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether it is a trial that has yet to choose its values."""
+        return bool(not self.attempt and (trial := self.last(kinds.Trial)) and trial.question)
+
     def of_kind(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
 

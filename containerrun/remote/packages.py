@@ -25,6 +25,7 @@ _MODULES = {
     "": ["containerrun.cli.commands.up", "docker", "pynvml", "rich.live"],
     "report": ["jinja2", "matplotlib.backends.backend_agg"],
     "notify": ["apprise"],
+    "search": ["optuna"],
 }
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 

@@ -32,6 +32,7 @@ TEMPLATES = {
     "nanogpt": Template("nanoGPT's train.py, with retries from its checkpoint", "gpt", "name your config file"),
     "nanochat": Template("nanochat, from its data to a chat model", "chat", "choose the depth and the GPUs"),
     "pipeline": Template("stages in order: prepare, train, evaluate", "pipeline", "write your stages' commands"),
+    "search": Template("a search for the best params, by TPE", "train", "name your script and its ranges"),
     "slurm": Template("a PyTorch script under Slurm, with requeueing", "train", "name your partition and script"),
     "kubernetes": Template("a PyTorch script on Kubernetes, from any machine", "train", "name your volume and script"),
 }

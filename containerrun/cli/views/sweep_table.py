@@ -26,8 +26,10 @@ def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def values_of(overrides: list[str] | tuple[str, ...]) -> dict[str, str]:
-    pairs = (override.partition("=") for override in overrides)
+def values_of(overrides: list[str] | tuple[str, ...], question: events.Question | None = None) -> dict[str, str]:
+    """Shorten a trial's values for a table. Those that TPE has yet to choose are question marks."""
+    unknown = [f"{key}=?" for key in question.space] if question else []
+    pairs = (override.partition("=") for override in [*overrides, *unknown])
     shown = {_one_line(key.removeprefix("params.")): _one_line(value) for key, _, value in pairs}
     return {
         key: value if len(value) <= _VALUE_WIDTH else value[: _VALUE_WIDTH - 3] + "..." for key, value in shown.items()
@@ -40,7 +42,7 @@ def _values_now(status: Status) -> dict[str, str]:
     if not trial:
         return {}
     first = min((given.index(override) for override in trial.overrides if override in given), default=len(given))
-    return values_of([*trial.overrides, *given[first:]])
+    return values_of([*trial.overrides, *given[first:]], trial.question if status.history.is_undecided else None)
 
 
 def detail(status: Status) -> str:

@@ -84,7 +84,7 @@ def _write_new_run(run: RunDir, planned: Planned) -> None:
     write_plan(run, plan)
 
 
-def _write_host_meta(run: RunDir) -> None:
+def write_host_meta(run: RunDir) -> None:
     plan, stage = run.plan, run.plan.main_stage
     container = runtime_class(stage.runtime).container_name(plan, task_name(plan, stage, 1, plan.nodes[0]))
     first = {"host_launch_time": events.now(), "container_name": container, "name": plan.name, "tag": plan.tag}
@@ -117,7 +117,7 @@ def _record(one: Launch, undo: ExitStack) -> RunDir:
         run.plan = work.plan
         undo.callback(shutil.rmtree, run.path)
         undo.callback(index.forget, copy(run))  # which keeps the plan, even if plan.json is never written
-        _write_host_meta(run)
+        write_host_meta(run)
         _open(one, run, events.Created)
         _write_new_run(run, work)  # its plan.json makes this a run, which must by then be listed and live
         variables.write(run)
