@@ -22,9 +22,11 @@ from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir, size_of, text_of
 from containerrun.record.processes import ProcessId
 from containerrun.record.states import STOPPED, Failure, Outcome, State, failed
+from containerrun.trainers.in_rank.shield import NOTICE, SHIELDED
 
 REQUEUED = Outcome(State.REQUEUED)
 _SIGNAL_LEAD_SECONDS = 120
+_NEAR_END_SECONDS, _STALE_SECONDS = 5, 600
 
 
 def slurm_words(run: RunDir, history: History) -> str:
@@ -122,9 +124,11 @@ class SlurmAllocation(Allocation):
         event_log.append(run, events.AllocationEntered(job, self.restarts, size_of(run.slurm_log), cluster))
         self._requeue_at_limit = ours and bool(settings.requeue)
         self._signal, _, self._lead = settings.signal.partition("@")
-        self._signal_at = self._stop_at = self._kill_at = self._ask_again_at = math.inf
+        self._signal_at = self._stop_at = self._kill_at = self._saved_by = self._limit = math.inf
+        self._ask_again_at = self._read_at = -math.inf
         self._signal_is_past = self._signalled = False
-        self._read_limit()
+        if self._signal or self._requeue_at_limit:
+            self._read_limit()
 
     def _describe(self) -> dict[str, str]:
         with passed_over(Error):
@@ -133,8 +137,7 @@ class SlurmAllocation(Allocation):
 
     def _read_limit(self) -> None:
         """Work out when to signal, stop and kill the ranks. Slurm's own --signal may come a minute early."""
-        if not (self._signal or self._requeue_at_limit):
-            return
+        self._read_at = time.monotonic()
         if not (fields := self._describe()):
             self._ask_again_at = time.monotonic() + 30
             return
@@ -145,9 +148,30 @@ class SlurmAllocation(Allocation):
         if self._signal:
             lead = min(float(self._lead or _SIGNAL_LEAD_SECONDS + to_stop), (limit or 0) * (0.9 if self._lead else 0.5))
             self._signal_at, to_stop = end - lead, min(to_stop, lead / 2)
-        self._stop_at, self._kill_at = end - to_stop, end - min(10, to_stop / 3)
+        self._limit, self._saved_by = limit or math.inf, end - min(10, to_stop / 3)
+        if self._signal or self._requeue_at_limit:  # otherwise ranks that cannot be asked have all of the time
+            self._stop_at, self._kill_at = end - to_stop, self._saved_by
+
+    def limit_seconds(self) -> float:
+        if time.monotonic() >= self._ask_again_at:
+            self._read_limit()
+        return self._limit
+
+    def seconds_left(self) -> float:
+        return self._saved_by - time.monotonic()
+
+    def ends_within(self, seconds: float) -> bool:
+        # The limit may have been changed since. Near the end that is worth a question, but not one at every turn.
+        if time.monotonic() - self._read_at > (_NEAR_END_SECONDS if self.seconds_left() <= seconds else _STALE_SECONDS):
+            self._read_limit()
+        return self.seconds_left() <= seconds
+
+    def has_notice(self, task: Task) -> bool:
+        return requests.is_asked(task.folder.stop, NOTICE)
 
     def signal_due(self) -> str:
+        if not (self._signal or self._requeue_at_limit):
+            return ""
         if time.monotonic() >= self._ask_again_at and self._stop_at == math.inf:
             self._read_limit()  # the controller was down when the job began
         if self._signal_is_past or time.monotonic() < min(self._signal_at, self._stop_at):
@@ -157,6 +181,8 @@ class SlurmAllocation(Allocation):
         return self._signal if self._signal_is_past else ""
 
     def send_signal(self, name: str, task: Task) -> None:
+        if (handled := text_of(task.folder.path / SHIELDED)) and f"SIG{name}" not in handled.split():
+            return  # they would only die of it, and are asked to save instead
         self._signalled = True
         event_log.append(self._run, events.Note(f"near the time limit: sending SIG{name} to the ranks"))
         requests.ask_to_signal(task.folder.stop, name)

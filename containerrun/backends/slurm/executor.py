@@ -101,7 +101,8 @@ class SlurmExecutor(Executor):
     ) -> Step:
         # No --kill-on-bad-exit: the supervisors stop the ranks, and srun would hide the true exit code behind 143.
         argv = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--job-name={name}"]
-        argv += [f"--nodelist={','.join(self.hosts[:nodes])}", "--overlap", "--kill-on-bad-exit=0", "--wait=0"]
+        hosts = self.hosts[tasks[0].node if tasks else 0 :][:nodes]
+        argv += [f"--nodelist={','.join(hosts)}", "--overlap", "--kill-on-bad-exit=0", "--wait=0"]
         argv += [
             "--export=ALL",
             f"--input={'all' if task[0] == 'hold' else 'none'}",

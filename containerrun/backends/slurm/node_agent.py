@@ -35,6 +35,7 @@ from containerrun.record import requests
 from containerrun.record.history import History, read_history
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir
+from containerrun.trainers.in_rank.shield import NOTICE, SHIELDED
 
 
 def _prepare_node(node: Node, history: History, *, own_job: bool, holds: bool) -> None:
@@ -73,7 +74,12 @@ def prepare(run: RunDir, node: Node, master: str, *, holds: bool) -> Report:
 def run_task(run: RunDir, node: Node, task: Task, started: Callable[[], None]) -> str:
     """Returns what went wrong beneath the supervisor, if anything."""
     stop_requested: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: stop_requested.append(number))
+
+    def on_terminate(number: int, _: object) -> None:
+        stop_requested.append(number)
+        requests.post(task.folder.stop, NOTICE)  # at once: the ranks have the signal too, and wait to hear whose it is
+
+    signal.signal(signal.SIGTERM, on_terminate)
     watch = watch_here(run, task)
     take_carried(run.plan)
     with lease.renewing(task.folder):
@@ -86,7 +92,9 @@ def run_task(run: RunDir, node: Node, task: Task, started: Callable[[], None]) -
         if time.monotonic() - renewed > lease.RENEW_SECONDS:
             renewed = time.monotonic()
             lease.renew(task.folder)
-        if not stopped and (stop_requested or requests.is_asked_to_stop(task.folder.stop)):
+        # Ranks that can be asked to save are left to the driver, which stops them afterwards.
+        must_stop = stop_requested and not (task.folder.path / SHIELDED).exists()
+        if not stopped and (must_stop or requests.is_asked_to_stop(task.folder.stop)):
             stopped = True
             node.stop(task)
         time.sleep(0.1)
@@ -116,7 +124,8 @@ def main(mode: str, run_dir: str, attempt: str, word: str) -> None:
     if not run.plan_file.exists():
         sys.exit(f"{os.uname().nodename} cannot see {run_dir}. Keep run_root on a file system that the nodes share.")
     log.start(run.activity_log)
-    node = Node(run.plan, int(os.environ["SLURM_PROCID"]), LocalMachine())
+    first = run.plan.nodes_of(run.plan.stage(word))[0] if mode == "run" else 0
+    node = Node(run.plan, first + int(os.environ["SLURM_PROCID"]), LocalMachine())
     if mode in ("prepare", "hold"):
         try:
             report = prepare(run, node, word, holds=mode == "hold")

@@ -129,6 +129,18 @@ cr_is_saving() {
     fi
 }
 
+# Whether Slurm has just signalled the whole job, and the ranks have outlived that: see trainers/in_rank/shield.py.
+# The driver then has them save, and asks for the stop.
+cr_is_held() {
+    for _ in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15; do
+        cr_read_requests
+        [ -e "$cr_job/shielded" ] && [ -z "$cr_stopping$cr_asked_to_stop" ] || return
+        [ -z "$cr_has_notice" ] || { cr_is_holding=1 && return; }
+        cr_nap 0.1
+    done
+    return 1
+}
+
 # SIGTERM ends a program that has no handler, so it too waits for a save that is under way.
 cr_has_open_model() { cr_find_processes && cr_first_that cr_is_named_as_model "$(cr_open_files)"; } 2>/dev/null
 
