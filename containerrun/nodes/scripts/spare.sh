@@ -135,6 +135,7 @@ cr_is_held() {
     for _ in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15; do
         cr_read_requests
         [ -e "$cr_job/shielded" ] && [ -z "$cr_stopping$cr_asked_to_stop" ] || return
+        # shellcheck disable=SC2034 # supervise.sh reads it
         [ -z "$cr_has_notice" ] || { cr_is_holding=1 && return; }
         cr_nap 0.1
     done
