@@ -4,6 +4,7 @@ Those two are the core. All else is an optional capability: an attribute of one 
 and which a backend replaces if it has more to offer.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -176,6 +177,20 @@ class Allocation:
 
     def send_signal(self, name: str, task: Task) -> None:
         return None
+
+    def has_notice(self, task: Task) -> bool:
+        """Whether the scheduler has signalled the task to leave, as at a pre-emption."""
+        return False
+
+    def limit_seconds(self) -> float:
+        return math.inf
+
+    def seconds_left(self) -> float:
+        """How long a save may go on."""
+        return math.inf
+
+    def ends_within(self, seconds: float) -> bool:
+        return False
 
     def is_over(self) -> bool:
         return False

@@ -9,6 +9,7 @@ from containerrun.backends.base import Allocation, Executor
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.hangs.culprit import TimeoutInquiry
 from containerrun.driver.checks import Check, Turn
+from containerrun.driver.checks.after_checkpoint import AfterCheckpointCheck
 from containerrun.driver.checks.gpus import GpuCheck, with_gpu_fault
 from containerrun.driver.checks.lost_node import LostNodeCheck
 from containerrun.driver.checks.stall import StallCheck
@@ -53,10 +54,12 @@ class Monitor:
         trial = read_history(run).trial
         self._losers = LoserCheck(run, trial) if trial else None
         self._saver = Saver(run)
+        self._after_checkpoint = AfterCheckpointCheck(run, self._saver)
         self._checks: list[Check] = [
             LostNodeCheck(run),
             TimeoutCheck(run.plan),
-            TimeLimitCheck(run.plan, allocation),
+            TimeLimitCheck(run.plan, allocation, self._saver),
+            self._after_checkpoint,
             StallCheck(),
             GpuCheck(run),
         ]
@@ -138,11 +141,22 @@ class Monitor:
     def _sleep(self) -> None:
         now = time.monotonic()
         waits = [_pause(now - stage.started_at, ranks_started=stage.ranks_started) for stage in self.stages]
-        self._signals.sleep(min(waits, default=_POLL_SECONDS), self._executor.wakers())
+        pause = min(min(waits, default=_POLL_SECONDS), self._after_checkpoint.pause)
+        self._signals.sleep(pause, self._executor.wakers())
+
+    def _save_at_notice(self) -> None:
+        """Let the ranks save although Slurm's SIGTERM has ended a background stage before we heard of it."""
+        while any(self._allocation.has_notice(stage.tasks[0]) for stage in self.stages):
+            unreachable = self._poll()
+            healthy = [stage for stage in self.stages if stage.alive and not stage.in_trouble]
+            if not healthy or self._saver.end(Turn(healthy, unreachable), STOPPED):
+                return
+            self._sleep()
 
     def tear_down(self, outcome: Outcome | None) -> Outcome:
         """Stop what still runs, and settle how the attempt ended."""
         troubled = [stage for stage in self.stages if stage.in_trouble]
+        self._save_at_notice()
         unreachable = self._poll()
         inquiries = [] if outcome else [TimeoutInquiry(stage, unreachable) for stage in troubled]
         for stage in self.stages:

@@ -62,7 +62,7 @@ def failure_lines(run: RunDir, history: History, failure: Failure | None) -> lis
 JSON_KEYS = (
     *("format", "name", "tag", "id", "run_dir", "stage", "attempt", "state", "reason", "started_at", "ended_at"),
     *("failure", "progress", "eta_seconds", "silent_seconds", "checkpoint", "promoted", "slurm_job"),
-    *("rescued", "ended_early", "stalled"),
+    *("rescued", "ended_early", "stalled", "unsaved_steps"),
 )
 _EXIT_CODES = {State.SUCCEEDED: 0, State.STOPPED: errors.STOPPED, State.UNREACHABLE: errors.UNREACHABLE}
 
@@ -175,6 +175,17 @@ class Status:
         return next_checkpoint(self.run, self.history)
 
     @cached_property
+    def unsaved_steps(self) -> int | None:
+        """The steps since that checkpoint, which a stop without a save would lose, or did lose."""
+        if self.state == State.SUCCEEDED:
+            return 0
+        if not self.progress:
+            return None
+        from containerrun.status.unsaved import unsaved_steps  # it loads much that `ps` does not need
+
+        return unsaved_steps(self.run, self.history, self.progress, self.checkpoint)
+
+    @cached_property
     def ended_early(self) -> str:
         """Where a success stopped, if that is well short of its total."""
         if self.state != State.SUCCEEDED:
@@ -222,4 +233,5 @@ class Status:
             "rescued": rescues(run, history).saved,
             "ended_early": bool(self.ended_early),
             "stalled": self.stalled and asdict(self.stalled),
+            "unsaved_steps": self.unsaved_steps,
         }

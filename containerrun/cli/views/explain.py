@@ -19,7 +19,7 @@ from containerrun.record.layout import RunDir
 from containerrun.record.rescued import rescues
 from containerrun.record.states import State
 from containerrun.status.model import Status
-from containerrun.text import duration, pace_text, printable, some
+from containerrun.text import counted, duration, pace_text, printable, some
 
 _SAMPLING_ROUND_SECONDS = 5
 _TIME_OPTION = re.compile(r"--time[= ]|-t")
@@ -38,6 +38,14 @@ def _progress_text(status: Status) -> str:
     if status.is_live and status.eta_seconds is None and (pace := progress.get("seconds_per_step")):
         parts.append(pace_text(pace))
     return ", ".join(parts)
+
+
+def unsaved_text(status: Status) -> str:
+    """Say how many steps a stop would lose, or lost. Empty if none, or if that is not known."""
+    if not (count := status.unsaved_steps):
+        return ""
+    steps = f"{counted(count, 'step')} since {'the checkpoint' if status.checkpoint else 'the start'}"
+    return f"{steps}, which a stop without a save would lose" if status.is_live else f"lost {steps}"
 
 
 def resume_command(run: RunDir, checkpoint: str = "") -> str:
@@ -176,6 +184,7 @@ def explain(status: Status) -> str:
     rows += [("attempt", str(history.attempt) if history.attempt > 1 else None)]
     rows += [("Slurm job" if status.run.plan.config.cluster == "slurm" else "job", history.slurm_job)]
     rows += [("progress", _progress_text(status)), ("checkpoint", status.checkpoint)]
+    rows.append(("unsaved", unsaved_text(status)))
     saved, lost = rescues(run, history)
     rows += [("rescued", printable(some(saved)) + ", from outside the container's mounts" if saved else None)]
     rows += [("lost", printable(some(lost)) + ": could not be copied out of the container" if lost else None)]

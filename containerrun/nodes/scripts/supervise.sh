@@ -46,12 +46,13 @@ cr_flush_at_last() {
 
 # Opening a file gets past NFS's cache, and testing for one does not.
 cr_read_requests() {
-    cr_asked_to_stop='' cr_asked_signal='' cr_asked_to_hurry=''
+    cr_asked_to_stop='' cr_asked_signal='' cr_asked_to_hurry='' cr_has_notice=''
     while read -r cr_key cr_value; do
         case $cr_key in
             *stop) cr_asked_to_stop=1 ;;
             now) cr_asked_to_stop=1 cr_asked_to_hurry=1 ;;
             signal) cr_asked_signal=$cr_value ;;
+            *notice) cr_has_notice=1 ;;
         esac
     done <"$cr_job/../requests"
     [ ! -e "$cr_job/../stop" ] || cr_asked_to_stop=1
@@ -239,6 +240,7 @@ cr_stop() {
 }
 
 cr_term() {
+    [ -z "$cr_lease" ] || true >"$cr_job/termed"
     # shellcheck disable=SC2086 # a list
     cr_signal TERM $cr_running
     cr_termed=${cr_running:- }
@@ -254,6 +256,12 @@ cr_kill() {
 
 # Once the ranks have exited, what they left running is judged, or given the rest of the grace.
 cr_see_to_leftovers() {
+    # The shell above a rank has died of Slurm's SIGTERM, and the rank is still to save.
+    if [ -n "$cr_is_holding" ] && [ -z "$cr_stopping" ]; then
+        cr_lingering=1
+        if cr_find_leftovers; then return; fi
+        cr_stop signal
+    fi
     cr_task=cr_judge_leftovers
     [ -z "$cr_stopping" ] || cr_task=cr_await_stopped_leftovers
     [ -z "$cr_killed" ] && [ "$cr_task" != "$cr_last_task" ] || return 0
@@ -282,7 +290,7 @@ cr_on_exit() {
     [ "$2" != 137 ] || cr_lives $$ || cr_stop supervisor
     cr_note exit "$1" "$2"
     # After a time-limit signal, ranks leave in their own way, and one may still be saving.
-    [ "$2" = 0 ] || [ -n "$cr_signalled" ] || cr_stop failure
+    [ "$2" = 0 ] || [ -n "$cr_signalled" ] || { [ "$2" = 143 ] && cr_is_held; } || cr_stop failure
     if [ "$2" = 137 ]; then
         cr_count_oom_kills
         [ "$cr_oom_kills" = "$cr_oom_kills_before" ] || cr_note oom "$1"
@@ -329,7 +337,7 @@ cr_loop() {
     read -r cr_loop_pid _ </proc/self/stat
     cr_starting='' cr_running='' cr_ended='' cr_helpers='' cr_stopping='' cr_signalled='' cr_missing=''
     cr_idle=0 cr_unrenewed=0 cr_held='' cr_renewal='' cr_renewed='' cr_looked_at=''
-    cr_termed='' cr_killed='' cr_lingering='' cr_last_task='' cr_judge=''
+    cr_termed='' cr_killed='' cr_lingering='' cr_last_task='' cr_judge='' cr_is_holding=''
     cr_clock
     cr_began=$cr_now
     cr_find_oom_files
@@ -372,7 +380,7 @@ cr_loop() {
                     ;;
                 esac
                 ;;
-            stop) cr_stop "$cr_who" ;;
+            stop) cr_is_held || cr_stop "$cr_who" ;;
             tick) cr_on_tick ;;
             meta) cr_meta= ;;
             held) cr_held=1 ;;
@@ -409,6 +417,7 @@ cr_run() {
     cr_environment
     # Most releases of torch keep their flight recorder off, and only it tells which collectives NCCL has completed.
     [ -z "${CONTAINERRUN_STACKS-}" ] || export TORCH_NCCL_TRACE_BUFFER_SIZE="${TORCH_NCCL_TRACE_BUFFER_SIZE:-2000}"
+    [ -z "$cr_lease" ] || export CONTAINERRUN_SLURM_TASK="$cr_job"
     # Workers reach the FIFO through /proc, so it needs no name that could be left behind.
     for cr_fifo in "$cr_job/fifo" "/tmp/containerrun-$cr_name" "/dev/shm/containerrun-$cr_name"; do
         mkfifo -m 600 "$cr_fifo" && break

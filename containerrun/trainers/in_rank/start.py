@@ -38,6 +38,7 @@ _AT_IMPORT = {
     "torch.utils.tensorboard.writer": ["scalars"],
     "tensorboardX.writer": ["scalars"],
     "wandb.sdk.wandb_run": ["scalars"],
+    "torch.utils.data._utils.signal_handling": ["shield"],
     "threading": ["fatal"],
     "multiprocessing.popen_fork": ["fatal"],
     "torch.cuda": ["cards"],
