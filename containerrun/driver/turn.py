@@ -13,6 +13,7 @@ from containerrun import log
 from containerrun.backends.registry import scheduler_for
 from containerrun.checkpoints.saves import last_saved
 from containerrun.diagnosis.blame import with_hint
+from containerrun.driver.after import wait_for_other
 from containerrun.driver.checks.trial import running_without_slot
 from containerrun.driver.main import drive
 from containerrun.errors import Error, Findings, Unreachable
@@ -24,6 +25,7 @@ from containerrun.nodes import waiting_room
 from containerrun.plan.data.shards import shards_for_spare
 from containerrun.plan.secrets import carrying, hold, load_secrets, take_carried
 from containerrun.record import event_log, events, release, requests
+from containerrun.record.after import awaited
 from containerrun.record.history import effective_plan, read_history
 from containerrun.record.layout import RunDir, text_of, write_plan
 from containerrun.record.states import Failure, State, failed
@@ -41,18 +43,18 @@ def enqueue(run: RunDir, queued: events.Queued, secrets: Secrets) -> None:
     hold(plan, secrets)
     needs = [Need(frozenset(pool), count) for pool, count in queued.needs]
     waiter = Waiter(str(plan.identity), plan.uid, needs, has_spares=bool(plan.config.spare_hosts))
+    waiter = replace(waiter, runs_per_gpu=plan.config.runs_per_gpu)
+    after = plan.after if awaited(plan, read_history(run)) else ""
     argv = release.module_argv(run, "containerrun.driver.turn")
     inherited = waiting_room.Inherited.of_this_process(carrying(plan))
     # The waiter outlives this run, so it must not start by way of a link in the run's directory.
     shared = release.module_argv(run, "containerrun.driver.waiter")
     shared = [os.path.realpath(word) if Path(word).is_relative_to(run.path) else word for word in shared]
-    group, parallel = queued.group, queued.parallel
-    path = waiting_room.add(
-        waiting_room.RoomEntry(str(run.path), waiter, plan.is_remote, group, parallel, argv, shared, inherited)
-    )
+    waits = (waiter, plan.is_remote, queued.group, queued.parallel)
+    path = waiting_room.add(waiting_room.RoomEntry(str(run.path), *waits, argv, shared, inherited, after))
     try:
         process = waiting_room.ensure_waiter(path.parent)
-        if waiter.needs and not queued.parallel:
+        if waiter.needs and not (queued.parallel or after):
             Line().put(path.name, replace(waiter, holder=waiting_room.holder_name(path.parent)))
         event_log.append(run, replace(queued, process=process, entry=str(path)))
     except BaseException:
@@ -169,6 +171,10 @@ class _Turn:
             raise _Withdrawn
 
     def take(self, ticket_name: str) -> None:
+        if unmet := wait_for_other(self._run, self._pause):
+            self._commit()
+            finalize.close(self._run, unmet, load_secrets(self._run.plan, Findings()))
+            return
         ticket = Line().join(self._waiter, ticket_name) if self._waiter.needs else None
         self._tickets += filter(None, [ticket])
         try:

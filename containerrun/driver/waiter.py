@@ -19,11 +19,14 @@ from msgspec.structs import replace
 
 from containerrun.errors import Error
 from containerrun.gpu import nvml
-from containerrun.gpu.claims import Claims
+from containerrun.gpu.claims import Claims, Seats
 from containerrun.gpu.line import Line, Waiter, is_locked
+from containerrun.machines.local import LocalMachine
 from containerrun.nodes import waiting_room
-from containerrun.record import requests
+from containerrun.record import heartbeat, requests
+from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
+from containerrun.record.states import SUCCEEDED
 
 _QUICKEST, _SLOWEST = 0.1, 0.4
 _MOST_WAKES = 3
@@ -41,7 +44,11 @@ class _Run:
     group: str
     parallel: int
     ticket: str
-    """Empty while a trial waits for one of its sweep's `parallel` slots."""
+    """Empty while a trial waits for one of its sweep's `parallel` slots, or a run for that of its `--after`."""
+    after: str = ""
+    """The directory of that run, until it has succeeded."""
+    must_look: bool = False
+    """That run has ended otherwise, or its record does not show it alive. This one is woken to find out."""
     process: subprocess.Popen[bytes] | None = None
     wakes: int = 0
 
@@ -54,6 +61,25 @@ def _idle(cards: set[str]) -> set[str]:
     return left
 
 
+def _shared(cards: set[str]) -> dict[str, Seats]:
+    """Those that this user's runs share."""
+    if not cards:
+        return {}
+    with nvml.kept_open():
+        return LocalMachine().shared_gpus([gpu for gpu in nvml.list_gpus() if gpu.uuid in cards])
+
+
+def _look_at_awaited(path: str, runs: list[_Run]) -> None:
+    history = read_history(other := RunDir(path))
+    is_queued = history.waiting and waiting_room.is_waiting(Path(history.waiting.entry))
+    is_alive = not history.outcome and (is_queued or heartbeat.driver_is_alive(other, history))
+    for run in runs:
+        if history.outcome == SUCCEEDED:
+            run.after = ""
+        else:
+            run.must_look = not is_alive
+
+
 class _Room:
     def __init__(self, folder: Path) -> None:
         self._folder, self._line, self._holder = folder, Line(), waiting_room.holder_name(folder)
@@ -64,8 +90,9 @@ class _Room:
     def _admit(self, name: str) -> None:
         with suppress(FileNotFoundError):
             entry = waiting_room.RoomEntry.decode((path := self._folder / name).read_bytes())
-            waiter, ticket = replace(entry.waiter, holder=self._holder), "" if entry.parallel else name
-            self.runs[name] = _Run(path, entry.run_dir, waiter, entry.is_remote, entry.group, entry.parallel, ticket)
+            waiter, ticket = replace(entry.waiter, holder=self._holder), "" if entry.parallel or entry.after else name
+            waits = (waiter, entry.is_remote, entry.group, entry.parallel, ticket, entry.after)
+            self.runs[name] = _Run(path, entry.run_dir, *waits)
 
     def catch_up(self) -> None:
         """Take note of the runs that have come or gone."""
@@ -105,11 +132,14 @@ class _Room:
             self._woken.append(run)
 
     def _with_slots(self) -> list[_Run]:
-        """The runs that no sweep's `parallel` holds back. A trial joins the line only once it is one of them."""
+        """The runs that neither a sweep's `parallel` nor `--after` holds back. Only these join the line."""
         taken = Counter(run.group for run in self._woken if run.entry.name not in self.runs)
         found = []
         for run in self.runs.values():
-            if not run.ticket and taken[run.group] < run.parallel:
+            if run.after and run.must_look:
+                self._wake(run)
+            has_slot = not run.parallel or taken[run.group] < run.parallel
+            if has_slot and not (run.ticket or run.after or run.process):
                 run.ticket = self._line.next_name()
             if run.ticket:
                 taken[run.group] += 1
@@ -121,17 +151,23 @@ class _Room:
         here = set().union(*{run.waiter.cards for run in runs.values() if not run.is_remote})
         unseen = set().union(*{run.waiter.cards for run in runs.values() if run.is_remote})
         try:
-            free = _idle(here) | unseen
+            free, will_share = _idle(here) | unseen, any(run.waiter.runs_per_gpu > 1 for run in runs.values())
+            shared = _shared(here - free) if will_share else {}
         except (nvml.NoDriver, Error):
-            free = unseen = unseen | here
-        for name, waiter in self._line.contenders() if free else ():
-            could_start = all(len(need.pool & free) >= need.count for need in waiter.needs)
-            if could_start and name in runs:
+            free, unseen, shared = unseen | here, unseen | here, {}
+        seats = shared | dict.fromkeys(free, Seats(0, sys.maxsize))
+        for name, waiter in self._line.contenders() if seats else ():
+            usable = {uuid for uuid, there in seats.items() if there.admits(waiter.runs_per_gpu)}
+            if is_due := name in runs and all(len(need.pool & usable) >= need.count for need in waiter.needs):
                 self._wake(runs[name])
             for need in waiter.needs:
-                is_served = could_start and name in runs and need.pool.isdisjoint(unseen)
-                free = free.difference(sorted(need.pool & free)[: need.count] if is_served else need.pool)
-            if not free:
+                if is_due and need.pool.isdisjoint(unseen):
+                    for uuid in sorted(need.pool & usable, key=lambda uuid: (seats[uuid].taken, uuid))[: need.count]:
+                        seats[uuid] = Seats(seats[uuid].taken + 1, min(seats[uuid].most, waiter.runs_per_gpu))
+                    usable = {uuid for uuid in usable if seats[uuid].admits(waiter.runs_per_gpu)}
+                else:
+                    seats, usable = {uuid: seats[uuid] for uuid in seats.keys() - need.pool}, usable - need.pool
+            if all(there.taken >= there.most for there in seats.values()):
                 break
 
     def serve(self) -> None:
@@ -143,11 +179,17 @@ class _Room:
                 self._line.put(run.ticket, run.waiter)
         self._wake_those_who_can_start({run.ticket: run for run in runs if run.waiter.needs})
 
-    def drop_the_abandoned(self) -> None:
-        """Withdraw runs that were deleted, or stopped from another host. It has a thread, as a file server may hang."""
+    def watch_records(self) -> None:
+        """Withdraw runs that were deleted, or stopped from another host, and see to those that wait for another.
+
+        It has a thread, as a file server may hang.
+        """
         while True:
-            began = time.thread_time()
-            for run in list(self.runs.values()):
+            began, runs = time.thread_time(), list(self.runs.values())
+            for path in {run.after for run in runs} - {""}:
+                with suppress(OSError, Error):
+                    _look_at_awaited(path, [run for run in runs if run.after == path])
+            for run in runs:
                 with suppress(OSError):
                     folder = RunDir(run.run_dir)
                     if requests.is_asked_to_stop(folder.stop_request) or not folder.plan_file.exists():
@@ -158,7 +200,7 @@ class _Room:
 def main(folder: Path) -> None:
     """Standard input is the locked file by which this process holds its runs' places."""
     room, cost = _Room(folder), 0.0
-    threading.Thread(target=room.drop_the_abandoned, daemon=True).start()
+    threading.Thread(target=room.watch_records, daemon=True).start()
     while os.fstat(0).st_nlink:  # or else /tmp has been cleaned, and a new waiter takes over
         began = time.thread_time()
         os.utime(0)

@@ -48,6 +48,7 @@ class Waiter(msgspec.Struct, frozen=True):
     has_spares: bool = False
     holder: str = ""
     """The file of the shared waiter that holds the place. Empty if the run's own process does."""
+    runs_per_gpu: int = 1
     user: str = ""
     is_stuck: bool = False
     """Its process is suspended, as by Ctrl-Z, or has stopped looking at the cards."""

@@ -67,6 +67,8 @@ class RoomEntry(msgspec.Struct):
     waiter_argv: list[str]
     """Starts the room's waiter. A command of any release may read it."""
     inherited: Inherited
+    after: str = ""
+    """The directory of a run that must succeed before this one joins the line."""
 
     @classmethod
     def decode(cls, text: bytes) -> "RoomEntry":

@@ -1,4 +1,4 @@
-"""Plans a `rerun`: a new run of an earlier run's plan, code and images, whatever the workspace holds now."""
+"""Plans a `rerun` or a `continue`: a new run of an earlier run's plan, code and images, whatever the workspace holds now."""
 
 import os
 
@@ -13,7 +13,7 @@ from containerrun.errors import Error, Findings
 from containerrun.log import passed_over
 from containerrun.nodes.packages import changes_since
 from containerrun.operations.resume.checks import check_stages
-from containerrun.operations.start.planning import Planned, new_draft, planned_values, used_environment
+from containerrun.operations.start.planning import Planned, given_checkpoint, new_draft, planned_values, used_environment
 from containerrun.operations.start.shared_outputs import check_saves_apart
 from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
@@ -32,7 +32,7 @@ from containerrun.plan.data.shards import (
 from containerrun.plan.model import Plan, Request, digest
 from containerrun.plan.preflight import check_files
 from containerrun.plan.secrets import check_secrets, lifted_plan, with_given
-from containerrun.plan.usage import check_all_is_used
+from containerrun.plan.usage import check_all_is_used, first_to_resume
 from containerrun.record import events
 from containerrun.record.formats import as_first_read
 from containerrun.record.history import read_history
@@ -51,7 +51,8 @@ def _with_overrides(origin: RunDir, request: Request, findings: Findings, progre
     """Read the run's own keys again with the overrides, and with the variables that they read then."""
     old = origin.plan
     if not old.table:
-        raise Error(f"--set: {origin.label} was recorded without its keys as typed. Rerun it with no --set.")
+        fix = "Rerun it with no --set, or use `up --from-checkpoint`."
+        raise Error(f"--set: {origin.label} was recorded without its keys as typed. {fix}")
     os.environ.update({name: value for name, value in old.environment.items() if not labels_in(value)})
     request = as_first_read(request._replace(document={"runs": {old.name: old.table}}), old)
     draft = new_draft(request, findings, progress)
@@ -62,6 +63,7 @@ def _with_overrides(origin: RunDir, request: Request, findings: Findings, progre
         raise Error("--set data: a rerun has its run's shards. To train on others, use `up`.")
     check_all_is_used(now, request.overrides, [], origin.working_folder, findings)
     plan = replace(old, config=now.config, table=now.table, environment=now.environment, tag=now.tag)
+    plan = replace(plan, args=now.args, from_checkpoint=now.from_checkpoint)
     frozen = replace(plan, config=replace(plan.config, workspace=origin.working_folder))
     plan = replace(plan, assumed=with_assumptions(frozen, draft.gpu_count).assumed)
     used = used_environment(draft, plan, findings)
@@ -92,9 +94,8 @@ def _warn_of_what_is_lost(origin: RunDir, plan: Plan, findings: Findings) -> Non
     if old.config.snapshot and (files := snapshot.lost(origin)):
         findings.warn(f"cannot restore {printable(some(files))}: changed in {origin.code} since it was frozen.")
     if any(isinstance(event, events.CodeDiffers | events.Changed) for event in history.events):
-        findings.warn(
-            f"{origin.label} had changes on its way. This is its last recorded plan and code, from the start."
-        )
+        since = ", from the start" * (plan.from_checkpoint == old.from_checkpoint)
+        findings.warn(f"{origin.label} had changes on its way. This is its last recorded plan and code{since}.")
     required = hashes.code_parts(old.config)[hashes.REQUIRED]
     if old.fingerprint.get(hashes.REQUIRED, required) != required and not old.config.snapshot:
         findings.warn("cannot restore the files of `requires` that git does not hold: some have changed.")
@@ -118,7 +119,9 @@ def plan_rerun(request: Request, findings: Findings, progress: Progress) -> Plan
     with findings.collect("--tag: "):
         kinds.name(request.identity.tag)
     findings.refuse()
-    plan = _with_overrides(origin, request, findings, progress) if request.overrides else old
+    continues = request.from_checkpoint != old.from_checkpoint
+    is_changed = bool(request.overrides) or continues or list(request.args) != old.args
+    plan = _with_overrides(origin, request, findings, progress) if is_changed else old
     plan = plan if old.rules.stores_no_secrets else lifted_plan(plan)
     uid = os.urandom(8).hex()
     assumed = {
@@ -127,11 +130,15 @@ def plan_rerun(request: Request, findings: Findings, progress: Progress) -> Plan
     }
     plan = replace(plan, uid=uid, tag=request.identity.tag, assumed=assumed)
     plan = replace(plan, rerun_of=origin.label, overwrite=request.overwrite)
+    plan = replace(plan, after=old.after if plan.uses_after_checkpoint else "")
     plan = replace(plan, config=replace(plan.config, snapshot=True), table=plan.table and plan.table | _FROZEN)
     plan, scans = _with_its_shards(origin, plan, findings, progress)
     check_files(plan, findings)
-    if request.overrides:
+    if is_changed:
         check_stages(origin, plan, plan.stages, scans, findings, origin.code if old.config.snapshot else None)
+    if continues and (stage := first_to_resume(plan)) and os.path.exists(plan.from_checkpoint):
+        with findings.collect():
+            given_checkpoint(plan, stage)
     _warn_of_what_is_lost(origin, plan, findings)
     check_saves_apart(plan, findings)
     table = shard_table(scans) if scans else ""
