@@ -133,7 +133,7 @@ class Claims:
             return {uuid: _holder(uuid) for uuid in uuids if (FOLDER / uuid).exists() and _is_held(uuid)}
 
     def claim(self, uuids: list[str], count: int, holder: str, runs_per_gpu: int = 1) -> list[str]:
-        """Claim the first `count` of the cards that have room, the emptiest first, or fewer if there are not so many."""
+        """Claim `count` of the cards that have room, the emptiest first, or fewer if there are not so many."""
         with _turn():
             shared = _seats() if runs_per_gpu > 1 else {}
             for uuid in sorted(uuids, key=lambda uuid: shared[uuid].taken if uuid in shared else 0):

@@ -41,7 +41,8 @@ def command(
     checkpoint, origin = checkpoint_of(best, observer), best.run
     if len(statuses) > 1:
         live = sum(status.is_live for status in statuses)
-        messages.say(f"{origin.label} is the best of {len(statuses)} runs" + f", of which {live} go on" * bool(live) + ".")
+        unfinished = f", of which {live} have not ended" if live else ""
+        messages.say(f"{origin.label} is the best of {len(statuses)} runs{unfinished}.")
     if best.state == State.SUCCEEDED and not (overrides or args):
         messages.warn(f"{origin.label} has reached its end, so there may be no steps left. Give it more with --set.")
     request = request_for(origin, overrides, tag, overwrite=overwrite)

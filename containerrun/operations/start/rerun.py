@@ -1,4 +1,4 @@
-"""Plans a `rerun` or a `continue`: a new run of an earlier run's plan, code and images, whatever the workspace holds now."""
+"""Plans a `rerun` or a `continue`: a new run of an earlier run's plan, code and images."""
 
 import os
 
@@ -13,7 +13,13 @@ from containerrun.errors import Error, Findings
 from containerrun.log import passed_over
 from containerrun.nodes.packages import changes_since
 from containerrun.operations.resume.checks import check_stages
-from containerrun.operations.start.planning import Planned, given_checkpoint, new_draft, planned_values, used_environment
+from containerrun.operations.start.planning import (
+    Planned,
+    given_checkpoint,
+    new_draft,
+    planned_values,
+    used_environment,
+)
 from containerrun.operations.start.shared_outputs import check_saves_apart
 from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
