@@ -40,9 +40,7 @@ def check_after(plan: Plan, scheduler: Scheduler, findings: Findings) -> bool:
     """Return whether the run has yet to be told that the other has succeeded."""
     if not plan.after:
         if plan.uses_after_checkpoint:
-            findings.add(
-                "after.checkpoint: it comes from the run that --after names. Add --after RUN to `up`."
-            )
+            findings.add("after.checkpoint: it comes from the run that --after names. Add --after RUN to `up`.")
         return False
     if plan.after_checkpoint is not None:
         return False

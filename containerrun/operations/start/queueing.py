@@ -26,9 +26,7 @@ def check_sharing(plan: Plan, scheduler: Scheduler, findings: Findings) -> None:
     if scheduler.batch.queues:
         sweep = command(plan.file, "sweep", plan.name, "--set", "slurm=false")
         job = join(["sbatch", f"--gres=gpu:{config.gpus}", "--wrap", sweep])
-        together = (
-            f"Have one job run the trials (add your partition): `{job}`. Or go" if config.slurm else "Go"
-        )
+        together = f"Have one job run the trials (add your partition): `{job}`. Or go" if config.slurm else "Go"
         findings.add(f"runs_per_gpu: the cluster gives each job whole cards. {together} without: --set runs_per_gpu=1.")
     elif config.master_port:
         findings.warn(f"master_port: runs that share a machine cannot all listen on {config.master_port}. Remove it.")
