@@ -25,6 +25,7 @@ COMMANDS = {
     "up": "Check, build, start and watch a run.",
     "run": "Record a run of one command, with no runs.toml.",
     "rerun": "Run an earlier run's plan, code and image again.",
+    "continue": "Train a run further, from its last checkpoint.",
     "sweep": "Queue a trial for each combination of values.",
     "ps": "List the live runs.",
     "status": "Say how a run is going, or why it ended.",

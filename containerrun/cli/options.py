@@ -151,6 +151,7 @@ start_options = _all(
     overwrite_option,
     click.option("--if-changed", is_flag=True, help="Skip if nothing has changed since the last success."),
     queue_option,
+    click.option("--after", metavar="RUN", shell_complete=complete_run, help="Queue it until that run has succeeded."),
     click.option("--wait-gpus", metavar="DURATION", callback=_duration, help="Stand in line this long for busy GPUs."),
     busy_gpus_option,
     click.option("--cron", is_flag=True, help="--if-changed --wait-gpus 1h, silent unless something fails."),
@@ -171,6 +172,7 @@ def request_of(
     from_stage: str | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    after: str | None = None,
 ) -> Request:
     name, colon, own_tag = name.partition(":")
     tag = tag if tag is not None else own_tag if colon else None
@@ -184,4 +186,8 @@ def request_of(
     request = Request(
         Identity(str(config_file()), name, tag), overrides, args, node_rank, checkpoint, overwrite=overwrite
     )
+    if after is not None:
+        from containerrun.cli.selection import run_to_wait_for  # which imports this module
+
+        request = request._replace(after=run_to_wait_for(after))
     return request._replace(resume=resume, allow_changes=allow_changes, new_code=new_code, from_stage=from_stage or "")

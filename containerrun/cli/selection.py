@@ -152,3 +152,13 @@ def select_run(reference: str | None, observer: Observer) -> RunDir:
         raise Error(f"there is no run {reference}{where}. {fix}")
     _ = run.plan  # a damaged or newer record is refused here, once
     return run
+
+
+def run_to_wait_for(reference: str) -> str:
+    """Find the directory of the run that `--after` names."""
+    if not reference:
+        raise Error("--after: name the run to wait for.")
+    try:
+        return str(select_run(reference, Observer()).path)
+    except Error as error:
+        raise error.reworded(f"--after: {error}") from None

@@ -27,6 +27,7 @@ _KEY = re.compile(
     | node_timeout | hook_timeout | on_success | on_failure | notify | schedule | if_changed | keep | promote_if
     | on | objective | metrics_interval | min_free_disk | pass_env | env_file | sweep(\..+)?
     | hosts | spare_hosts | master_addr | master_port | gpu_pool | gpu_health | allow_busy_gpus | docker\.context
+    | runs_per_gpu
     | docker\.options\.(shm_size | (mem|memswap|pids|oom|cpu|cpuset|blkio)_\w+ | nano_cpus | ulimits | ipc_mode)""",
     re.VERBOSE,
 )

@@ -213,7 +213,7 @@ def _parse(source: str) -> tuple[ast.expr, list[str], list[str]]:
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     if not (
         all(isinstance(node, _SYNTAX) for node in nodes)
-        and all(re.fullmatch(r"env|metrics|stages(\.\w+)?", _dotted(node)) for node in owners)
+        and all(re.fullmatch(r"env|after|metrics|stages(\.\w+)?", _dotted(node)) for node in owners)
         and all(isinstance(node, ast.Name) and node.id in _FUNCTIONS for node in called)
     ):
         raise Error(

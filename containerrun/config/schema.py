@@ -211,6 +211,7 @@ class Run(Work, frozen=True, kw_only=True):
     mounts: Annotated[list[str], Key(k.TEXTS, 'More host paths for the container: "src:dst[:ro]".')] = []
     gpu_pool: Annotated[list[int | str], Key(k.GPU_LIST, 'The GPUs that a count or "all" picks from.')] = []
     allow_busy_gpus: Annotated[bool, Key(k.FLAG, "Share GPUs that are in use, as `--allow-busy-gpus` does.")] = False
+    runs_per_gpu: Annotated[int, Key(k.whole(1, 64), "So many of your runs that have this key share a card.")] = 1
     gpu_health: Annotated[bool, Key(k.FLAG, "Keep off bad cards, and end an attempt whose card fails.")] = True
     nodes: Annotated[int, Key(k.whole(1, limits.RANKS), "How many machines. Default: one, or all `hosts`.")] = 0
     hosts: Annotated[list[str], Key(k.HOSTS, "Machines to reach over ssh. The first is node 0.")] = []

@@ -5,6 +5,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from containerrun.code.model import CODE_CHANGED
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.blame import because, with_hint
 from containerrun.diagnosis.training import NOT_RESUMED
+from containerrun.driver.after import wait_for_other
 from containerrun.driver.attempt import Attempt
 from containerrun.driver.bad_cards import judge_cards
 from containerrun.driver.checks.trial import is_called_off
@@ -72,6 +74,11 @@ def ready_for_retry(
     return outcome, delay
 
 
+def _pause(signals: Signals, seconds: float) -> bool:
+    signals.sleep(seconds)
+    return signals.should_stop
+
+
 def _attempts(
     run: RunDir, executor: Executor, signals: Signals, allocation: Allocation, secrets: Secrets, adopted: bool
 ) -> Outcome | None:
@@ -79,6 +86,8 @@ def _attempts(
     cause = "start" if not read_history(run).attempt else "requeue" if allocation.restarts else "resume"
     if is_called_off(run) or not choose_values(run, signals):
         return STOPPED
+    if unmet := wait_for_other(run, partial(_pause, signals)):
+        return unmet
     while True:
         outcome = Attempt(run, executor, signals, allocation, secrets, adopted=adopted).make(cause)
         judge_cards(run, outcome)

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from containerrun.errors import Error
-from containerrun.gpu import nvml
+from containerrun.gpu import claims, nvml
 from containerrun.gpu.cards import Gpu
-from containerrun.gpu.claims import Claims
-from containerrun.machines.base import Machine, supervised_gpus
+from containerrun.gpu.claims import Claims, Seats
+from containerrun.machines.base import Machine, Occupants, supervised_gpus
 from containerrun.record.processes import ProcessId, all_pids, command_line, has_mark, read_proc
 from containerrun.trainers.files import LocalFiles
 from containerrun.users import user_name
@@ -27,6 +27,13 @@ def _describe(pid: int) -> str:
         return f"{name} (pid {pid}, user {user_name(os.stat(f'/proc/{pid}').st_uid)})"
     except OSError:
         return f"pid {pid}"
+
+
+def _is_own(pid: int) -> bool | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid == os.getuid()
+    except OSError:
+        return None
 
 
 def _is_bound(family: socket.AddressFamily, port: int) -> bool:
@@ -110,8 +117,15 @@ class LocalMachine(LocalFiles, Machine):
         users = {uuid: _describe(pid) for uuid, pid in nvml.compute_processes(gpus).items()}
         return users | supervised_here() | self._claims.holders([gpu.uuid for gpu in gpus])
 
+    def seats(self) -> dict[str, Seats]:
+        return claims.seats()
+
+    def occupants(self, gpus: list[Gpu]) -> Occupants:
+        processes = [(uuid, _is_own(pid)) for uuid, pid in nvml.computing(gpus)]
+        return Occupants(processes, list(map(command_line, all_pids())))
+
     def claim(self, uuids: list[str], count: int, holder: str) -> list[str]:
-        return self._claims.claim(uuids, count, holder)
+        return self._claims.claim(uuids, count, holder, self.runs_per_gpu)
 
     def release(self) -> None:
         self._claims.release()

@@ -79,11 +79,40 @@ cr_gpu_users() {
     return 0
 } 2>/dev/null
 
-# cr_claim FOLDER MARK COUNT HOLDER UUID...: claim so many of the cards, as gpu/claims.py does, and print them.
+# cr_held_seats FOLDER UUID: print the seats that this user's runs hold on the card. The caller has the turn.
+cr_held_seats() {
+    for seat in "$1"/$2+"$(id -u)"+*+*; do
+        [ ! -d "$seat" ] || flock -n 6 6<"$seat" || echo "${seat##*/}"
+    done
+}
+
+# cr_seats FOLDER: print them for every card.
+cr_seats() {
+    [ -d "$1" ] && command -v flock >/dev/null || return 0
+    exec 8<"$1" && flock -w 5 8
+    cr_held_seats "$1" '*'
+}
+
+# cr_with_room FOLDER RUNS_PER_GPU UUID...: print the cards that are unclaimed or have a seat left, the emptiest first.
+cr_with_room() {
+    folder=$1 each=$2
+    shift 2
+    for uuid; do
+        taken=0 most=$each
+        for seat in $(cr_held_seats "$folder" "$uuid"); do
+            taken=$((taken + 1)) seat=${seat%+*}
+            [ "${seat##*+}" -ge "$most" ] || most=${seat##*+}
+        done
+        [ "$taken" -gt 0 ] || [ ! -d "$folder/$uuid" ] || flock -n 6 6<"$folder/$uuid" || continue
+        [ "$taken" -ge "$most" ] || echo "$taken $uuid"
+    done | sort -s -n -k 1,1 | cut -d ' ' -f 2
+}
+
+# cr_claim FOLDER MARK COUNT HOLDER RUNS_PER_GPU UUID...: claim so many of the cards, as gpu/claims.py does, and print them.
 # A claim lasts as long as this shell. Its holder writes now and then, so that sshd notices a client that is gone.
 cr_claim() {
-    folder=$1 mark=$2 count=$3 holder=$4
-    shift 4
+    folder=$1 mark=$2 count=$3 holder=$4 each=$5
+    shift 5
     cr_sweep "CONTAINERRUN_CLAIM=$mark"
     if ! command -v flock >/dev/null; then
         printf '%s\n' "$@" | head -n "$count"
@@ -91,13 +120,22 @@ cr_claim() {
     fi
     mkdir -m 1777 "$folder" 2>/dev/null
     exec 8<"$folder" && flock -w 5 8
+    # shellcheck disable=SC2046 # a UUID a word
+    [ "$each" = 1 ] || set -- $(cr_with_room "$folder" "$each" "$@")
     for uuid; do
         [ "$count" -gt 0 ] || break
         mkdir -m 755 "$folder/$uuid" 2>/dev/null
         exec 9<"$folder/$uuid"
-        flock -n 9 || continue
+        if [ "$each" = 1 ]; then flock -n 9; else flock -sn 9; fi || continue
+        number=0
+        while [ "$each" != 1 ] && [ "$number" -lt "$each" ]; do
+            seat=$folder/$uuid+$(id -u)+$each+$number number=$((number + 1))
+            mkdir -m 700 "$seat" 2>/dev/null
+            exec 7<"$seat"
+            ! flock -n 7 || break
+        done
         # shellcheck disable=SC2016 # for the inner shell
-        CONTAINERRUN_CLAIM=$mark sh -c 'while kill -0 "$1" && echo; do sleep 1 9<&-; done' - $$ 8<&- >&4 2>/dev/null &
+        CONTAINERRUN_CLAIM=$mark sh -c 'while kill -0 "$1" && echo; do sleep 1 7<&- 9<&-; done' - $$ 8<&- >&4 2>/dev/null &
         rm -f "$folder/$uuid.$(id -u)" 2>/dev/null && ln -sn -- "$holder" "$folder/$uuid.$(id -u)" 2>/dev/null
         echo "$uuid"
         count=$((count - 1))

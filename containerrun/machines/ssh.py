@@ -18,7 +18,7 @@ from containerrun.errors import Error, Unreachable
 from containerrun.gpu import claims, nvml, samples
 from containerrun.gpu.cards import Gpu
 from containerrun.log import passed_over
-from containerrun.machines.base import Machine, supervised_gpus
+from containerrun.machines.base import Machine, Occupants, supervised_gpus
 from containerrun.machines.channel import Channel, dial, unreachable
 from containerrun.record.layout import size_of
 from containerrun.record.processes import ProcessId
@@ -161,15 +161,28 @@ class SshMachine(Machine):
                 problem = error
         raise nvml.no_driver(problem).about(self.host)
 
+    def _on_gpus(self, gpus: list[Gpu]) -> list[tuple[str, str, str]]:
+        output = self.sh(join(["cr_gpu_users", str(claims.FOLDER), *(gpu.uuid for gpu in gpus)]))
+        return re.findall(r"(?m)^(process|supervisor|claim) (\S+) (.*)$", output)
+
+    def seats(self) -> dict[str, claims.Seats]:
+        return claims.seats_named(self.sh(join(["cr_seats", str(claims.FOLDER)])).split())
+
+    def occupants(self, gpus: list[Gpu]) -> Occupants:
+        rows, own = self._on_gpus(gpus), self.sh("stat -c %U /proc/$$").strip()
+        owners = [(uuid, text.rpartition(", user ")[2][:-1]) for kind, uuid, text in rows if kind == "process"]
+        processes = [(uuid, user == own if user else None) for uuid, user in owners]
+        return Occupants(processes, [text for kind, _, text in rows if kind == "supervisor"])
+
     def gpu_users(self, gpus: list[Gpu]) -> dict[str, str]:
         users: dict[str, str] = {}
-        output = self.sh(join(["cr_gpu_users", str(claims.FOLDER), *(gpu.uuid for gpu in gpus)]))
-        for kind, key, text in re.findall(r"(?m)^(process|supervisor|claim) (\S+) (.*)$", output):
+        for kind, key, text in self._on_gpus(gpus):
             users |= supervised_gpus(key, text) if kind == "supervisor" else {key: text.strip() or "another run"}
         return users
 
     def _claim(self, uuids: list[str], count: int, holder: str) -> list[str]:
-        taken = self.sh(join(["cr_claim", str(claims.FOLDER), self._claim_mark, str(count), holder, *uuids])).split()
+        words = [str(claims.FOLDER), self._claim_mark, str(count), holder, str(self.runs_per_gpu), *uuids]
+        taken = self.sh(join(["cr_claim", *words])).split()
         return [uuid for uuid in taken if uuid in uuids]
 
     def claim(self, uuids: list[str], count: int, holder: str) -> list[str]:

@@ -38,6 +38,7 @@ def gpu_candidates(machine: Machine, config: Run, wanted: cards.Wanted) -> tuple
 class Node:
     def __init__(self, plan: Plan, rank: int, machine: Machine) -> None:
         self.plan, self.rank, self.machine = plan, rank, machine
+        machine.runs_per_gpu = plan.config.runs_per_gpu
         self.gpus: list[Gpu] = []
         self.images: dict[str, Image] = {}
         self.shares_run_dir = True
@@ -109,18 +110,21 @@ class Node:
                     f"--resume: the run's image {name} ({own_id[:19]}) is gone. Start a new run from its checkpoint."
                 )
 
-    def gpu_users(self, pool: list[Gpu]) -> dict[str, str]:
+    def gpu_users(self, pool: list[Gpu], *, granted: bool = False) -> dict[str, str]:
+        """Say, by UUID, who is in this run's way on each card."""
         users: dict[str, str] = {}
-        for runtime in self._runtimes_in_use():
+        for runtime in () if granted else self._runtimes_in_use():
             with passed_over(Error):
                 users |= runtime.gpu_users()
-        return users | self.machine.gpu_users(pool)
+        users |= supervised_here() if granted else self.machine.gpu_users(pool)
+        each = self.plan.config.runs_per_gpu
+        shared = self.machine.shared_gpus(pool) if each > 1 else {}
+        return {uuid: user for uuid, user in users.items() if not (uuid in shared and shared[uuid].admits(each))}
 
     def free_gpus(self, request: GpuRequest) -> tuple[list[Gpu], int]:
         """Return the cards that could be taken now, and how many are needed. Raises GpusBusy if too few are free."""
         pool, count = gpu_candidates(self.machine, self.plan.config, request.wanted)
-        users = supervised_here() if request.granted else self.gpu_users(pool)
-        users = (request.kept or {}) | users
+        users = (request.kept or {}) | self.gpu_users(pool, granted=request.granted)
         free = [gpu for gpu in pool if gpu.uuid not in users]
         if len(free) >= count:
             return free, count
@@ -130,6 +134,8 @@ class Node:
 
     @property
     def holder(self) -> str:
+        if self.plan.config.runs_per_gpu > 1:
+            return f"containerrun runs of user {user_name(os.getuid())}, which share it by runs_per_gpu"
         return f"containerrun {self.plan.identity} of user {user_name(os.getuid())}, from {self.plan.file}"
 
     def take_gpus(self, request: GpuRequest) -> None:

@@ -10,6 +10,7 @@ from shlex import join, quote
 from containerrun.config.schema import Run
 from containerrun.config.words import shell_line, shell_words
 from containerrun.gpu.cards import Gpu
+from containerrun.machines.base import SHARING
 from containerrun.nodes.activity_watch import watch_files
 from containerrun.nodes.packages import asking_in_rank, is_asked_in_rank, listing_lines
 from containerrun.nodes.python_choice import guard_files, python_lines
@@ -255,6 +256,7 @@ def make_task(
     task.files |= {str(folder.meta): meta} if meta else {}
     task.folders = [*task.folders, str(run.stage_folder(stage))]
     task.argv = [*supervise, "run", inside(folder.path), task.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]
+    task.argv += [SHARING] * (run.plan.config.runs_per_gpu > 1)
     task.image, task.gpus, task.mounts = image, gpus, binding.view.mounts
     return task
 

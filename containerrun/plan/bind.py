@@ -165,7 +165,7 @@ class Binding:
         return {name: self._path(known[stage]) if stage in known else late(name) for stage, name in names.items()}
 
     def scope(self, **overrides: Any) -> Scope:
-        plan, config = self.plan, self.plan.config
+        plan, config, after = self.plan, self.plan.config, self.plan.after_checkpoint
         tokens = late("train_tokens") if plan.train_tokens is None else plan.train_tokens
         builtins: dict[str, Any] = {
             "name": plan.name,
@@ -180,6 +180,7 @@ class Binding:
             "train_pattern": from_data(config, SPLITS[0], "train_pattern", lambda p: self._pattern(SPLITS[0], p)),
             "val_pattern": from_data(config, SPLITS[1], "val_pattern", lambda p: self._pattern(SPLITS[1], p)),
             "previous_checkpoint": self._path(plan.previous_checkpoint),
+            "after.checkpoint": late("after.checkpoint") if after is None else self._path(after),
             **self.facts._asdict(),
             **{
                 name: self._path(getattr(self.facts, name))

@@ -12,7 +12,7 @@ from containerrun.plan.model import Plan
 from containerrun.secrets.references import revealed
 
 _IGNORED = {"gpus", "gpu_pool", "pass_env", "env_file", "on_success", "on_failure", "hook_timeout", "schedule", "keep"}
-_IGNORED |= {"allow_busy_gpus", "gpu_health", "spare_hosts"}
+_IGNORED |= {"allow_busy_gpus", "runs_per_gpu", "gpu_health", "spare_hosts"}
 _IGNORED |= {"notify", "if_changed", "on"}
 _TEMPLATES = {"command", "launcher_args", "resume_args", "env", "checkpoint_glob"}
 

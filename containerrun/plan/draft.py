@@ -72,7 +72,7 @@ class Draft:
             "train_tokens": from_data(run, "train", "train_tokens", lambda _: self._tokens_for_a_key()),
             **step_arithmetic(lambda: self.scope),
             **{f"{split}_pattern": from_data(run, split, f"{split}_pattern") for split in SPLITS},
-            **{name: late(name) for name in (*LATE_NAMES, "previous_checkpoint", *of_stages)},
+            **{name: late(name) for name in (*LATE_NAMES, "previous_checkpoint", "after.checkpoint", *of_stages)},
         }
 
     @cached_property
@@ -223,6 +223,7 @@ class Draft:
             node_rank=request.node_rank,
             from_checkpoint=request.from_checkpoint,
             overwrite=request.overwrite,
+            after=request.after,
             config=config,
             table={key: value for key, value in self._table.items() if key != "extends"},
             pipeline=self._pipeline,

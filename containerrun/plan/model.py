@@ -1,6 +1,7 @@
 """The plan: everything that a run will do, frozen when it starts and stored as plan.json."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -69,6 +70,8 @@ class Request(NamedTuple):
     resume: bool = False
     rerun_of: str = ""
     """The directory of the run whose plan, code and images a rerun takes."""
+    after: str = ""
+    """The directory of the run that must succeed first."""
     rules: Rules = Rules()
     migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """For going on with a run of an earlier format: gives its keys the meaning that they had then."""
@@ -107,6 +110,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     fingerprint: dict[str, str] = {}
     git_commit: str = ""
     rerun_of: str = ""
+    after: str = ""
+    """The directory of the run that must succeed first."""
+    after_checkpoint: str | None = None
+    """That run's, once it has. It is filled in from the events, and stored empty."""
     left_out_of_diff: dict[str, str] = {}
     """Changed files that git.diff lacks, and why."""
     assumed: dict[str, Assumed] = {}
@@ -125,6 +132,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def uses_previous_checkpoint(self) -> bool:
         return "previous_checkpoint" in repr(self.config).lower()
+
+    @property
+    def uses_after_checkpoint(self) -> bool:
+        return bool(re.search(r"\$\{[^}]*\bafter\.checkpoint\b|\$\{?CR_AFTER_CHECKPOINT", repr(self.config)))
 
     def stage(self, name: str) -> Stage:
         return self.build_stage if name == BUILD else next(stage for stage in self.stages if stage.name == name)

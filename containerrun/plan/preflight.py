@@ -96,6 +96,7 @@ class StageInputs:
         inputs += [("requires", path) for path in plan.config.requires]
         inputs += [("--from-checkpoint", plan.from_checkpoint)]
         inputs += [("previous_checkpoint", plan.previous_checkpoint)] * plan.uses_previous_checkpoint
+        inputs += [("--after", plan.after)] * plan.uses_after_checkpoint
         for what, path in inputs:
             if path and os.path.exists(path := os.path.normpath(os.path.join(workspace, path))):
                 self.host_path(view.inside(path), what)

@@ -123,10 +123,17 @@ class Trial(Event, tag="trial"):
 
 
 class CalledOff(Event, tag="called_off"):
-    """The trial stops for its sweep's sake."""
+    """The trial stops for its sweep's sake, or the run because that of `--after` did not succeed."""
 
     reason: str
     is_loser: bool = False
+
+
+class AfterMet(Event, tag="after_met"):
+    """The run of `--after` has succeeded."""
+
+    run_dir: str
+    checkpoint: str
 
 
 class DriverStarted(Event, tag="driver"):

@@ -181,5 +181,7 @@ def effective_plan(run: RunDir, history: History) -> Plan:
     """Return the plan with what its stages have found out since: the size of the data, and their checkpoints."""
     last = {event.stage: event.path for event in history.of_kind(kinds.CheckpointSaved)}
     plan = replace(run.plan, stage_checkpoints={stage: last.get(stage, "") for stage in history.finished})
+    if (met := history.last(kinds.AfterMet)) and met.run_dir == plan.after:
+        plan = replace(plan, after_checkpoint=met.checkpoint)
     data = history.data
     return replace(plan, train_tokens=data.train_tokens, pinned_suffixes=data.pinned_suffixes) if data else plan

@@ -18,7 +18,7 @@ from containerrun.gpu.line import waiting
 from containerrun.log import passed_over
 from containerrun.plan.model import JSON_FORMAT
 from containerrun.plan.secrets import has_secrets, lacking, load_secrets
-from containerrun.record import events
+from containerrun.record import after, events
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, text_of, write_whole
 from containerrun.record.links import is_promoted
@@ -108,6 +108,8 @@ class Status:
     def __post_init__(self) -> None:
         if self.history.called_off and self.state == State.STOPPED:
             self.reason = self.history.called_off.reason
+        elif waits := after.reason(self.run.plan, self.history, self.state):
+            self.reason = waits
         elif not self.reason and self.state == State.SUCCEEDED:
             ends = self.history.of_kind(events.StageEnded)
             self.reason = next((end.reason for end in ends if end.succeeded and end.reason), None)

@@ -67,6 +67,8 @@ def changes_since(run: RunDir, planned: Planned, images: dict[str, Image]) -> li
     }
     if now.from_checkpoint not in ("", before.from_checkpoint):
         found["settings"].append(f"--from-checkpoint {now.from_checkpoint}")
+    if now.after not in ("", before.after):
+        found["settings"].append(f"--after {now.after}")
     old_folders, folders = (plan.fingerprint.get(hashes.REQUIRED_FOLDERS) for plan in (before, now))
     if hashes.REQUIRED in found["code"] and old_folders != folders:
         found["data"].append(hashes.REQUIRED)

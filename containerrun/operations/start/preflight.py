@@ -16,7 +16,9 @@ from containerrun.nodes.probes import check_run_root
 from containerrun.nodes.runtimes.registry import check_runtime_settings
 from containerrun.operations.resume.checks import choose_checkpoints, plan_resume
 from containerrun.operations.resume.revision import Revision
+from containerrun.operations.start.after import check_after, check_no_circle, with_other_run
 from containerrun.operations.start.planning import Planned, new_draft, plan_new_run
+from containerrun.operations.start.queueing import check_sharing
 from containerrun.operations.start.rerun import plan_rerun
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.draft import Draft
@@ -71,6 +73,7 @@ class Preflight:
         self.findings = findings
         self.draft: Draft | None = None
         """The settings as far as they could be read, which a refusal needs for its hooks."""
+        self.waits_for_a_run = False
 
     def _read(self, request: Request) -> tuple[Draft, Plan]:
         self.draft = new_draft(request, self.findings, self._progress, lenient=self._lenient)
@@ -82,6 +85,7 @@ class Preflight:
             to_resume(planned.plan)
             return planned
         draft, plan = self._read(self._request)
+        check_no_circle(plan)
         if not (earlier := to_resume(plan)):
             return plan_new_run(draft, plan, self._progress)
         if self._request.resume:
@@ -97,6 +101,8 @@ class Preflight:
         `to_resume` is called as soon as the settings are read. It returns the run to go on with, if any, or refuses.
         """
         work, findings = self._plan(to_resume), self.findings
+        if isinstance(work, Revision) and self._request.after:
+            work = with_other_run(work, self._request.after, findings)
         plan = effective_plan(*work.revised()) if isinstance(work, Revision) else work.plan
         gpus = work.gpus if isinstance(work, Revision) else plan.config.gpus
         if os.path.isdir(plan.config.workspace):
@@ -104,6 +110,8 @@ class Preflight:
                 check_run_root(LocalMachine(), plan)
         check_runtime_settings(plan, findings)
         scheduler = scheduler_for(plan)
+        self.waits_for_a_run = check_after(plan, scheduler, findings)
+        check_sharing(plan, scheduler, findings)
         scheduler.check(gpus, work.scans, findings, lenient=self._lenient)
         checkpoints = choose_checkpoints(work, scheduler, findings) if isinstance(work, Revision) else {}
         return Checked(work, plan, scheduler, gpus, _images_to_reuse(work), checkpoints)

@@ -72,6 +72,10 @@ class Start:
     def draft(self) -> Draft | None:
         return self._preflight.draft if self._preflight else None
 
+    @property
+    def _queues(self) -> bool:
+        return self._options.queue or bool(self._preflight and self._preflight.waits_for_a_run)
+
     def start(self) -> RunDir:
         """Check, record and submit the request. Raises Error or Skipped, with nothing changed."""
         if self._request.document is None:
@@ -192,7 +196,7 @@ class Start:
         for warning in findings.warnings:
             self._warn(warning)
         reachable = not any(isinstance(problem, Unreachable) for problem in findings.problems)
-        if findings.problems and reachable and gpus.wanted and not (self._options.wait_gpus or self._options.queue):
+        if findings.problems and reachable and gpus.wanted and not (self._options.wait_gpus or self._queues):
             with passed_over(Error):
                 try:
                     scheduler.gpus.check_gpus_are_free(gpus)
@@ -206,7 +210,7 @@ class Start:
     ) -> Iterator[events.Queued | None]:
         """Hold the GPUs, or give what the run is to wait for."""
         unfinished = latest.run if latest and latest.state != State.SUCCEEDED else None
-        if self._options.queue and (queued := queueing.entry(scheduler, gpus, unfinished)):
+        if self._queues and (queued := queueing.entry(scheduler, gpus, unfinished)):
             yield queued
             return
         try:
