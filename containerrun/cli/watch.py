@@ -10,7 +10,7 @@ from typing import NamedTuple
 from containerrun import errors
 from containerrun.cli import keyboard
 from containerrun.cli.messages import Messages
-from containerrun.cli.views.explain import explain, hook_problem
+from containerrun.cli.views.explain import explain, hook_problem, unsaved_text
 from containerrun.cli.views.plain_view import EventView, PlainView
 from containerrun.operations.follow import follow
 from containerrun.operations.start import interrupts
@@ -161,7 +161,9 @@ def wait_for_all(observer: Observer, runs: list[RunDir], messages: Messages) -> 
     return errors.FAILED if errors.FAILED in codes.values() else max(codes.values(), default=0)
 
 
-def stop_all(observer: Observer, runs: list[RunDir], messages: Messages, *, saves_first: bool = True) -> int:
+def stop_all(
+    observer: Observer, runs: list[RunDir], messages: Messages, *, saves_first: bool = True, after_next: bool = False
+) -> int:
     """Stop the runs, and return the exit code. An error with one does not spare the others."""
     code, asked = 0, []
 
@@ -181,13 +183,20 @@ def stop_all(observer: Observer, runs: list[RunDir], messages: Messages, *, save
         with told_of_error(status):
             if status.is_live:
                 observer.scheduler(status.run).batch.check_may_stop(status.run, status.history)
-                request_stop(status.run, saves_first=saves_first)
+                if not after_next:
+                    request_stop(status.run, saves_first=saves_first)
             asked.append(status)
+    if after_next:
+        from containerrun.operations.after_checkpoint import await_checkpoints  # it loads the driver
+
+        await_checkpoints(observer, asked, messages.say)
     for status in asked:
         with told_of_error(status):
             if status.is_live:
                 messages.progress(f"stopping {status.run.label}")
-                messages.say(f"{status.run.label} {stop(observer, status.run, messages.say).state}.")
+                ended = stop(observer, status.run, messages.say)
+                lost = unsaved_text(ended)
+                messages.say(f"{status.run.label} {ended.state}." + f" It {lost}." * bool(lost))
             elif not status.history.outcome and (original := original_of(status.run)):
                 fix = f"To stop the original, run `{join(['containerrun', 'down', str(original)])}`."
                 messages.say(f"Nothing was stopped: {status.run.path} is a copy, made while its run was live. {fix}")

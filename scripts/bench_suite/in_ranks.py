@@ -26,6 +26,21 @@ for _ in range(500):
     times.append(time.thread_time() - began)
 print(statistics.mean(times[100:]))
 """
+# What the hook does at each step in order to listen, and the manual's own test of the file.
+_LISTENING = """
+import os, statistics, sys, time, torch
+from containerrun_hooks import plain_loop
+torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
+times = []
+for step in range(500):
+    time.sleep(0.01)
+    began = time.thread_time()
+    if sys.argv[1:]:
+        plain_loop.at_step(step)
+        os.path.exists(os.environ.get("CR_SAVE_REQUEST", ""))
+    times.append(time.thread_time() - began)
+print(statistics.mean(times[100:]))
+"""
 
 
 def hooks(space: Workspace, rounds: int) -> Iterator[Figure]:
@@ -52,3 +67,11 @@ def hooks(space: Workspace, rounds: int) -> Iterator[Figure]:
     added = took["ours"] - took["bare"]
     ours = f"{added * 1e6:.0f} us of CPU ({added / _STEP_SECONDS:.2%})"
     yield Figure("the hooks add to a 10 ms step", ours, "", "under 1%", added < _STEP_SECONDS / 100)
+
+    def listen(*words: str) -> float:
+        return float(subprocess.check_output([python, "-c", _LISTENING, *words], env=hooked))
+
+    took = medians(rounds, {"ours": partial(listen, "listen"), "bare": listen})
+    added = took["ours"] - took["bare"]
+    ours = f"{added * 1e6:.0f} us of CPU ({added / _STEP_SECONDS:.2%})"
+    yield Figure("listening for a request adds to a 10 ms step", ours, "", "under 0.5%", added < _STEP_SECONDS / 200)

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from time import monotonic, sleep
 from typing import Any
 
-from . import channel, plain_loop
+from . import channel, plain_loop, shield
 from .agreement import NO, YES, Ranks
 from .rank import PREFIX, harmless
 
@@ -62,7 +62,9 @@ class _Listener:
         now = monotonic()
         self.steps += 1
         if self.stepped_at:
-            self.step_seconds += (now - self.stepped_at - self.step_seconds) / min(10, max(1, self.steps - 1))
+            # The mean of the last ten steps or the last minute, without the first step once there are others.
+            count = min(max(1, self.steps - 1), max(10, 60 / (self.step_seconds or 1)))
+            self.step_seconds += (now - self.stepped_at - self.step_seconds) / count
         self.stepped_at = now
         if now >= self.look_at:
             self.ranks = self.ranks or Ranks("".join(plain_loop.earlier_requests[-1:]))
@@ -70,6 +72,8 @@ class _Listener:
             is_news = not (self.is_announced and self.told_seconds / 2 <= self.step_seconds <= self.told_seconds * 1.5)
             if is_news and (self.has_trainer or plain_loop.has_opted_in):
                 self.announce()
+            if self.is_announced:
+                shield.keep_up()
         if not (self.waiting or self.names):
             return False
         is_agreed = self.agree()
@@ -114,7 +118,8 @@ os.register_at_fork(after_in_child=lambda: vars(_listener).update(vars(_Listener
 def _step_aside(error: Exception) -> None:
     _listener.is_broken, _listener.names = True, []
     _listener.tell("left")
-    print(f"{PREFIX}this rank can no longer be asked to save: {error!r}", file=sys.stderr)
+    if _listener.has_trainer or plain_loop.has_opted_in:
+        print(f"{PREFIX}this rank can no longer be asked to save: {error!r}", file=sys.stderr)
 
 
 def listen() -> None:
@@ -166,6 +171,8 @@ def any_rank(flag: bool) -> bool:
 def _noticing_sigterm() -> Iterator[list[int]]:
     """Lets a script that handles SIGTERM go on to act on it."""
     arrived: list[int] = []
+    if is_for_stop():
+        shield.lower()
     handler: Any = signal.getsignal(signal.SIGTERM)
     if not (callable(handler) and is_for_stop() and threading.current_thread() is threading.main_thread()):
         yield arrived
@@ -188,7 +195,7 @@ def _close(path: str, step: int | None, problem: str, other_seconds: float = 0) 
     with _noticing_sigterm() as arrived:
         if any_rank(bool(problem)):
             problem = problem or "another rank did not save"
-        seconds = max(0.0, monotonic() - _listener.due_at - other_seconds)
+        seconds = max(0.001, monotonic() - _listener.due_at - other_seconds)
         _listener.tell("answer", names=_listener.names, path=path, step=step, seconds=seconds, problem=problem)
         # A step that is taken now would have to be taken again.
         until = monotonic() + _HOLD_SECONDS * (is_for_stop() and not problem)
