@@ -8,11 +8,10 @@ from functools import cached_property
 
 from containerrun.errors import Error
 from containerrun.logs.lines import Reading
-from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
+from containerrun.trainers.base import Assumed, Checkpoint, Command, Setup, Trainer
 from containerrun.trainers.files import File, inside
 from containerrun.trainers.hooked import HookedReader, saved_files
 from containerrun.trainers.python_scripts import (
-    all_words,
     count_option,
     folder_option,
     imports,
@@ -95,17 +94,6 @@ class HuggingFace(Trainer):
         resume = [self.resume_flag, "${checkpoint}"] if needs_flag else []
         return Assumed(args=args, resume_args=resume, checkpoint_folder=folder)
 
-    def check(self, argv: list[str], inputs: Inputs) -> None:
-        words, warn = all_words(argv), inputs.findings.warn
-        strategy = option(words, "save_strategy") or "steps"
-        steps, every = option(words, "max_steps") or "", option(words, "save_steps") or ""
-        if strategy == "no":
-            warn("command: with --save_strategy no there is no checkpoint, so a retry starts again from step 0.")
-        elif strategy == "steps" and steps.isdecimal() and every.isdecimal() and float(every) >= float(steps) > 0:
-            warn(f"command: --save_steps {every} saves only at the end of {steps} steps. Lower it for retries.")
-        if (value := option(words, "save_only_model")) is not None and value.lower() not in ("false", "no", "0"):
-            warn("command: --save_only_model leaves out the optimizer, so a resumed run will not train as it would.")
-
     def checkpoint_folder(self, argv: list[str]) -> str | None:
         return folder_option(argv, "output_dir")
 
@@ -142,6 +130,14 @@ class HuggingFace(Trainer):
     def has_whole_state(self, checkpoint: Checkpoint, setup: Setup) -> bool:
         names = inside(setup.files, checkpoint.path)
         return _STATE in names and any(name.startswith(("optimizer", "global_step", "rank0-of")) for name in names)
+
+    def refusal(self, checkpoint: Checkpoint, setup: Setup) -> str | None:
+        """Passes over one of `save_only_model`, if one that was saved on request has all that training needs."""
+        if self.has_whole_state(checkpoint, setup):
+            return None
+        others = inside(setup.files, os.path.dirname(checkpoint.path), "checkpoint-*").values()
+        found = filter(None, (self._read(other.path, setup, setup.world_size) for other in others))
+        return "it lacks the optimizer's state" if any(self.has_whole_state(each, setup) for each in found) else None
 
     def given_checkpoint(self, path: str, setup: Setup) -> Checkpoint:
         if not setup.files.glob(glob.escape(path)):  # it may be on the hosts alone

@@ -6,15 +6,13 @@ from contextlib import suppress
 
 from containerrun.errors import Error
 from containerrun.logs.lines import Reading
-from containerrun.trainers.base import Assumed, Checkpoint, Command, Inputs, Setup, Trainer
+from containerrun.trainers.base import Assumed, Checkpoint, Command, Setup, Trainer
 from containerrun.trainers.files import File, inside
 from containerrun.trainers.hooked import HookedReader, saved_files
 from containerrun.trainers.python_scripts import (
-    all_words,
     count_option,
     folder_option,
     imports,
-    option,
     words_of,
     written_folder,
 )
@@ -67,12 +65,6 @@ class Lightning(Trainer):
                 notes.append(f"the command has {name} {given}, but the run's launcher gives it {count}. {fix}")
         root = written_folder(source, "default_root_dir *=") or "lightning_logs"
         return Assumed(checkpoint_folder=written_folder(source, r"dirpath *=|ModelCheckpoint\(") or root, notes=notes)
-
-    def check(self, argv: list[str], inputs: Inputs) -> None:
-        words = all_words(argv)
-        for name, value in (("enable_checkpointing", "false"), ("barebones", "true"), ("save_weights_only", "true")):
-            if (option(words, rf"(.*\.)?{name}") or "").lower() == value:
-                inputs.findings.warn(f"command: with {name} {value} there is no checkpoint that a retry can take.")
 
     def checkpoint_folder(self, argv: list[str]) -> str | None:
         return next(filter(None, (folder_option(argv, key) for key in _FOLDER_KEYS)), None)

@@ -7,9 +7,10 @@ import math
 import os
 from typing import Any
 
-from . import rank, training
+from . import hf_saving, rank, training
 
 _NAMES = {"loss": "loss", "grad_norm": "grad_norm", "learning_rate": "lr", "eval_loss": "val_loss"}
+_TOTALS = ("epoch", "total_flos", "train_loss", "step")
 
 
 class StepCallback:
@@ -25,6 +26,21 @@ class StepCallback:
         return lambda *args, **kwargs: None
 
     @rank.harmless
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if saver := hf_saving.of_state(state):
+            saver.begin_training()
+
+    @rank.harmless
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if saver := hf_saving.of_state(state):
+            saver.begin_epoch()
+
+    @rank.harmless
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if saver := hf_saving.of_state(state):
+            saver.end_epoch()
+
+    @rank.harmless
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         is_due = self._progress.is_due(state.global_step, state.max_steps)
         if state.is_world_process_zero and is_due and not control.should_log:
@@ -36,13 +52,13 @@ class StepCallback:
             _NAMES.get(name, name): float(value)
             for name, value in logs.items()
             if isinstance(value, (int, float))
-            and (name in _NAMES or (name.startswith("eval_") and not name.endswith(("_runtime", "_per_second"))))
+            and not (name in _TOTALS or name.endswith(("_runtime", "_per_second")))
             and (name in ("loss", "grad_norm") or math.isfinite(value))
         }
         if not self._has_loss and logs.get("train_loss"):  # the run was shorter than logging_steps
             values["loss"] = logs["train_loss"]
         self._has_loss |= "loss" in values
-        if state.is_world_process_zero and values.keys() & {"loss", "val_loss"}:
+        if state.is_world_process_zero and values:
             self._progress.tell(state.global_step, state.max_steps, values, model)
 
     @rank.harmless
@@ -72,10 +88,12 @@ def attach(module: Any) -> None:
 
     @functools.wraps(original)
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = training.begin("hf")
+        checkpoint = training.begin("hf") or resume_from_checkpoint
         _prepare(self)
-        result = original(self, checkpoint or resume_from_checkpoint, *args, **kwargs)
+        with hf_saving.following(self, checkpoint):
+            result = original(self, checkpoint, *args, **kwargs)
         training.note("ended", "hf")
         return result
 
     module.Trainer.train = train
+    hf_saving.attach(module)

@@ -13,9 +13,10 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from . import launchers, rank, training
+from . import launchers, lightning_saving, rank, training
 
 _TRAIN_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
+_OF_TRAINING = re.compile(rf"{_TRAIN_LOSS.pattern}|.*_step|step|epoch")
 _VALIDATION = re.compile(r"val(?:id|idation)?[_/](\w+?)(?:_epoch)?(?:/dataloader_idx_0)?")
 
 
@@ -35,10 +36,26 @@ def _loss(trainer: Any, model: Any, outputs: Any) -> dict[str, float]:
 
 
 class _Steps:
-    """A callback with no state, so it is in no checkpoint."""
+    """A callback with no state, so a checkpoint loads without it."""
 
     def __init__(self) -> None:
         self._progress = training.Progress()
+
+    def setup(self, trainer: Any, model: Any, stage: str) -> None:
+        if stage == "fit" and not trainer.fast_dev_run:
+            lightning_saving.follow(trainer)
+
+    def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
+        lightning_saving.let_go(trainer)
+
+    @rank.harmless
+    def on_load_checkpoint(self, trainer: Any, model: Any, checkpoint: dict[str, Any]) -> None:
+        if saver := lightning_saving.of(trainer):
+            saver.load(checkpoint)
+
+    def on_save_checkpoint(self, trainer: Any, model: Any, checkpoint: dict[str, Any]) -> None:
+        if (saver := lightning_saving.of(trainer)) and saver.records:
+            checkpoint[lightning_saving.KEY] = saver.records
 
     @rank.harmless
     def on_train_start(self, trainer: Any, model: Any) -> None:
@@ -54,8 +71,11 @@ class _Steps:
     def on_validation_end(self, trainer: Any, model: Any) -> None:
         metrics = trainer.callback_metrics  # on every rank, as it may have to be reduced
         if trainer.is_global_zero and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            named = ((_VALIDATION.fullmatch(name), value) for name, value in metrics.items())
-            values = {f"val_{match[1]}": float(value) for match, value in named if match and math.isfinite(value)}
+            values = {
+                f"val_{match[1]}" if (match := _VALIDATION.fullmatch(name)) else name: float(value)
+                for name, value in metrics.items()
+                if value.numel() == 1 and math.isfinite(value) and not _OF_TRAINING.fullmatch(name)
+            }
             if values:
                 self._progress.tell(trainer.global_step, _total(trainer), values, model)
 
@@ -65,6 +85,7 @@ class _Steps:
             self._progress.finish(trainer.global_step, _total(trainer), model)
 
     def on_exception(self, trainer: Any, model: Any, exception: Any) -> None:
+        lightning_saving.let_go(trainer)
         if type(exception).__name__ == "SIGTERMException":
             exception.code = 128 + signal.SIGTERM  # it would exit 0, like a run that has finished
 
@@ -179,3 +200,4 @@ def attach(module: Any) -> None:
         return result
 
     module.Trainer.__init__, module.Trainer.fit, module.Trainer.save_checkpoint = init, fit, save_checkpoint
+    lightning_saving.attach(package)

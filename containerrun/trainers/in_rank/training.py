@@ -11,6 +11,7 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
+from . import extra
 from .channel import RANK, report
 from .rank import harmless
 
@@ -20,6 +21,7 @@ GIVE_CHECKPOINT = "CONTAINERRUN_GIVE_CHECKPOINT"
 STAY_OUT = "CONTAINERRUN_GENERIC"
 _FOLDER = os.path.dirname(os.path.dirname(__file__))
 _ATTEMPT = os.environ.get("CR_ATTEMPT", "1")
+IS_LATER_ATTEMPT = _ATTEMPT != "1"
 _SEARCHES = ("optuna.", "ray.tune.", "hyperopt.", "skopt.", "wandb.agents.")
 _FIRST_STEPS = 50
 count = 0
@@ -37,9 +39,9 @@ def note_presence() -> None:
     _append(SAVED_LIST, "")
 
 
-def _one_has_ended() -> bool:
+def _is_listed(*starts: str) -> bool:
     with suppress(OSError), open(os.path.join(_FOLDER, TRAININGS)) as file:
-        return any(line.startswith(f"ended {_ATTEMPT} ") for line in file)
+        return any(line.startswith(starts) for line in file)
     return False
 
 
@@ -56,8 +58,12 @@ def begin(trainer: str) -> str:
     global count
     count += 1
     report("trainer", name=trainer)
-    is_given = count == 1 and os.environ.get(GIVE_CHECKPOINT) == "1" and not _one_has_ended()
-    return os.environ.get("CR_CHECKPOINT", "") if is_given else ""
+    checkpoint = os.environ.get("CR_CHECKPOINT", "") if count == 1 else ""
+    if os.environ.get(GIVE_CHECKPOINT) == "1":
+        return "" if _is_listed(f"ended {_ATTEMPT} ") else checkpoint
+    # A script that finds its own checkpoints does not know of those that were saved on request.
+    is_ours = IS_LATER_ATTEMPT and checkpoint and extra.is_extra(checkpoint)
+    return checkpoint if is_ours and not _is_listed("ended ", "trial ") else ""
 
 
 @harmless
