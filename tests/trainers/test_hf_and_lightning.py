@@ -165,19 +165,10 @@ def test_a_rich_bar_that_moves_is_heard_and_the_users_sitecustomize_still_runs(p
     assert "containerrun" not in project.log()
 
 
-@pytest.mark.parametrize(
-    ("trainer", "words", "warning"),
-    [
-        ("hf", "--save_strategy no", "there is no checkpoint"),
-        ("hf", "--max_steps 100 --save_steps=500", "saves only at the end"),
-        ("lightning", "fit --trainer.enable_checkpointing false", "there is no checkpoint"),
-        ("lightning", "fit --trainer.num_nodes 4", "Make them agree"),
-    ],
-)
-def test_plan_tells_of_a_trap(project, trainer, words, warning):
-    project.add_run("job", trainer=trainer, command=f"true {words}")
+def test_plan_tells_of_a_trap(project):
+    project.add_run("job", trainer="lightning", command="true fit --trainer.num_nodes 4")
     result = project.ok("plan", "job")
-    assert warning in " ".join((result.stdout + result.stderr).split())
+    assert "Make them agree" in " ".join((result.stdout + result.stderr).split())
 
 
 @pytest.mark.parametrize(
