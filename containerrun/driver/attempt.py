@@ -19,16 +19,21 @@ from containerrun.diagnosis.blame import skipped_text, with_hint
 from containerrun.diagnosis.progress import saved_progress
 from containerrun.driver.build import Builder
 from containerrun.driver.checks.code import check_code
+from containerrun.driver.evaluation import EvaluationRun, Evaluations, clear_last_round, reading_file
 from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.package_record import PackageRecorder
+from containerrun.driver.service import ServiceRun
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import AdoptedStage, StageRun
 from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable, WouldOverwrite
 from containerrun.finish.promotion import seen_shards
-from containerrun.gpu import cards
+from containerrun.machines.local import LocalMachine
+from containerrun.nodes.stage_cards import cards_of
+from containerrun.nodes.task import Task, active_tasks
 from containerrun.nodes.task_files import make_task
 from containerrun.plan import preflight
-from containerrun.plan.bind import LATE_NAMES, Binding, Facts
+from containerrun.plan.beside import evaluations_of, services_for, trainer_for
+from containerrun.plan.bind import LATE_NAMES, Binding, Facts, stage_names
 from containerrun.plan.data.selection import select
 from containerrun.plan.data.shards import pinned_suffixes, read_data, shard_table
 from containerrun.plan.model import launcher_of, trainer_of
@@ -67,6 +72,8 @@ class Attempt:
         self._site: Site
         self._uncounted: dict[StageRun, float | None] = {}
         """The stages under a launcher, and when each one's first worker was seen."""
+        self._evaluations: dict[str, Evaluations] = {}
+        """Those of the stage that is training."""
 
     def make(self, cause: str) -> Outcome:
         outcome: Outcome | None = SUCCEEDED
@@ -117,7 +124,7 @@ class Attempt:
         self._executor.remote.begin_attempt()
         self._site = self._monitor.when_reachable(plan.nodes, partial(self._executor.prepare, self._number))
         active = [stage for stage in plan.all_stages if stage.name in history.active]
-        stages = [AdoptedStage(run, self._executor, stage, history) for stage in active]
+        stages = list(map(self._adopted_run, active))
         for running in stages:
             self._stage = running.stage.public_name
             self._monitor.add(running, self._secrets)
@@ -126,8 +133,23 @@ class Attempt:
         if stages[0].stage.is_build:
             Builder(run, plan, self._executor, self._site, self._monitor).adopt(stages[0])
             self._push_inputs()
-        self._wait_for([stage.name for stage in active if not stage.background])
         return history.finished | history.active
+
+    def _adopted_run(self, stage: Stage) -> StageRun:
+        run, history = self._run, self._history
+        if not stage.is_beside:
+            return AdoptedStage(run, self._executor, stage, history)
+        tasks = [task for task in active_tasks(run, history) if task.stage == stage.name]
+        running: ServiceRun | EvaluationRun
+        if stage.service:
+            running = ServiceRun(run, self._executor, stage, tasks, self._monitor.stages)
+        else:
+            taken = [event for event in history.of_kind(events.Evaluating) if event.stage == stage.name][-1]
+            running = EvaluationRun(run, self._executor, stage, tasks, taken)
+            self._evaluations[stage.name] = Evaluations(run, self._executor, stage)
+            self._evaluations[stage.name].follow(running)
+        running.adopted = history.stages[stage.name]
+        return running
 
     def _push_inputs(self) -> None:
         self._push(self._run.build.name, f"{PRIVATE}/{self._run.pinned.name}")
@@ -136,19 +158,122 @@ class Attempt:
     def _walk(self, started: set[str]) -> None:
         plan = self._plan
         for number, stage in enumerate(plan.stages):
+            # A stage that is to train again is to be evaluated again.
+            done = started - self._history.active if stage.name in self._history.finished else set()
+            evaluations = [one for one in evaluations_of(plan.stages, stage) if one.name not in done]
+            if stage.is_beside or (stage.name in done and not evaluations):
+                continue
+            if stage.name not in started or evaluations:
+                for service in services_for(plan.stages, stage):
+                    self._serve(service)
+            self._stage = stage.name
             if stage.name not in started:
-                self._stage = stage.name
-                if not any(later.gpus for later in plan.stages[number:]):
+                if not any(other.gpus for other in (*plan.stages[number:], *self._beside(stage))):
                     self._give_up_gpus()
                 self._wait_for_background(stage.wait_for + stages_read(plan, stage))
                 if not self._get_data(stage):
                     break
                 self._check_code()
                 self._start(stage)
-                self._wait_for([] if stage.background else [stage.name])
-        if self._monitor.stages:
+            for one in (one for one in evaluations if one.name not in self._evaluations):
+                self._evaluations[one.name] = Evaluations(self._run, self._executor, one)
+            self._wait_for([] if stage.background else [stage.name])
+            self._finish_evaluations(evaluations)
+        if self._monitor.stages and not any(service.stage.gpus for service in self._services):
             self._give_up_gpus()
         self._wait_for_background([stage.name for stage in plan.stages])
+        self._stop_services()
+
+    def _beside(self, stage: Stage) -> list[Stage]:
+        return services_for(self._plan.stages, stage) + evaluations_of(self._plan.stages, stage)
+
+    @property
+    def _services(self) -> list[ServiceRun]:
+        return [running for running in self._monitor.stages if isinstance(running, ServiceRun)]
+
+    def _serve(self, stage: Stage) -> None:
+        """Have the service running and ready. It starts when the first stage that is left needs it."""
+        self._stage = stage.name
+        self._monitor.until(lambda: not any(service.is_leaving for service in self._services))
+        if not (running := next((service for service in self._services if service.name == stage.name), None)):
+            self._wait_for_background(stage.wait_for + stages_read(self._plan, stage))
+            self._check_code()
+            if not (nodes := self._plan.nodes_of(stage)):
+                return
+            running = self._monitor.when_reachable(nodes, partial(self._service_run, stage, nodes[0]))
+            self._monitor.add(running, self._secrets)
+        if running.is_ready:
+            return
+
+        def is_ready() -> bool:
+            if failure := running.why_never_ready:
+                raise AttemptOver(failed(failure))
+            return running.is_ready
+
+        self._monitor.until(is_ready)
+        event_log.append(self._run, events.Note(f"service {stage.name} is ready"))
+
+    def _service_run(self, stage: Stage, node: int) -> ServiceRun:
+        run, site, facts = self._run, self._site, self._facts(stage.name)
+        host = site.addresses.get(node, site.hosts[node]) if stage.own_node else site.master_addr
+        # Nodes that are started by hand cannot tell each other of a port.
+        port = self._free_port() + (1 + self._plan.stages.index(stage)) * (self._plan.node_rank is not None)
+        event_log.append(run, events.ServicePlaced(stage.name, host, port))
+        self._plan = plan = effective_plan(run, history := read_history(run))
+        for name in stages_read(plan, stage):
+            check_stage_checkpoint(history, name, stage)
+        binding = Binding(plan, stage, facts._replace(master_addr=host))
+        self._packages.begin(binding, self._executor)
+        tasks = self._tasks(binding)
+        for task in tasks if self._adopted else ():
+            clear_last_round(self._executor, task)
+        return ServiceRun(run, self._executor, stage, tasks, self._monitor.stages)
+
+    def _stop_services(self) -> None:
+        for service in self._services:
+            service.stop()
+        self._monitor.until(lambda: not self._services)
+        for stage in (stage for stage in self._plan.stages if stage.service):
+            event_log.append(self._run, events.StageEnded(stage.name, succeeded=True))
+
+    def _evaluate(self) -> None:
+        """Start each `on_checkpoint` stage that is idle and has a new checkpoint."""
+        for evaluations in self._evaluations.values():
+            if self._plan.nodes_of(evaluations.stage) and (taken := evaluations.choose(self._monitor.stages)):
+                try:
+                    evaluations.follow(running := self._evaluation_run(evaluations.stage, taken))
+                    self._monitor.add(running, self._secrets)
+                except (Error, OSError) as error:
+                    message = f"stage {taken.stage} could not start for {taken.checkpoint}: {error}"
+                    event_log.append(self._run, events.Warned(message))
+
+    def _evaluation_run(self, stage: Stage, taken: events.Evaluating) -> EvaluationRun:
+        event_log.append(self._run, taken)
+        plan, facts = effective_plan(self._run, read_history(self._run)), self._facts(stage.name)
+        known = plan.stage_checkpoints | {trainer_for(plan.stages, stage).name: taken.checkpoint}
+        facts = facts._replace(checkpoint=taken.checkpoint, checkpoint_step=taken.step or 0)
+        binding = Binding(replace(plan, stage_checkpoints=known), stage, facts)
+        [task] = self._tasks(binding)
+        clear_last_round(self._executor, task)
+        task.files[str(reading_file(task))] = binding.view.inside(taken.checkpoint)
+        return EvaluationRun(self._run, self._executor, stage, [task], taken)
+
+    def _finish_evaluations(self, stages: list[Stage]) -> None:
+        """Wait for the last checkpoint's, since the next stage may need their cards."""
+
+        def have_caught_up() -> bool:
+            self._evaluate()
+            return all(one.has_caught_up or not self._plan.nodes_of(one.stage) for one in own)
+
+        if own := [self._evaluations[stage.name] for stage in stages]:
+            self._monitor.until(have_caught_up)
+        saved = {event.stage for event in read_history(self._run).of_kind(events.CheckpointSaved)} if own else ()
+        for one in own:
+            if one.trainer not in saved:
+                message = f"stage {one.stage.name} never ran, since no checkpoint of stage {one.trainer} was found"
+                event_log.append(self._run, events.Warned(f"{message}. If it has some, set its checkpoint_glob."))
+            event_log.append(self._run, events.StageEnded(one.stage.name, succeeded=True))
+            del self._evaluations[one.stage.name]
 
     def _give_up_gpus(self) -> None:
         if self._executor.health.give_up_gpus():
@@ -169,11 +294,13 @@ class Attempt:
     def _wait_for(self, names: list[str]) -> None:
         def have_ended() -> bool:
             self._count_workers()
+            self._evaluate()
             return not any(running.name in names for running in self._monitor.stages)
 
         self._monitor.until(have_ended)
 
     def _wait_for_background(self, names: list[str]) -> None:
+        names = [name for name in names if not self._plan.stage(name).is_beside]
         if awaited := [running.name for running in self._monitor.stages if running.name in names]:
             event_log.append(self._run, events.Note(f"waiting for stage {', '.join(awaited)}"))
         self._wait_for(names)
@@ -211,24 +338,28 @@ class Attempt:
             if image.skipped_entrypoint and self._plan.config.docker.use_entrypoint and self._number == 1:
                 event_log.append(self._run, events.Note(skipped_text(image.skipped_entrypoint, self._plan)))
 
+    def _free_port(self) -> int:
+        """A job's ports were chosen as it began. Its driver is on the first node, and can look for more."""
+        return next(self._site.ports, 0) or LocalMachine().free_ports(1)[0]
+
     def _facts(self, stage: str) -> Facts:
         site, facts = self._site, self._run.facts(self._number, stage)
         sync_dir = facts.sync_dir if site.shared or self._plan.config.nodes == 1 else ""
-        port = self._plan.config.master_port or next(site.ports)
+        port = self._plan.config.master_port or self._free_port()
         return facts._replace(
             master_addr=site.master_addr, master_port=port, sync_dir=sync_dir, checkpoint="", checkpoint_step=0
         )
 
-    def _stage_run(self, binding: Binding, meta: str = "", **saves: str) -> StageRun:
+    def _tasks(self, binding: Binding, meta: str = "", **saves: str) -> list[Task]:
         stage, site, lease, tasks = binding.stage, self._site, self._executor.lease_seconds, []
         for node in self._plan.nodes_of(stage):
-            image, gpus = site.images[node].get(stage.image_name), cards.for_stage(stage.gpus, site.gpus[node])
+            image, gpus = site.images[node].get(stage.image_name), cards_of(self._plan, stage, site.gpus[node])
             own_meta = meta if node == self._plan.nodes[0] else ""
             image_id, has_cards = image.id if image else "", site.has_cards[node]
             tasks.append(
                 make_task(self._run, binding, node, gpus, image_id, own_meta, lease, saves, has_cards=has_cards)
             )
-        return StageRun(self._run, self._executor, stage, tasks)
+        return tasks
 
     def _start(self, stage: Stage) -> None:
         if not (nodes := self._plan.nodes_of(stage)):
@@ -248,7 +379,7 @@ class Attempt:
         if stage.name in history.stages:
             checkpoints.look_only_at_recent()
         choice, can_resume = checkpoints.choose(), checkpoints.can_resume()
-        is_first = all(start.is_build for start in history.stages.values())
+        is_first = all(start.is_build or plan.stage(start.stage).is_beside for start in history.stages.values())
         for other in plan.stages if is_first else ():
             known = checkpoints if other == stage else Checkpoints(run, history, other, machines, hosts)
             check_place_is_free(plan, other, known.listing, run)
@@ -278,7 +409,8 @@ class Attempt:
         self._packages.begin(binding, self._executor)
         wants_meta = is_first or (stage == plan.main_stage and stage.name not in history.stages)
         meta, listing = meta_text(binding, {}) if wants_meta else "", checkpoints.listing
-        running = self._stage_run(binding, meta, checkpoints=listing.pattern, checkpoint_folder=listing.folder)
+        tasks = self._tasks(binding, meta, checkpoints=listing.pattern, checkpoint_folder=listing.folder)
+        running = StageRun(run, self._executor, stage, tasks)
         choice = choice if can_resume else Choice(None)
         goes_on = choice.checkpoint or stage.resumes_itself
         running.follow(checkpoints, choice, saved_progress(run, history) if goes_on else None)
@@ -289,13 +421,13 @@ class Attempt:
     def _start_build(self) -> StageRun:
         stage = self._plan.build_stage
         facts = self._monitor.when_reachable(self._plan.nodes_of(stage), partial(self._facts, stage.name))
-        running = self._stage_run(Binding(self._plan, stage, facts))
+        running = StageRun(self._run, self._executor, stage, self._tasks(Binding(self._plan, stage, facts)))
         self._monitor.add(running, self._secrets)
         return running
 
     def _uses_data(self, stage: Stage) -> bool:
         binding = Binding(self._plan, stage, self._run.facts(self._number, stage.name))
-        names = [*LATE_NAMES, *(f"stages.{other.name}.checkpoint" for other in self._plan.stages)]
+        names = [*LATE_NAMES, *stage_names(self._plan)]
         scope = binding.scope(**dict.fromkeys(names, 0))
         values = [*binding.trainer_argv(scope, 0, 0), *(scope.text(value, "env") for value in stage.env.values())]
         return launcher_of(stage).starts_ranks or any(isinstance(value, Late) for value in values)
