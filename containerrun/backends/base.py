@@ -48,6 +48,8 @@ class Site(NamedTuple):
     """Whether the run could have had a GPU there."""
     ports: Iterator[int]
     """Free ports on node 0 for the ranks to meet at: one for the build, and one for each stage."""
+    addresses: dict[int, str] = {}  # noqa: RUF012
+    """Where the other nodes reach each, if not by its name in `hosts`."""
 
 
 class Poll(NamedTuple):

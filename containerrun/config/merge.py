@@ -211,15 +211,18 @@ def stage_tables(table: Table, scope: Scope | None = None) -> list[Table]:
     # The run's timeout covers all its stages together.
     inherited.pop("timeout", None)
     merged = []
-    has_only_chores = all(read(stage, "launcher") in _CHORES for stage in stages)
+    own_work = [stage for stage in stages if not (read(stage, "service") or read(stage, "on_checkpoint"))]
+    has_only_chores = all(read(stage, "launcher") in _CHORES for stage in own_work)
     for stage in stages:
         under = dict(inherited)
+        if is_beside := stage not in own_work:
+            stage = {"launcher": "per-node", **stage, "background": True}
         launcher = read(stage, "launcher")
-        unwanted = ["gpus", "ranks_per_node"] if read(stage, "background") else []
+        unwanted = ["gpus", "ranks_per_node"][bool(read(stage, "own_node")) :] if read(stage, "background") else []
         unwanted += ["ranks_per_node"] if "gpus" in stage else []
         unwanted += ["launcher_args"] if launcher not in ("torchrun", "accelerate") else []
         # The run's checkpoints are the trainer's, not those of the chores around it.
-        if launcher in _CHORES and not (stage is stages[-1] and has_only_chores):
+        if is_beside or (launcher in _CHORES and not (stage is own_work[-1] and has_only_chores)):
             unwanted += ["checkpoint_glob", "checkpoint_requires", "resume_args", "trainer", "skip_checks"]
         for name in unwanted:
             under.pop(name, None)

@@ -23,7 +23,7 @@ def is_runtime_variable(name: str) -> bool:
 
 _KEY = re.compile(
     r"""(stages\.[^.]+\.)?(timeout | stall_timeout | grace | retries | retry_delay | progress_regex | skip_checks
-        | save_every | stacks | gpus | gpu_id_format | env\.(?P<variable>.+))
+        | save_every | stacks | ready | gpus | gpu_id_format | env\.(?P<variable>.+))
     | node_timeout | hook_timeout | on_success | on_failure | notify | schedule | if_changed | keep | promote_if
     | on | objective | metrics_interval | min_free_disk | pass_env | env_file | sweep(\..+)?
     | hosts | spare_hosts | master_addr | master_port | gpu_pool | gpu_health | allow_busy_gpus | docker\.context

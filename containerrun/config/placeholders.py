@@ -17,7 +17,7 @@ from containerrun.errors import Error
 from containerrun.text import suggestion
 
 _PLACEHOLDER = re.compile(r"""\$\$\{|\$\{((?:[^}'"]|'[^']*'|"[^"]*")*)\}|\$\{""")
-_STAGE_NAME = re.compile(r"stages\.[\w.-]+\.checkpoint")
+_STAGE_NAME = re.compile(r"stages\.[\w.-]+\.(checkpoint|host|port)")
 _NUMBER = re.compile(r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
 WILDCARD = re.compile(r"[*?]|\[[!^]?[\w.,:+-]+\]")
 

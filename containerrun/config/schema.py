@@ -177,6 +177,15 @@ class Stage(Work, frozen=True, kw_only=True):
     name: Annotated[str, Key(k.NAME, "The stage's name.")] = "train"
     background: Annotated[bool, Key(k.FLAG, "Run beside the later stages, without GPUs.")] = False
     wait_for: Annotated[list[str], Key(k.NAMES, "Background stages that must finish first.")] = []
+    service: Annotated[bool, Key(k.FLAG, "Run beside the later stages, and be stopped after them.")] = False
+    ready: Annotated[str, Key(k.SCRIPT, "A service's shell line that succeeds once they may start.")] = ""
+    own_node: Annotated[bool, Key(k.FLAG, "Give a service the last node, which later stages leave out.")] = False
+    on_checkpoint: Annotated[bool, Key(k.FLAG, "Run for each new `${checkpoint}` while training goes on.")] = False
+
+    @property
+    def is_beside(self) -> bool:
+        """Whether it is a service or an evaluation. Those are background stages that may have cards."""
+        return self.service or self.on_checkpoint
 
     @property
     def is_build(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from containerrun.config.schema import Stage
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.error_lines import Found, read_error
 from containerrun.diagnosis.progress import parser_for
@@ -26,6 +27,7 @@ from containerrun.secrets import hiding
 from containerrun.secrets.references import Secrets
 from containerrun.text import duration
 
+NOT_READY = "not-ready"
 _OUR_SIGNALS = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _CANNOT_EXECUTE = 126
 _LINE_LENGTH = 300
@@ -41,6 +43,13 @@ def subject(run: RunDir, stage: str, node: int, rank: int | None) -> str:
     who = run.plan.stage(stage).launcher if rank is None else f"rank {rank}"
     where = f" on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 or run.plan.is_remote else ""
     return who + where + (f" of stage {stage}" if run.plan.pipeline else "")
+
+
+def service_failure(run: RunDir, stage: Stage, node: int, kind: str, what: str) -> Failure:
+    rank = run.plan.ranks_of(stage, node)[0]
+    where = f" on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 or run.plan.is_remote else ""
+    log = str(run.rank_log(stage.name, rank).relative_to(run.path))
+    return Failure(kind, f"service {stage.name}{where} {what}", stage.name, node, rank, log=log)
 
 
 def skipped_text(entrypoint: str, plan: Plan) -> str:

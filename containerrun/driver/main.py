@@ -14,7 +14,7 @@ from containerrun.backends.base import Allocation, Executor, Scheduler
 from containerrun.backends.registry import scheduler_for
 from containerrun.code.model import CODE_CHANGED
 from containerrun.diagnosis import hints
-from containerrun.diagnosis.blame import because, with_hint
+from containerrun.diagnosis.blame import NOT_READY, because, with_hint
 from containerrun.diagnosis.training import NOT_RESUMED
 from containerrun.driver.after import wait_for_other
 from containerrun.driver.attempt import Attempt
@@ -44,7 +44,7 @@ def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float 
     """None if there is to be no retry."""
     if (
         not failure
-        or failure.kind in _NEVER_RETRIED
+        or (failure.kind in _NEVER_RETRIED and failure.cause != NOT_READY)
         or failure.cause in (hints.GPUS_UNSAID, hints.OTHER_GPU, hints.LAUNCHER, hints.LEFT_RUNNING)
         or failure.cause in (hints.GPU_MEMORY, hints.NO_CHECKPOINT, hints.WOULD_OVERWRITE, NOT_RESUMED, CODE_CHANGED)
     ):
@@ -52,6 +52,7 @@ def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float 
     if plan.node_rank is not None and plan.config.nodes > 1:
         return None  # a node that starts again alone can only hang
     stage = plan.stage(failure.stage) if failure.stage else plan.main_stage
+    stage = plan.main_stage if stage.service and not stage.retries else stage
     return stage.retry_delay if retries_used(history) < stage.retries else None
 
 

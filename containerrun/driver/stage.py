@@ -79,6 +79,7 @@ class StageRun:
                 doubts_cleared=self._doubts_cleared,
                 own_disks=self.checkpoints.own_disks if self.checkpoints else [],
                 checkpoint_step=self.resumed_from.step if self.resumed_from else None,
+                evaluates=self.stage.on_checkpoint,
             ),
         )
         self.executor.start(self.tasks, secrets, self._started)

@@ -93,7 +93,8 @@ def _catch_up(status: Status) -> None:
         with passed_over(Error):
             checkpoints = Checkpoints(run, history, stage)
             checkpoints.disown_others()
-            checkpoints.record_newest((progress or {}).get("step"))
+            if not stage.is_beside:
+                checkpoints.record_newest((progress or {}).get("step"))
             listed = None if plan.is_remote else checkpoints.unrecorded()
         ended = events.StageEnded(stage=stage.name, succeeded=succeeded, progress=progress, checkpoints=listed)
         ended.reason = recovered.reasons.get(stage.name, "")

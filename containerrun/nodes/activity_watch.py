@@ -74,7 +74,7 @@ def watch_files(run: RunDir, stage: Stage, task: TaskFolder, node: int) -> tuple
         "has_peers": "1" * (len(ranks) > 1 or len(nodes) > 1 or not limits.counts_cpu),
         "peers": " ".join(str(other) for other in nodes if other != node),
         "is_first": "1" * (node == nodes[0]),
-        "ends_itself": "1" * (not stage.background),  # it may be waiting for the foreground
+        "ends_itself": "1" * (stage.on_checkpoint or not stage.background),  # it may be waiting for the foreground
         "offsets": " ".join(f"{rank}:{size_of(run.rank_log(stage.name, rank))}" for rank in ranks),
     }
     lines = [f"cr_{name}={quote(str(value))}" for name, value in values.items()]

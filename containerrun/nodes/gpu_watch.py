@@ -24,9 +24,9 @@ from containerrun.machines.ssh import POLL_PATIENCE, SshMachine
 from containerrun.nodes.node import Node
 from containerrun.nodes.runtimes.base import RUN_VARIABLE
 from containerrun.nodes.scripts import script_text
-from containerrun.nodes.task import Task
+from containerrun.nodes.task import Task, taken_gpus
 from containerrun.record import events, requests
-from containerrun.record.history import History
+from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir
 
 _LISTENER = script_text("xids.py")
@@ -146,7 +146,9 @@ class CardWatch:
                 self._tell(Noticed.WARNING, f"it is lastingly slowed by {card.slowdown}, {fix}", gpu)
 
     def _look_at_other_cards(self) -> None:
-        for gpu in gpu_health.used_without_claim(self._machine, self._gpus, f"{RUN_VARIABLE}={self._run.plan.uid}"):
+        taken = read_history(self._run).gpus.get(self._node)  # a service has some of them
+        held = self._gpus + (taken_gpus(taken) if taken else [])
+        for gpu in gpu_health.used_without_claim(self._machine, held, f"{RUN_VARIABLE}={self._run.plan.uid}"):
             self._tell(Noticed.NOT_HELD, "the run does not hold it", gpu)
 
     def _listen(self) -> AbstractContextManager[Xids | None]:

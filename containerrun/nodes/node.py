@@ -161,7 +161,9 @@ class Node:
     def prepare(self, history: History, gpus: GpuRequest, *, exact_images: bool) -> None:
         """Get the images and the GPUs of an attempt, under either backend. What the node has already, it keeps."""
         self.get_images(history.images, lambda _: None, exact=exact_images)
-        if not any(stage.gpus and stage.name not in history.finished for stage in self.plan.stages):
+        if not any(
+            stage.gpus and (stage.is_beside or stage.name not in history.finished) for stage in self.plan.stages
+        ):
             self.give_up_gpus()
         elif history.active:
             self._keep_gpus(history.gpus.get(self.rank))

@@ -3,13 +3,13 @@
 from msgspec import Struct
 
 from containerrun.config.schema import Stage
-from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu
+from containerrun.nodes.stage_cards import cards_of
 from containerrun.plan.bind import Binding
 from containerrun.plan.model import Plan
 from containerrun.plan.paths import Mount
-from containerrun.record.events import GpusTaken
-from containerrun.record.history import History
+from containerrun.record.events import Evaluating, GpusTaken
+from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir, TaskFolder
 from containerrun.record.processes import ProcessId
 
@@ -52,8 +52,9 @@ def bare_task(run: RunDir, stage: Stage, attempt: int, node: int) -> Task:
     logs = [run.rank_log(stage.name, rank) for rank in plan.ranks_of(stage, node)]
     logs += [] if stage.is_build else [run.reports(attempt, stage.name, rank) for rank in plan.ranks_of(stage, node)]
     logs += [] if stage.is_build else [run.launcher_log(stage.name, node)] + [run.run_meta] * (node == plan.nodes[0])
+    rounds = [event.stage for event in read_history(run).of_kind(Evaluating)] if stage.on_checkpoint else []
     return Task(
-        name=task_name(plan, stage, attempt, node),
+        name=task_name(plan, stage, attempt, node) + f"-{rounds.count(stage.name)}" * stage.on_checkpoint,
         run_dir=str(run.path),
         stage=stage.name,
         node=node,
@@ -78,6 +79,6 @@ def active_tasks(run: RunDir, history: History) -> list[Task]:
             if started := history.tasks.get((stage.name, node)):
                 task.process, task.endpoint = started.process, started.endpoint
             if taken := history.gpus.get(node):
-                task.gpus = cards.for_stage(stage.gpus, taken_gpus(taken))
+                task.gpus = cards_of(run.plan, stage, taken_gpus(taken))
             tasks.append(task)
     return tasks

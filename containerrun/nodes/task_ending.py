@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from shlex import join, quote
 
+from containerrun.config.schema import Stage
 from containerrun.errors import Error
 from containerrun.log import passed_over
 from containerrun.machines.base import Machine
@@ -35,6 +36,11 @@ def stop_own_containers(machine: Machine, run: RunDir, task: str = "") -> None:
             machine.sh(_for_labelled(run, "--stop-labelled", label, "0") + "; true")
 
 
+def _after(run: RunDir, name: str) -> list[Stage]:
+    names = [stage.name for stage in run.plan.stages]
+    return run.plan.stages[names.index(name) + 1 if name in names else 0 :]
+
+
 def _on_the_host(run: RunDir, binding: Binding, task: Task, *, has_lease: bool) -> tuple[list[str], list[str]]:
     starts = []
     for name in _ENGINES:
@@ -45,11 +51,13 @@ def _on_the_host(run: RunDir, binding: Binding, task: Task, *, has_lease: bool) 
         starts.append(f"if command -v {name} >/dev/null; then {use}; fi")
     ends = [f'set -- {quote(str(_wrappers(run)))}/used.*; [ -e "$1" ] || return 0']
     ends += [f"cr_seconds={math.ceil(task.grace)}", '! grep -q ^killing "$cr_job/journal" || cr_seconds=0']
-    if binding.stage.name != run.plan.stages[-1].name and not has_lease:
+    is_last = binding.stage.is_beside or all(later.is_beside for later in _after(run, binding.stage.name))
+    if not (is_last or has_lease):
         # A later stage may use them. Under Slurm, nobody would come back to this node for them.
         ends.append('grep -q ^stopping "$cr_job/journal" || return 0')
     is_own = binding.stage.background
-    label = f"containerrun.task={task.name}" if is_own else f"containerrun.started_by={run.plan.uid}"
+    has_company = is_own or any(stage.is_beside for stage in run.plan.stages)
+    label = f"containerrun.task={task.name}" if has_company else f"containerrun.started_by={run.plan.uid}"
     if not is_own:
         at_work = _for_labelled(run, "--at-work", label, '"$cr_is_quiet"')
         ends += [

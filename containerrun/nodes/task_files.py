@@ -17,6 +17,7 @@ from containerrun.nodes.python_choice import guard_files, python_lines
 from containerrun.nodes.rank_cards import NOTE_HELD, card_lines, cuda_program_check, hook_variables
 from containerrun.nodes.runtimes.registry import runtime_class
 from containerrun.nodes.scripts import script_text
+from containerrun.nodes.service_files import service_files
 from containerrun.nodes.stack_requests import stack_files, stacks_folder
 from containerrun.nodes.task import Task, bare_task
 from containerrun.nodes.task_ending import ending_lines
@@ -251,7 +252,9 @@ def make_task(
     after = [*python_lines(binding), *wrappers, *listing_lines(binding, task), *after]
     task.files |= guard_files(binding)
     watching, watch_lines = watch_files(run, binding.stage, folder, node)
-    task.files |= watching
+    serving, service_lines = service_files(run, binding, folder)
+    task.files |= watching | serving
+    ending += service_lines
     task.files[str(folder.script)] = _script(values, env, defaults, after, processes, checks) + ending + watch_lines
     task.files |= {str(folder.meta): meta} if meta else {}
     task.folders = [*task.folders, str(run.stage_folder(stage))]

@@ -20,7 +20,7 @@ def limit_values(run: RunDir, task: Task) -> dict[str, str]:
     if plan.config.timeout:
         attempt = read_history(run).last(events.AttemptStarted)
         seconds_left[RUN_TIMEOUT] = plan.config.timeout - max(0, time.time() - attempt.seconds if attempt else 0)
-    if timeout := plan.stage(task.stage).timeout:
+    if (timeout := plan.stage(task.stage).timeout) and not plan.stage(task.stage).service:  # its limit is to be ready
         seconds_left[STAGE_TIMEOUT] = timeout
     values = {"mark": process_mark(plan.uid, task.name)}
     if seconds_left:

@@ -121,9 +121,10 @@ def as_in_shell(config: Run, stage_tables: list[dict[str, Any]], table: dict[str
     def converted(stage: Stage, typed: dict[str, Any]) -> Stage:
         prelude, of_prelude = _with_variables(stage.prelude, known)
         shell, of_shell = _with_variables(stage.shell, known, stage.prelude + "\n")
-        env = of_prelude | of_shell | (of_build if stage is main else {})
+        ready, of_ready = _with_variables(stage.ready, known, stage.prelude + "\n")
+        env = of_prelude | of_shell | of_ready | (of_build if stage is main else {})
         env |= {name: with_homes(value) for name, value in stage.env.items()}
-        stage = replace(stage, prelude=prelude, shell=shell, env=env)
+        stage = replace(stage, prelude=prelude, shell=shell, ready=ready, env=env)
         if trainer_of(stage).name != "llmc":  # it takes one pattern a flag, and matches that itself
             words = {key: _words(typed.get(key), getattr(stage, key)) for key in ("command", "resume_args")}
             stage = replace(stage, **words)

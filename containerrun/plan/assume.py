@@ -33,7 +33,7 @@ def command_of(plan: Plan, stage: Stage, gpus_per_node: int) -> Command:
         workspace=plan.config.workspace,
         env={name: scope.text(value, binding.key(f"env.{name}")) for name, value in stage.env.items()},
         launcher=stage.launcher,
-        nodes=plan.config.nodes,
+        nodes=len(plan.span_of(stage)),
         ranks_per_node=stage.ranks_per_node,
         gpus_per_node=gpus_per_node,
         from_checkpoint=plan.from_checkpoint,

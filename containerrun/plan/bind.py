@@ -164,6 +164,13 @@ class Binding:
         names = {stage.name: f"stages.{stage.name}.checkpoint" for stage in self.plan.stages if self.plan.pipeline}
         return {name: self._path(known[stage]) if stage in known else late(name) for stage, name in names.items()}
 
+    def _addresses(self) -> dict[str, str | int]:
+        found: dict[str, str | int] = {}
+        for stage in (stage for stage in self.plan.stages if stage.service):
+            names = address_names(stage.name)
+            found |= zip(names, self.plan.services.get(stage.name) or map(late, names), strict=True)
+        return found
+
     def scope(self, **overrides: Any) -> Scope:
         plan, config, after = self.plan, self.plan.config, self.plan.after_checkpoint
         tokens = late("train_tokens") if plan.train_tokens is None else plan.train_tokens
@@ -171,7 +178,7 @@ class Binding:
             "name": plan.name,
             "tag": plan.tag or "",
             "workspace": self.view.workspace,
-            "nodes": config.nodes,
+            "nodes": len(plan.span_of(self.stage)),
             "world_size": plan.world_size(self.stage),
             "total_batch_size": from_data(config, "total_batch_size", "total_batch_size"),
             "epochs": from_data(config, "epochs", "epochs"),
@@ -188,6 +195,7 @@ class Binding:
             },
             **{name: late(name) for name in PER_PROCESS},
             **self._stage_checkpoints(),
+            **self._addresses(),
             **overrides,
         }
         scope: Scope = Scope(config.params, builtins, plan.environment)
@@ -203,14 +211,14 @@ class Binding:
         facts = self.facts
         port = facts.master_port if isinstance(facts.master_port, str) else str(facts.master_port)
         resuming = bool(facts.checkpoint) and not isinstance(facts.checkpoint, Late)
-        nodes, ranks = self.plan.config.nodes, self.stage.ranks_per_node
-        return Topology(nodes, node, ranks, facts.master_addr, port, self._path(facts.sync_dir), resuming)
+        span, ranks, sync_dir = self.plan.span_of(self.stage), self.stage.ranks_per_node, self._path(facts.sync_dir)
+        return Topology(len(span), node - span.start, ranks, facts.master_addr, port, sync_dir, resuming)
 
     def environment(self, scope: Scope, node: int) -> dict[str, str]:
         """Returns what every process on the node gets: the values as CR_ variables, the topology, and `env`."""
         topology = self.topology(node)
         env = {variable_name(name): as_text(value) for name, value in known_values(scope).items()}
-        env |= {"NODE_RANK": str(node), "NNODES": str(topology.nodes)}
+        env |= {"NODE_RANK": str(topology.node_rank), "NNODES": str(topology.nodes)}
         env |= {"MASTER_ADDR": topology.master_addr, "MASTER_PORT": topology.master_port}
         own = self.plan.assumed_for(self.stage).env | self.stage.env
         return env | {name: scope.text(value, self.key(f"env.{name}")) for name, value in own.items()}
@@ -264,7 +272,7 @@ class Binding:
                 env = {name: value for name, value in env.items() if name not in ("MASTER_ADDR", "MASTER_PORT")}
                 env = {name: value for name, value in env.items() if name.startswith("CR_") or self._per_rank(name)}
             elif launcher_of(self.stage).starts_ranks:
-                places = {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": node}
+                places = {"RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": topology.node_rank}
                 places |= {"WORLD_SIZE": topology.world_size, "LOCAL_WORLD_SIZE": topology.ranks_per_node}
                 env = {name: str(value) for name, value in places.items()} | env
             processes.append(Process(rank, self._in_the_copy(argv if launched else self.with_prelude(argv)), env))
@@ -272,6 +280,16 @@ class Binding:
 
     def _per_rank(self, variable: str) -> bool:
         return "${" in (self.plan.assumed_for(self.stage).env | self.stage.env).get(variable, "")
+
+
+def address_names(service: str) -> list[str]:
+    return [f"stages.{service}.host", f"stages.{service}.port"]
+
+
+def stage_names(plan: Plan) -> list[str]:
+    """Lists the placeholders that other stages give a value."""
+    addresses = [name for stage in plan.stages if stage.service for name in address_names(stage.name)]
+    return [f"stages.{stage.name}.checkpoint" for stage in plan.stages] + addresses
 
 
 def variable_name(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from containerrun import limits
 from containerrun.config.schema import CLUSTERS, Stage
 from containerrun.errors import Error, Findings, NodesNotPlaced, StartProblem
-from containerrun.plan import placing, promote_if
+from containerrun.plan import beside, placing, promote_if
 from containerrun.plan.bind import variable_name
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import parse_mount
@@ -61,13 +61,14 @@ def _stage_problems(plan: Plan, stage: Stage, gpu_count: GpuCount) -> Iterator[s
         yield f"command: it starts by setting {stage.command[0].partition('=')[0]}. Move that to `env`, or use `shell`."
     if stage.shell and stage.launcher == "llmc":
         yield "shell: the llmc launcher reads the flags, so it needs `command`. Other lines go in `prelude`."
-    if problem := launcher_of(stage).args_problem(stage.launcher_args, plan.config.nodes):
+    if problem := launcher_of(stage).args_problem(stage.launcher_args, len(plan.span_of(stage))):
         yield f"launcher_args: {problem}"
     if stage.launcher_args and stage.launcher not in ("torchrun", "accelerate"):
         yield f"launcher_args: the {stage.launcher} launcher takes none. Move the words to `command`."
     if "CUDA_VISIBLE_DEVICES" in stage.env:
         yield "env.CUDA_VISIBLE_DEVICES: containerrun sets it. Choose the cards with `gpus`, as in gpus = [0, 1]."
-    if stage.background and stage.gpus:
+    yield from beside.problems(plan, stage, gpu_count)
+    if stage.background and stage.gpus and not stage.is_beside:
         yield "gpus: a background stage has no GPUs. Remove `gpus` or `background`."
     if gpu_count(stage.gpus) > gpu_count(plan.config.gpus):
         yield "gpus: a stage picks from the run's GPUs, and this is more than it has. Raise the run's `gpus`."

@@ -14,13 +14,13 @@ from containerrun.config.placeholders import Scope
 from containerrun.config.reader import Reader
 from containerrun.config.schema import CLUSTERS, Run, Stage
 from containerrun.errors import Error, Findings
-from containerrun.plan import consistency, placing
+from containerrun.plan import beside, consistency, placing
 from containerrun.plan.as_in_shell import as_in_shell
 from containerrun.plan.assume import with_assumptions
-from containerrun.plan.bind import LATE_NAMES, from_data, late, step_arithmetic
+from containerrun.plan.bind import LATE_NAMES, address_names, from_data, late, step_arithmetic
 from containerrun.plan.data.selection import SeenShard, Selection, check_only_new, select
 from containerrun.plan.data.shards import SPLITS, Progress, Scan, read_data, tidy_pattern
-from containerrun.plan.model import Plan, Request, main_stage, trainer_of
+from containerrun.plan.model import Plan, Request, main_stage, span_of, trainer_of
 from containerrun.plan.paths import host_path, is_within
 from containerrun.plan.remote_workspace import remote_mounts, remote_workspace
 from containerrun.plan.secrets import check_places, lift
@@ -59,14 +59,17 @@ class Draft:
         self.scope = Scope(params if isinstance(params, dict) else {}, builtins, self._environment)
         self._reader = Reader(Run, self._table, self.scope)
         self.__dict__.pop("_stage_readers", None)
+        self.__dict__.pop("_shares", None)
         run = self._reader.lazy()
         of_stages = [f"stages.{table.get('name')}.checkpoint" for table in stage_list(self._table)]
+        services = [table.get("name", "") for table in stage_list(self._table) if table.get("service")]
+        of_stages += [name for service in services for name in address_names(service)]
         builtins |= {
             "name": identity.name,
             "tag": identity.tag or "",
             "workspace": lambda: self.workspace,
             "nodes": lambda: self._nodes,
-            "world_size": lambda: self._nodes * self._ranks(main_stage([r.lazy() for r in self._stage_readers])),
+            "world_size": self._world_size,
             "total_batch_size": from_data(run, "total_batch_size", "total_batch_size"),
             "epochs": from_data(run, "epochs", "epochs"),
             "train_tokens": from_data(run, "train", "train_tokens", lambda _: self._tokens_for_a_key()),
@@ -116,8 +119,20 @@ class Draft:
             return self._all_gpus if (own := self._reader.gpus) in (0, "all") else self.gpu_count(own)
         return gpus if isinstance(gpus, int) else len(gpus)
 
+    @cached_property
+    def _shares(self) -> dict[str, beside.Share]:
+        stages = [reader.lazy() for reader in self._stage_readers]
+        with suppress(Error):  # the key that cannot be read is reported with the others
+            return beside.share_out(stages, stage_list(self._table), self._reader.gpus, self._nodes, self.gpu_count)
+        return {}
+
     def _ranks(self, stage: Stage) -> int:
-        return stage.ranks_per_node or self.gpu_count(stage.gpus) or 1
+        return stage.ranks_per_node or self.gpu_count(self._shares.get(stage.name, stage).gpus) or 1
+
+    def _world_size(self) -> int:
+        main = main_stage([reader.lazy() for reader in self._stage_readers])
+        placed = [Stage(name=name, own_node=share.own_node) for name, share in self._shares.items()]
+        return len(span_of(placed, Stage(name=main.name), self._nodes)) * self._ranks(main)
 
     @cached_property
     def scans(self) -> dict[str, Scan]:
@@ -160,6 +175,8 @@ class Draft:
     def _stage(self, reader: Reader[Stage]) -> Stage:
         stage = reader.whole(self.findings)
         stall = trainer_of(stage).stall_timeout or None if stage.stall_timeout is None else stage.stall_timeout
+        if share := self._shares.get(stage.name):
+            stage = replace(stage, **share._asdict())
         if self._in_pods:
             stage = replace(stage, runtime="pod", gpus=_counted(stage.gpus))
         return replace(
@@ -167,7 +184,7 @@ class Draft:
             ranks_per_node=self._ranks(stage),
             image=self._path(stage.image) if stage.names_image_file else stage.image,
             dockerfile=self._path(stage.dockerfile),
-            stall_timeout=stall,
+            stall_timeout=0.0 if stage.service else stall,  # it waits for requests
         )
 
     def _run_root(self, config: Run) -> str:
@@ -191,7 +208,6 @@ class Draft:
         with findings.collect():
             config = self._reader.whole(findings)
             stages = [self._stage(reader) for reader in self._stage_readers]
-            widest = max(stages, key=lambda stage: self.gpu_count(stage.gpus))
             config = replace(
                 config,
                 workspace=self.workspace,
@@ -200,7 +216,7 @@ class Draft:
                 env_file=self._path(config.env_file),
                 requires=[self._path(path) for path in config.requires],
                 nodes=self._nodes,
-                gpus=config.gpus or widest.gpus,
+                gpus=config.gpus or beside.gpus_needed(stages, self.gpu_count),
                 data=config.data and self._tidy(config.data),
                 stages=stages,
             )

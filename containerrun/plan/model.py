@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -120,6 +121,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """By stage."""
     stage_checkpoints: dict[str, str] = {}
     """The last checkpoint of each finished stage. It is filled in from the events, and stored empty."""
+    services: dict[str, tuple[str, int]] = {}
+    """The same for the host and port of each service that has started."""
 
     @property
     def identity(self) -> Identity:
@@ -184,13 +187,16 @@ class Plan(Struct, frozen=True, kw_only=True):
         return main_stage(self.stages)
 
     def world_size(self, stage: Stage) -> int:
-        return self.config.nodes * stage.ranks_per_node
+        return len(self.span_of(stage)) * stage.ranks_per_node
+
+    def span_of(self, stage: Stage) -> range:
+        return span_of(self.stages, stage, self.config.nodes)
 
     def nodes_of(self, stage: Stage) -> list[int]:
         """The nodes on which this run starts the stage."""
         if stage.is_build:
             return self.nodes[:1]
-        nodes = range(self.config.nodes if launcher_of(stage).every_node else 1)
+        nodes = self.span_of(stage)[: None if launcher_of(stage).every_node else 1]
         return [node for node in nodes if self.node_rank in (None, node)]
 
     @property
@@ -202,7 +208,18 @@ class Plan(Struct, frozen=True, kw_only=True):
         if stage.is_build:
             return [0]
         each = stage.ranks_per_node if launcher_of(stage).starts_ranks else 1
-        return [n * each + local for n in self.nodes_of(stage) if node in (None, n) for local in range(each)]
+        first = self.span_of(stage).start
+        nodes = [n - first for n in self.nodes_of(stage) if node in (None, n)]
+        return [n * each + local for n in nodes for local in range(each)]
+
+
+def span_of(stages: list[Stage], stage: Stage, nodes: int) -> range:
+    """Returns the nodes that form a stage's job. Each service with a node of its own takes the last that is left."""
+    if stage.on_checkpoint:
+        return range(1)
+    earlier = takewhile(lambda other: other.name != stage.name, () if stage.is_build else stages)
+    left = max(1, nodes - sum(other.own_node for other in earlier))
+    return range(left - 1 if stage.own_node else 0, left)
 
 
 def launcher_of(stage: Stage) -> Launcher:

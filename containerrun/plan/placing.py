@@ -66,9 +66,10 @@ def pasted_cards_problem(plan: Plan, stage: Stage) -> str | None:
 
 def unclear_stages(plan: Plan, gpu_count: Callable[[Any], int]) -> Iterator[str]:
     """Refuses a pipeline that has several GPUs or ranks, but no stage that says it starts ranks."""
-    if not plan.pipeline or any(launcher_of(stage).trains for stage in plan.stages):
+    stages = [stage for stage in plan.stages if not stage.is_beside]
+    if not plan.pipeline or any(launcher_of(stage).trains for stage in stages):
         return
-    unsaid = [stage for stage in plan.stages if is_unsaid(plan, stage, "launcher") and stage.launcher == "per-node"]
+    unsaid = [stage for stage in stages if is_unsaid(plan, stage, "launcher") and stage.launcher == "per-node"]
     if names := [stage.name for stage in unsaid if max(stage.ranks_per_node, gpu_count(stage.gpus)) > 1]:
         yield (
             f"stages: the run has several GPUs or ranks, but no stage starts ranks, and {', '.join(names)} would be "

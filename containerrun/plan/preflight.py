@@ -7,7 +7,7 @@ import re
 from containerrun.config.placeholders import Late
 from containerrun.config.schema import Data, Stage
 from containerrun.errors import Findings
-from containerrun.plan.bind import PER_PROCESS, Binding, Facts, known_values
+from containerrun.plan.bind import PER_PROCESS, Binding, Facts, known_values, stage_names
 from containerrun.plan.data.shards import PINNED, SPLITS, Progress, Scan, scan
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import is_within, parse_mount
@@ -116,7 +116,7 @@ def _check_data_comes_first(binding: Binding, findings: Findings) -> None:
         return
     # With every other late name given a value, what stays unfilled can only be the data's.
     started = Binding(plan, stage, Facts("id", "/run", "/build", "/sync", 1, "host", 1, "", 0))
-    scope = started.scope(**dict.fromkeys([*PER_PROCESS, *(f"stages.{name}.checkpoint" for name in names)], 0))
+    scope = started.scope(**dict.fromkeys([*PER_PROCESS, *stage_names(plan)], 0))
     for template in [*stage.command, *stage.launcher_args]:
         if isinstance(word := scope.fill(template, ""), Late):
             findings.add(

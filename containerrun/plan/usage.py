@@ -15,7 +15,7 @@ from containerrun.config.placeholders import Expression, names_in, pieces
 from containerrun.config.schema import Stage
 from containerrun.config.scripts import RUNS_PYTHON, SHELL, possible_paths, reads_arguments, simple_commands
 from containerrun.errors import Error, Findings
-from containerrun.plan.bind import Binding, Facts, variable_name
+from containerrun.plan.bind import Binding, Facts, stage_names, variable_name
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.scripts import python_without_arguments, shell_script
 
@@ -132,7 +132,7 @@ def names_used(plan: Plan, stage: Stage) -> set[str]:
     """Returns the names that reach the stage's command: in placeholders, through params, or as CR_ variables."""
     params, templates = plan.config.params, [*stage.command, *stage.launcher_args, *stage.env.values()]
     variables = set(re.findall(r"\bCR_\w+", "\n".join([stage.shell, stage.prelude, *stage.command])))
-    known = [*params, "checkpoint", "checkpoint_step", *(f"stages.{other.name}.checkpoint" for other in plan.stages)]
+    known = [*params, "checkpoint", "checkpoint_step", *stage_names(plan)]
     return _with_parts(plan, [*_names(templates), *(name for name in known if variable_name(name) in variables)])
 
 
@@ -209,6 +209,8 @@ def asks_for_checkpoint(plan: Plan, stage: Stage) -> bool:
 
 def is_told_of_checkpoint(plan: Plan, stage: Stage) -> bool:
     """Whether the stage's command is known to be told of a checkpoint."""
+    if stage.is_beside:  # an evaluation is given another stage's
+        return False
     assumed = plan.assumed_for(stage)
     by_trainer = trainer_of(stage).finds_checkpoints and assumed.resumes
     return by_trainer or bool(assumed.likely_trainer) or takes_checkpoint_itself(plan, stage)

@@ -265,6 +265,22 @@ class StageStarted(StageEvent, tag="stage_started"):
     """The hosts that save where the driver's machine cannot see."""
     no_longer_foreign: list[str] | None = None
     """If given, the foreign checkpoints are those of the stage's last start, less these paths, plus those above."""
+    evaluates: bool = False
+    """It is one round of an `on_checkpoint` stage, beside the stage that the run is at."""
+
+
+class ServicePlaced(StageEvent, tag="service"):
+    host: str
+    port: int
+
+
+class Evaluating(StageEvent, tag="evaluating"):
+    """An `on_checkpoint` stage is about to start, for this checkpoint."""
+
+    checkpoint: str
+    step: int | None
+    modified: float
+    is_folder: bool = False
 
 
 class TaskStarted(StageEvent, tag="job_started"):

@@ -136,7 +136,7 @@ def _apply(history: History, event: Event) -> None:
             history.stages[event.stage] = event
             history.active.add(event.stage)
             history.phase = State.BUILDING if event.is_build else State.RUNNING
-            history.stage = history.stage if event.is_build else event.stage
+            history.stage = history.stage if event.is_build or event.evaluates else event.stage
         case kinds.TaskStarted():
             history.tasks[event.stage, event.node] = event
         case kinds.RanksStarted():
@@ -183,5 +183,6 @@ def effective_plan(run: RunDir, history: History) -> Plan:
     plan = replace(run.plan, stage_checkpoints={stage: last.get(stage, "") for stage in history.finished})
     if (met := history.last(kinds.AfterMet)) and met.run_dir == plan.after:
         plan = replace(plan, after_checkpoint=met.checkpoint)
+    plan = replace(plan, services={one.stage: (one.host, one.port) for one in history.of_kind(kinds.ServicePlaced)})
     data = history.data
     return replace(plan, train_tokens=data.train_tokens, pinned_suffixes=data.pinned_suffixes) if data else plan

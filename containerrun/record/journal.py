@@ -27,6 +27,9 @@ class Journal:
     ready: bool = False
     done: bool = False
     signalled: bool = False
+    serving: bool = False
+    unready: int = 0
+    """The exit code of a service's `ready`, when that last failed."""
     stopping: str = ""
     """Why the supervisor stopped its ranks: failure, request, signal, lease, launcher, supervisor, or a limit."""
     stopped_at: float = math.inf
@@ -53,8 +56,10 @@ def read_journal(task: TaskFolder) -> Journal:
     journal, killing = Journal(), False
     for line in text_of(task.journal).split("\n")[:-1]:
         match line.split():
-            case ["ready" | "done" | "signalled" as fact]:
+            case ["ready" | "done" | "signalled" | "serving" as fact]:
                 setattr(journal, fact, True)
+            case ["unready", code] if code.isdecimal():
+                journal.unready = int(code)
             case ["start", who, _]:
                 journal.started.append(who)
             case ["exit", who, code]:

@@ -54,10 +54,12 @@ def recover(run: RunDir, history: History) -> Recovered:
     for name in sorted(history.active):
         stage, journals = plan.stage(name), read_journals(run, history.attempt, name)
         written += [run.task(history.attempt, name, node).journal for node in journals]
+        if stage.on_checkpoint:  # its failure is not the run's, and a resume evaluates what is left
+            continue
         offsets = history.stages[name].offsets
         hung = ending.given_up(run, name, journals, offsets)
         blamed = failed(hung) if hung else blame.blame(run, name, history.attempt, journals, offsets, set())
-        if not stage.is_build:
+        if not (stage.is_build or stage.service):
             tracker = unread_tracker(run, history, name)
             tracker.look(final=True)
             progress[name] = None if stage.background else tracker.snapshot()
@@ -73,7 +75,7 @@ def recover(run: RunDir, history: History) -> Recovered:
             if not blamed and (has_exited or name in reasons):
                 finished.add(name)
         outcome = outcome or blamed
-    if not outcome and all(stage.name in finished for stage in plan.stages):
+    if not outcome and all(stage.service or stage.name in finished for stage in plan.stages):
         outcome = SUCCEEDED
     is_echo = not outcome or (outcome.failure and outcome.failure.cause == hints.PEER_LOST)
     if is_echo and requests.is_asked_to_stop(run.stop_request):

@@ -69,6 +69,11 @@ class DirectExecutor(Executor):
             return first.machine.address()
         return config.master_addr or config.hosts[0].rpartition("@")[2]
 
+    def _addresses(self) -> dict[int, str]:
+        plan = self.nodes.plan
+        apart = [self.nodes[plan.span_of(stage).start] for stage in plan.stages if stage.own_node]
+        return {node.rank: node.machine.address() for node in apart if isinstance(node.machine, SshMachine)}
+
     def prepare(self, attempt: int) -> Site:
         self.health.check_before_retry(attempt)
         self.nodes.on_each(partial(self._prepare_node, read_history(self._run), attempt))
@@ -81,6 +86,7 @@ class DirectExecutor(Executor):
             hosts={node.rank: node.host_name for node in self.nodes},
             has_cards=dict(self.nodes.on_each(_has_cards)),
             ports=iter(self._free_port, None),  # each is chosen only when its stage starts
+            addresses=self._addresses(),
         )
 
     def _follow(self, task: Task) -> None:

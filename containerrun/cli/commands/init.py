@@ -33,6 +33,7 @@ TEMPLATES = {
     "nanochat": Template("nanochat, from its data to a chat model", "chat", "choose the depth and the GPUs"),
     "pipeline": Template("stages in order: prepare, train, evaluate", "pipeline", "write your stages' commands"),
     "search": Template("a search for the best params, by TPE", "train", "name your script and its ranges"),
+    "service": Template("RL fine-tuning beside a vLLM server, with evaluation", "grpo", "name your model and scripts"),
     "slurm": Template("a PyTorch script under Slurm, with requeueing", "train", "name your partition and script"),
     "kubernetes": Template("a PyTorch script on Kubernetes, from any machine", "train", "name your volume and script"),
 }

@@ -146,7 +146,9 @@ def event_text(run: RunDir, event: Event) -> str | None:
             return f"{event.reason}; it continues when job {event.job} starts again"
         case events.DriverStarted(adopted=True):
             return "its driver had died, and a new one has taken over"
-        case events.StageStarted():
+        case events.Evaluating():
+            return f"starting stage {event.stage}, for {event.checkpoint}"
+        case events.StageStarted(evaluates=False):
             what = f"starting stage {event.stage}" if run.plan.pipeline else "starting the ranks"
             return "building" if event.is_build else what + f", from {event.checkpoint}" * bool(event.checkpoint)
         case events.StageEnded(cached=True):

@@ -103,7 +103,9 @@ def _stage(stage: Json) -> tuple[str, list[str]]:
     traits = [f"launcher {stage['launcher']}", f"runtime {stage['runtime']}"]
     traits += [f"trainer {stage['trainer']}"] if stage["trainer"] not in ("generic", stage["launcher"]) else []
     traits += [f"gpus {stage['gpus']}"] if stage["gpus"] else []
-    traits += ["in the background"] if stage["background"] else []
+    traits += ["a service" + " on a node of its own" * stage["own_node"]] if stage["service"] else []
+    traits += [f"at each checkpoint of {stage['on_checkpoint']}"] if stage["on_checkpoint"] else []
+    traits += ["in the background"] if stage["background"] and not (stage["service"] or stage["on_checkpoint"]) else []
     traits += [f"after {', '.join(stage['wait_for'])}"] if stage["wait_for"] else []
     lines = [f"image: {stage['image']} ({stage['image_id'] or 'fetched if it is missing'})"] if stage["image"] else []
     lines += _container(stage["container"])

@@ -17,7 +17,8 @@ class Turn(NamedTuple):
 
     @property
     def stage_name(self) -> str | None:
-        return next(filter(None, (stage.stage.public_name for stage in reversed(self.stages))), None)
+        stages = [stage for stage in self.stages if not stage.stage.is_beside] or self.stages
+        return next(filter(None, (stage.stage.public_name for stage in reversed(stages))), None)
 
 
 class Check(ABC):

@@ -92,7 +92,9 @@ class GpuCheck(Check):
         if not stages or time.monotonic() < self._next_look:
             return None
         self._next_look = time.monotonic() + 1
-        for task in (task for stage in stages if not stage.stage.is_build for task in stage.alive):
+        for task in (
+            task for stage in stages if not (stage.stage.is_build or stage.stage.on_checkpoint) for task in stage.alive
+        ):
             for notice in read_notices(run, task.attempt, task.node):
                 if notice.kind == Noticed.WARNING:
                     self._warn_once(f"{_place(run, task.node, notice.gpu)}: {notice.text}.")

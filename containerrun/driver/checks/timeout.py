@@ -20,5 +20,7 @@ class TimeoutCheck(Check):
         now = time.monotonic()
         if 0 < self._plan.config.timeout < now - self._started_at:
             return timed_out(self._plan, turn.stage_name, of_stage=False)
-        late = (stage.name for stage in turn.stages if 0 < stage.stage.timeout < now - stage.started_at)
+        # A service's limit is for becoming ready, and an evaluation's ends only that.
+        stages = [stage for stage in turn.stages if not stage.stage.is_beside]
+        late = (stage.name for stage in stages if 0 < stage.stage.timeout < now - stage.started_at)
         return next((timed_out(self._plan, name, of_stage=True) for name in late), None)

@@ -359,6 +359,7 @@ cr_loop() {
     fi
     cr_helper cr_tick
     [ -z "${cr_stall-}" ] || cr_helper cr_watch_activity
+    [ -z "${cr_heartbeat-}" ] || { cr_helper cr_await_ready && cr_helper cr_await_last_client; }
 
     while [ -n "$cr_starting$cr_running$cr_meta$cr_lingering" ]; do
         read -r cr_what cr_who cr_how <&3 || continue
@@ -387,7 +388,7 @@ cr_loop() {
             unleased) cr_on_unleased ;;
             term) cr_term ;;
             kill) cr_kill ;;
-            saving | saved | awaiting) cr_note "$cr_what" "$cr_who${cr_how:+ $cr_how}" ;;
+            saving | saved | awaiting | serving | unready) cr_note "$cr_what" "$cr_who${cr_how:+ $cr_how}" ;;
             left)
                 cr_judge=
                 [ -n "$cr_stopping" ] || cr_note left "$cr_who" "$cr_how"

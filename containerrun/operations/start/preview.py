@@ -6,15 +6,16 @@ from containerrun.backends.base import Placement
 from containerrun.checkpoints.choosing import shown_step
 from containerrun.config.schema import Stage
 from containerrun.errors import Findings
-from containerrun.gpu import cards
 from containerrun.gpu.cards import Gpu, GpuRequest
 from containerrun.nodes.runtimes.registry import runtime_class
+from containerrun.nodes.stage_cards import cards_of
 from containerrun.nodes.task_files import build_argv
 from containerrun.operations.resume.checks import check_nothing_is_missed
 from containerrun.operations.start import changes, preflight
 from containerrun.operations.start.planning import Planned, given_checkpoint
 from containerrun.operations.start.up import latest_run
 from containerrun.plan.advice import advice
+from containerrun.plan.beside import trainer_for
 from containerrun.plan.bind import Binding, Facts, late
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.model import JSON_FORMAT, Plan, Request, trainer_of
@@ -29,7 +30,9 @@ Json = dict[str, Any]
 
 def _container(binding: Binding, gpus: list[Gpu]) -> Json | list[str] | None:
     stage = binding.stage
-    uuids: list[str] = [gpu.uuid for gpu in cards.for_stage(stage.gpus, gpus)] or ([late("gpus")] if stage.gpus else [])
+    uuids: list[str] = [gpu.uuid for gpu in cards_of(binding.plan, stage, gpus)] or (
+        [late("gpus")] if stage.gpus else []
+    )
     return runtime_class(stage.runtime).describe(binding, uuids)
 
 
@@ -56,6 +59,9 @@ def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, placement: P
         "launcher": stage.launcher,
         "runtime": stage.runtime,
         "background": stage.background,
+        "service": stage.service,
+        "own_node": stage.own_node,
+        "on_checkpoint": trainer_for(plan.stages, stage).name if stage.on_checkpoint else None,
         "wait_for": stage.wait_for,
         "image": stage.image_name or None,
         "image_id": image and image.id,

@@ -66,6 +66,6 @@ def container_request(
         request["environment"]["NVIDIA_VISIBLE_DEVICES"] = "void"  # the CUDA image says "all"
     if "shm_size" not in options:
         request["ipc_mode"] = "host"
-    if plan.config.nodes > 1 and "network" not in options:
+    if (plan.config.nodes > 1 or any(stage.service for stage in plan.stages)) and "network" not in options:
         request["network_mode"] = "host"
     return combined(request, options)
