@@ -33,6 +33,10 @@ class Launcher:
         """Returns the command that starts the node's ranks for us, if any, without the worker's words."""
         return []
 
+    def torchrun_variables(self, launcher_args: list[str], topology: Topology) -> dict[str, str]:
+        """Returns what torchrun would give all the node's ranks. Empty unless we can start them in its place."""
+        return {}
+
     def args_problem(self, launcher_args: list[str], nodes: int) -> str | None:
         return None
 

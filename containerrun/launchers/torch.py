@@ -1,4 +1,7 @@
-"""torchrun and accelerate. Each starts our rank wrapper as its worker, which then starts the user's script."""
+"""torchrun and accelerate. Each starts our rank wrapper as its worker, which then starts the user's script.
+
+Where torchrun's options allow it, nodes/scripts/ranks.sh takes its place.
+"""
 
 import re
 
@@ -7,6 +10,15 @@ from containerrun.launchers.base import Launcher, Topology
 
 _MODULE = ("-m", "--module")
 _NO_PYTHON = ("--no-python", "--no_python")
+_COUNT, _ANY = "[1-9][0-9]*", "[^-].*"
+_WITHOUT_AGENT = {
+    **dict.fromkeys(["standalone", "no-python"], ""),
+    **dict.fromkeys(["nnodes", "nproc-per-node"], _COUNT),
+    **dict.fromkeys(["node-rank", "max-restarts"], f"0|{_COUNT}"),
+    **dict.fromkeys(["master-addr", "master-port", "role", "rdzv-id"], _ANY),
+    "monitor-interval": "[0-9.]+",
+}
+"""The options that need no process of torchrun's, and the values with which they do not."""
 
 
 def _named(launcher_args: list[str]) -> set[str]:
@@ -19,6 +31,20 @@ def _combined(ours: dict[str, object], launcher_args: list[str]) -> list[str]:
     kept = [(flag, value) for flag, value in ours.items() if flag.replace("_", "-") not in named]
     words = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in kept]
     return words + [word for word in launcher_args if word not in _MODULE + _NO_PYTHON]
+
+
+def _plain_options(words: list[str]) -> dict[str, str] | None:
+    """Reads torchrun's options. None if one needs torchrun, or is a mistake that it should report."""
+    options, rest = {}, iter(words)
+    for word in rest:
+        flag, has_value, value = word.partition("=")
+        name = flag.removeprefix("--").replace("_", "-")
+        if not flag.startswith("--") or name not in _WITHOUT_AGENT:
+            return None
+        options[name] = next(rest, "") if _WITHOUT_AGENT[name] and not has_value else value
+        if not re.fullmatch(_WITHOUT_AGENT[name], options[name]):
+            return None
+    return options
 
 
 class Torchrun(Launcher):
@@ -41,6 +67,27 @@ class Torchrun(Launcher):
         if "rdzv-backend" in _named(launcher_args):
             ours["rdzv_endpoint"] = f"{topology.master_addr}:{topology.master_port}"
         return ["torchrun", *_combined(ours, launcher_args), "--no_python"]
+
+    def torchrun_variables(self, launcher_args: list[str], topology: Topology) -> dict[str, str]:
+        program, *words = self.node_argv(launcher_args, topology)
+        if program != "torchrun" or not (options := _plain_options(words)):
+            return {}
+        nodes, each = options["nnodes"], options["nproc-per-node"]
+        return {
+            "MASTER_ADDR": options.get("master-addr", topology.master_addr),
+            "MASTER_PORT": options.get("master-port", topology.master_port),
+            **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(int(nodes) * int(each))),
+            "LOCAL_WORLD_SIZE": each,
+            "GROUP_RANK": options.get("node-rank", "0"),
+            "GROUP_WORLD_SIZE": nodes,
+            "ROLE_NAME": options.get("role", "default"),
+            # With --standalone it is unique, which ranks.sh sees to.
+            "TORCHELASTIC_RUN_ID": "" if "standalone" in options else options.get("rdzv-id", "none"),
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            "TORCHELASTIC_MAX_RESTARTS": options.get("max-restarts", "0"),
+            "TORCHELASTIC_USE_AGENT_STORE": "False",  # so rank 0 serves the store
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        }
 
     def args_problem(self, launcher_args: list[str], nodes: int) -> str | None:
         if nodes > 1 and "standalone" in _named(launcher_args):

@@ -33,6 +33,12 @@ def trace(seed: int, count: int) -> list[Fault]:
     ]
 
 
+def short_trace(*, waits: bool) -> list[Fault]:
+    """Each way of a crash or a bad card once. With `waits`, a hang and a lost node too."""
+    kinds = (CRASH, CARD, HANG, NODE) if waits else (CRASH, CARD)
+    return [Fault(kind, way, 1, 11) for kind in kinds for way in _WAYS[kind]]
+
+
 def for_blame(seed: int, ranks: int) -> list[Fault]:
     """Twenty faults on one node, with every way of each kind."""
     draw = random.Random(seed)

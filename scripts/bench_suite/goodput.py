@@ -9,22 +9,23 @@ from pathlib import Path
 
 from support import Bed, Project
 
-from bench_suite.fault_trace import CARD, NODE, WAITS, Fault, trace
-from bench_suite.goodput_tables import DEFAULT, OURS, Met
+from bench_suite.fault_trace import CARD, NODE, WAITS, Fault
+from bench_suite.goodput_tables import DEFAULT, FT, OURS, Met
 from bench_suite.torch_peers import FtLauncher, Loop, Torchrun
 from bench_suite.training import Ours, Training, verdict
 
-_FAULTS = 12
 NCCL_TIMEOUT_S, TUNED_TIMEOUT_S = 600, 60
 CONTENDERS: dict[str, Callable[[Project, list[str]], Training]] = {
     OURS: lambda project, hosts: Ours(project, gpus=[0], hosts=hosts[:2], spare_hosts=hosts[2:]),
     DEFAULT: lambda project, hosts: Torchrun(project, hosts, NCCL_TIMEOUT_S),
     "torchrun-60s": lambda project, hosts: Torchrun(project, hosts, TUNED_TIMEOUT_S),
     "loop-60s": lambda project, hosts: Loop(project, hosts[:2], TUNED_TIMEOUT_S),
-    "ft_launcher-60s": lambda project, hosts: FtLauncher(project, hosts, TUNED_TIMEOUT_S),
+    FT: lambda project, hosts: FtLauncher(project, hosts, TUNED_TIMEOUT_S),
 }
 _SHARED_NODE = "node1"
 _STARTS_ON_A_BAD_CARD = 3
+_APART_S = 12
+"""Between the faults that contenders wait out side by side, so that they do not start ranks at once."""
 _PATIENCE_BEYOND_TIMEOUT_S = 150
 
 
@@ -59,8 +60,10 @@ class Lane:
             if fault.kind in (CARD, NODE) and victim.host == _SHARED_NODE:  # ft_launcher's ranks can change places
                 victim = ranks[0]
             job.blame(hosts)
-            began = time.monotonic()
-            job.strike(fault, victim)
+            with self._cores if fault.kind in WAITS else nullcontext():
+                began = time.monotonic()
+                job.strike(fault, victim)
+                time.sleep(_APART_S * (fault.kind in WAITS))
             patience = (NCCL_TIMEOUT_S if self.name == DEFAULT else TUNED_TIMEOUT_S) + _PATIENCE_BEYOND_TIMEOUT_S
             gap = job.gap(began, patience, _STARTS_ON_A_BAD_CARD)
             self.met.append(Met(fault.kind, gap and gap[1], verdict(job.blame(hosts), fault, victim)))
@@ -75,21 +78,23 @@ class Lane:
         return not self._job.has_spare and [met.seconds for met in self.met if met.kind == kind] == [None]
 
     def run(self, faults: list[Fault]) -> None:
-        try:
-            if self.name != DEFAULT:  # the timeout plays no part in these, and its ten minutes should start now
-                try:
-                    for fault in faults:
-                        if fault.kind not in WAITS and not self._has_been_beaten_by(fault.kind):
-                            self._meet(fault)
+        if self.name != DEFAULT:  # the timeout plays no part in these, and its ten minutes should start now
+            try:
+                for fault in faults:
+                    if fault.kind not in WAITS and not self._has_been_beaten_by(fault.kind):
+                        self._meet(fault)
+                if faults[-1].kind in WAITS:
                     self._get_ready()
-                finally:
-                    self._all_waiting.wait()
-            for fault in faults:
-                if fault.kind in WAITS:
-                    self._meet(fault)
-            self.has_finished = True
-        finally:
-            self._job.stop()
+            finally:
+                self._all_waiting.wait()
+        for fault in faults:
+            if fault.kind in WAITS:
+                self._meet(fault)
+        self.has_finished = True
+
+    def stop(self) -> None:
+        """This also powers on every node, so it must wait for the other lanes."""
+        self._job.stop()
 
 
 def _lanes(bed: Bed, folder: Path, contenders: list[str]) -> Iterator[Lane]:
@@ -100,12 +105,16 @@ def _lanes(bed: Bed, folder: Path, contenders: list[str]) -> Iterator[Lane]:
         yield Lane(name, job, cores, all_waiting)
 
 
-def measure(bed: Bed, folder: Path, contenders: list[str], seed: int) -> tuple[dict[str, list[Met]], bool]:
-    """And whether all met the whole trace. One whose lane breaks keeps what was measured until then."""
-    lanes = list(_lanes(bed, folder, contenders))
-    threads = [threading.Thread(target=lane.run, args=[trace(seed, _FAULTS)], daemon=True) for lane in lanes]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+def measure(bed: Bed, folder: Path, faults: dict[str, list[Fault]]) -> tuple[dict[str, list[Met]], bool]:
+    """And whether all met their whole trace. One whose lane breaks keeps what was measured until then."""
+    lanes = list(_lanes(bed, folder, list(faults)))
+    threads = [threading.Thread(target=lane.run, args=[faults[lane.name]], daemon=True) for lane in lanes]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        for lane in lanes:
+            lane.stop()
     return {lane.name: lane.met for lane in lanes}, all(lane.has_finished for lane in lanes)

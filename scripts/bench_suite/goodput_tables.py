@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from math import inf
 from statistics import mean, median
 from typing import NamedTuple
 
 from bench_suite.fault_trace import CARD, CRASH, HANG, LLAMA_3, NODE, WAITS
 from bench_suite.figures import Figure, markdown
 
-OURS, DEFAULT, _TUNED = "containerrun", "torchrun", "torchrun-60s"
+OURS, DEFAULT, TUNED = "containerrun", "torchrun", "torchrun-60s"
+FT = "ft_launcher-60s"
+QUICK = [OURS, TUNED, FT]
+_TO_MATCH = {CRASH: (TUNED, FT), CARD: (TUNED, FT), HANG: (FT,), NODE: (FT,)}
 
 # The projection's assumptions.
 _HOURS_BETWEEN_FAULTS = {"8 GPUs": 48 * 24, "1,024 GPUs": 8}
@@ -26,7 +30,7 @@ class Met(NamedTuple):
 
 def _by_kind(results: dict[str, list[Met]]) -> dict[str, dict[str, list[Met]]]:
     """torchrun meets crashes and bad cards once, for both of its timeouts."""
-    shared = [met for met in results.get(_TUNED, []) if met.kind not in WAITS]
+    shared = [met for met in results.get(TUNED, []) if met.kind not in WAITS]
     results = {name: mets + shared if name == DEFAULT else mets for name, mets in results.items()}
     return {name: {kind: [m for m in mets if m.kind == kind] for kind in LLAMA_3} for name, mets in results.items()}
 
@@ -68,18 +72,20 @@ def projected(results: dict[str, list[Met]]) -> str:
     return markdown(["projected week", *(f"{size}, a person in {person}" for size, person in cases)], rows)
 
 
-def targets(results: dict[str, list[Met]], node_timeout: float) -> Iterator[Figure]:
+def targets(results: dict[str, list[Met]]) -> Iterator[Figure]:
     took = {
-        (name, kind): median(met.seconds or float("inf") for met in mets)
+        (name, kind): median(met.seconds or inf for met in mets)
         for name, kinds in _by_kind(results).items()
         for kind, mets in kinds.items()
         if mets
     }
     if (hang := took.get((OURS, HANG))) and (theirs := took.get((DEFAULT, HANG))):
         ours, beside = f"{hang:.0f} s ({theirs / hang:.1f}x sooner)", f"torchrun's default {theirs:.0f} s"
-        yield Figure("a hang to training again", ours, beside, "at least 5x sooner", theirs / hang >= 5)
-    for kind, what, waited in ((CARD, "", 0), (NODE, ", after `node_timeout`", node_timeout)):
-        if (seconds := took.get((OURS, kind))) and (crash := took.get((OURS, CRASH))):
-            ratio = (seconds - waited) / crash
-            ours, beside = f"{seconds - waited:.1f} s ({ratio:.2f}x)", f"our own crash {crash:.1f} s"
-            yield Figure(f"a {kind} to training on a spare{what}", ours, beside, "at most 2x", ratio <= 2)
+        yield Figure("a hang, against the default timeout", ours, beside, "at least 5x sooner", theirs / hang >= 5)
+    for kind, peers in _TO_MATCH.items():
+        theirs = {name: took[name, kind] for name in peers if (name, kind) in took}
+        if (seconds := took.get((OURS, kind))) and theirs:
+            beside = "; ".join(f"{name} " + ("stuck" if s == inf else f"{s:.1f} s") for name, s in theirs.items())
+            yield Figure(
+                f"a {kind} to training again", f"{seconds:.1f} s", beside, "no slower", seconds <= min(theirs.values())
+            )

@@ -19,7 +19,6 @@ from bench_suite.workspace import Workspace
 
 _PATIENCE_S = 600
 _SLICE_S = 0.6
-_PER_RANK = {"launcher": "per-rank", "command": "python train.py --out ${run_dir}"}
 
 
 def _project(space: Workspace, name: str) -> Project:
@@ -46,7 +45,6 @@ def restart(space: Workspace, rounds: int) -> Iterator[Figure]:
         jobs = {
             "torchrun": Standalone(_project(space, "restart-peer"), ["localhost"], 600),
             "the template": Ours(_project(space, "restart-template"), gpus=2),
-            "`per-rank`": Ours(_project(space, "restart-per-rank"), gpus=2, **_PER_RANK),
         }
         laps = interleave(rounds, {name: partial(_crash, _start(stack, job)) for name, job in jobs.items()})
     took = {name: [median(part) for part in zip(*gaps, strict=True)] for name, gaps in laps.items()}

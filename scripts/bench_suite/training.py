@@ -138,7 +138,7 @@ class Training(ABC):
 def template() -> dict[str, Any]:
     """The torchrun template, with the lines for retries and spares that it has commented out."""
     text = (CHECKOUT / "containerrun/templates/torchrun/runs.toml").read_text()
-    for key in ("checkpoint_glob", "resume_args", "retries", "retry_delay", "node_timeout"):
+    for key in ("checkpoint_glob", "resume_args", "retries"):
         text = text.replace(f"\n# {key} = ", f"\n{key} = ")
     keys = tomllib.loads(text)["runs"]["train"]
     del keys["image"], keys["params"]

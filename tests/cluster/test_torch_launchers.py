@@ -51,7 +51,7 @@ def test_the_failed_rank_keeps_its_exit_code(project, torch_env, launcher):
 
 
 def test_no_worker_outlives_a_killed_torchrun(project, torch_env):
-    start_workers(project, torch_env, "torchrun", ranks=3, launcher_args="--nproc-per-node 3")
+    start_workers(project, torch_env, "torchrun", ranks=3, launcher_args="--nproc-per-node 3 --rdzv-backend=static")
     (journal,) = project.run_dir().rglob("journal")
     project.host.kill(int(re.search(r"start launcher (\d+)", journal.read_text())[1]))
     project.run("wait").expect(1)

@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from containerrun.backends.base import GpuHealth
+from containerrun.backends.direct.fence import Fence
 from containerrun.backends.direct.relocation import Relocation
 from containerrun.backends.direct.remote import DirectRemote
 from containerrun.errors import Error
@@ -69,6 +70,12 @@ class DirectHealth(GpuHealth):
             for node in moved:
                 if node is not before[node.rank][0] and node.rank in self.remote.watchers:
                     self.remote.watchers.pop(node.rank).close()
+
+    def signs_of_life(self, node: int) -> str:
+        return Fence(self._run, self.nodes, self.nodes[node], {node}).signs_of_life()
+
+    def can_replace(self, node: int) -> bool:
+        return self.relocation.can_replace(self.nodes[node])
 
     def check_before_retry(self, attempt: int) -> None:
         """Look at the cards again, as one may have failed during the pause."""

@@ -1,10 +1,12 @@
 """Finds other cards for those that are bad, and a spare for a host that is lost or has too few."""
 
+import time
 from functools import partial
 from shlex import quote
 
 from msgspec.structs import replace
 
+from containerrun.backends.direct.fence import Fence
 from containerrun.backends.direct.host_checks import check_node
 from containerrun.backends.direct.node_set import NodeSet
 from containerrun.checkpoints.saves import last_saved
@@ -14,13 +16,13 @@ from containerrun.gpu.nvml import NoDriver
 from containerrun.log import passed_over
 from containerrun.machines import gpu_health
 from containerrun.machines.channel import hang_up_on
-from containerrun.machines.ssh import SshMachine
+from containerrun.machines.ssh import POLL_PATIENCE, SshMachine
 from containerrun.nodes.node import Node, gpu_candidates
 from containerrun.nodes.runtimes.base import check_same_images
 from containerrun.parallel import in_parallel
 from containerrun.plan.data.shards import shards_for_spare
 from containerrun.plan.model import Plan
-from containerrun.record import event_log, events
+from containerrun.record import event_log, events, requests
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir, text_of, write_plan
 
@@ -86,7 +88,7 @@ class Relocation:
 
     def _bad_cards(self, node: Node, failed_uuid: str | None, silent: dict[int, float]) -> dict[Gpu, str] | None:
         """None if the node is lost."""
-        if silent.get(node.rank, 0) > node.plan.config.node_timeout:
+        if silent.get(node.rank, 0) >= min(POLL_PATIENCE, node.plan.config.node_timeout):
             return None
         try:
             if node.machine.host:
@@ -175,6 +177,41 @@ class Relocation:
             hang_up_on(old.machine.host)
             self.left_behind.append(old)
 
+    def can_replace(self, node: Node) -> bool:
+        plan, saved = self._nodes.plan, last_saved(self._run, read_history(self._run))
+        if (plan.config.master_addr and node.rank == 0) or not Fence(self._run, self._nodes, node, set()).would_hold():
+            return False
+
+        def is_ready(host: str) -> bool:
+            spare = Node(plan, node.rank, SshMachine(host, ""))
+            try:
+                if self._request.wanted:
+                    spare.free_gpus(self._request)
+                return not spare.machine.sh(f"[ -e {quote(saved or '/')} ] || echo no")
+            except Error:
+                return False
+            finally:
+                hang_up_on(host)
+
+        return any(map(is_ready, plan.config.spare_hosts))
+
+    def _shut_out(self, node: Node, silent: dict[int, float]) -> bool:
+        """Wait until a silent node can write no checkpoint, or for `node_timeout`. False if it is back by then."""
+        fence, has_told = Fence(self._run, self._nodes, node, set(silent)), False
+        deadline = time.monotonic() + node.plan.config.node_timeout - silent.get(node.rank, 0)
+        # A save that is under way is left to finish.
+        while not (fence.would_hold() and fence.put_up()):
+            if time.monotonic() >= deadline:
+                fence.put_up()
+                break
+            if not has_told:
+                has_told, why = True, "it may still be writing a checkpoint"
+                event_log.append(self._run, events.Warned(f"waiting out node_timeout for {node.host_name}: {why}"))
+            time.sleep(1)
+            if requests.is_asked_to_stop(self._run.stop_request) or self._bad_cards(node, None, {}) is not None:
+                return False
+        return True
+
     def move(self, failed_uuid: str | None, silent: dict[int, float]) -> None:
         """Raises BadGpus if there is nowhere to go. A lost host with no spare is waited for, as it may come back."""
         has_spares = bool(self._nodes.plan.config.spare_hosts)
@@ -183,7 +220,8 @@ class Relocation:
         for node, bad in zip(nodes, found, strict=True):
             if bad is None and has_spares:
                 try:
-                    self._take_spare(node, "it cannot be reached", is_reachable=False)
+                    if self._shut_out(node, silent):
+                        self._take_spare(node, "it cannot be reached", is_reachable=False)
                 except Error as error:
                     event_log.append(self._run, events.Warned(f"waiting for {node.host_name}, as {error}"))
             elif bad:

@@ -113,6 +113,9 @@ class Judge:
         ]
         quiet = min(still, look.at - activity.moved_at, *(computed if limits.counts_cpu else ()))
         idle = min([quiet, *computed, *(sample.calm for sample in samples.values())])
+        # A node dates the last step's own work up to one look late, and what it has seen is up to one look old.
+        since_step = look.at - max(activity.progress_at, activity.moved_at)
+        idle = since_step if since_step - idle <= limits.minute / 10 else idle
         patience = max(limits.minute, _TIMES_THE_LONGEST * activity.longest_pause)
         left = limits.longest - quiet, patience - idle, limits.minute * 2 / 3 - quiet
         self.seconds_left = min((seconds for seconds in left if seconds > 0), default=math.inf)

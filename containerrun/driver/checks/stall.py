@@ -9,6 +9,7 @@ import msgspec
 from containerrun.diagnosis.activity import Stalled, stalled_file
 from containerrun.diagnosis.hangs import ending
 from containerrun.diagnosis.hangs.culprit import take_stacks, with_culprit
+from containerrun.diagnosis.hangs.stacks import Stacks
 from containerrun.diagnosis.hangs.stall import Evidence, Judge, Look, Stall, is_saving
 from containerrun.driver.checks import Check, Turn
 from containerrun.driver.retries import retries_used
@@ -108,26 +109,28 @@ class _StageWatch:
             self._tell_once("it has long shown nothing but CPU use, and may be spinning. `stacks` shows where.")
             finding = None
         if not finding or finding.evidence == Evidence.AWAITED:
-            return self._on_waiting(finding)
+            return self._on_waiting(finding, look)
         if finding.evidence == Evidence.CERTAIN:
             return ending.cannot_go_on(stage.run, stage.name, finding.why, stage.offsets)
         return self._end(ending.nothing_moved(stage.run, stage.name))
 
-    def _end(self, failure: Failure) -> Failure | None:
+    def _end(self, failure: Failure, stacks: Stacks | None = None) -> Failure | None:
         stage = self.stage
         self._report(None)
-        stacks = take_stacks(stage, final=True)
+        stacks = stacks or take_stacks(stage, final=True)
         # A save of several files may have hung between two of them.
         has_succeeded = not any(map(is_saving, stacks.ranks)) and stage.end_if_finished()
         return None if has_succeeded else with_culprit(stage, failure, stacks)
 
-    def _on_waiting(self, finding: Stall | None) -> Failure | None:
+    def _on_waiting(self, finding: Stall | None, look: Look) -> Failure | None:
         if not (finding and self._ends_early(finding)):
             self._report(finding)
             return None
         fix = "give stall_timeout a duration" if self._limits.is_auto else "have the rank print a line now and then"
         what = f"{_AWAITED} for {duration(round(finding.seconds))}, and nothing moved"
-        return self._end(ending.stall_failure(self.stage.run, self.stage.name, what, fix))
+        # Only a last look gets the stack of a rank that is suspended, or finds one that has left.
+        stacks = look.stacks if finding.culprit and finding.culprit.main.frames else None
+        return self._end(ending.stall_failure(self.stage.run, self.stage.name, what, fix), stacks)
 
     def _ends_early(self, finding: Stall) -> bool:
         stage, plan, history = self.stage, self.stage.run.plan, read_history(self.stage.run)
