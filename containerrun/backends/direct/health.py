@@ -35,7 +35,8 @@ class DirectHealth(GpuHealth):
             self._card_watches[node.rank] = CardWatch(run, attempt, node.rank, node.machine.host, node.gpus)
         if not has_ranks and any(stage.retries for stage in self.nodes.plan.stages):
             used = [gpu for gpu in node.gpus if gpu.uuid in before]
-            is_shared = self._gpus.share or self.nodes.plan.config.allow_busy_gpus
+            config = self.nodes.plan.config
+            is_shared = self._gpus.share or config.allow_busy_gpus or config.runs_per_gpu > 1
             awaited = [] if is_shared else used
             if warning := gpu_health.wait_for_memory(
                 node.machine, awaited, before, partial(requests.is_asked_to_stop, run.stop_request)
