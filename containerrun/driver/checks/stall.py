@@ -37,7 +37,8 @@ class StallCheck(Check):
         self._watch: _StageWatch | None = None
 
     def look(self, turn: Turn) -> Outcome | None:
-        foreground = [stage for stage in turn.stages if not stage.stage.background] or turn.stages
+        stages = [stage for stage in turn.stages if not stage.stage.is_beside]
+        foreground = [stage for stage in stages if not stage.stage.background] or stages
         if not foreground or not Limits.of(foreground[-1].stage).longest:
             return None
         if not self._watch or self._watch.stage is not foreground[-1]:
