@@ -331,6 +331,14 @@ class GpuHealth:
     def relocate(self, failed_gpu: str | None) -> None:
         """Before a retry, leave that card, any other bad one, and lost hosts. Raises BadGpus with nowhere to go."""
 
+    def signs_of_life(self, node: int) -> str:
+        """Read what a silent node keeps changing while it can reach the shared files. Empty if that is unknown."""
+        return ""
+
+    def can_replace(self, node: int) -> bool:
+        """Tell whether a spare is ready, and the silent node can be kept from writing a checkpoint."""
+        return False
+
 
 # The core
 

@@ -20,7 +20,7 @@ from containerrun.driver.after import wait_for_other
 from containerrun.driver.attempt import Attempt
 from containerrun.driver.bad_cards import judge_cards
 from containerrun.driver.checks.trial import is_called_off
-from containerrun.driver.retries import retries_used
+from containerrun.driver.retries import pause_before_retry, retries_used
 from containerrun.driver.search import choose_values
 from containerrun.driver.signals import Signals
 from containerrun.errors import Findings
@@ -53,7 +53,7 @@ def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float 
         return None  # a node that starts again alone can only hang
     stage = plan.stage(failure.stage) if failure.stage else plan.main_stage
     stage = plan.main_stage if stage.service and not stage.retries else stage
-    return stage.retry_delay if retries_used(history) < stage.retries else None
+    return pause_before_retry(stage, history) if retries_used(history) < stage.retries else None
 
 
 def ready_for_retry(

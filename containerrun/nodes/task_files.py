@@ -12,6 +12,7 @@ from containerrun.config.words import shell_line, shell_words
 from containerrun.gpu.cards import Gpu
 from containerrun.machines.base import SHARING
 from containerrun.nodes.activity_watch import watch_files
+from containerrun.nodes.own_ranks import launcher_process
 from containerrun.nodes.packages import asking_in_rank, is_asked_in_rank, listing_lines
 from containerrun.nodes.python_choice import guard_files, python_lines
 from containerrun.nodes.rank_cards import NOTE_HELD, card_lines, cuda_program_check, hook_variables
@@ -99,6 +100,7 @@ def guard_environment(run: RunDir, binding: Binding, folder: TaskFolder) -> dict
         "runs": f"{glob.escape(str(state_folder()))}/runs/*/*/*",
         "list": inside(folder.saves),
         "lists": f"{glob.escape(inside(run.private))}/*/*/*/{folder.saves.name}",
+        "may_be_fenced": bool(plan.config.spare_hosts),
         "refusal": inside(run.refusal(stage.name)),
         "log": inside(run.rank_log(stage.name, 0)),
         "since": first_attempt[0].seconds - 1 if first_attempt else 0,
@@ -200,7 +202,7 @@ def make_task(
     def inside(path: Path) -> str:
         return binding.view.inside(str(path))
 
-    supervise = ["sh", inside(run.supervisor)]
+    supervise, own_ranks = ["sh", inside(run.supervisor)], ""
     values = {"name": task.name, "workspace": binding.view.workspace, "logs": inside(run.stage_folder(stage))}
     values |= {"grace": f"{task.grace:f}".rstrip("0").rstrip(".")}
     values |= {"meta": inside(run.run_meta)} if meta else {}
@@ -217,7 +219,8 @@ def make_task(
         values["ranks"] = " ".join(str(process.rank) for process in processes)
         if launcher := binding.launcher(node):
             own_python = processes[0].argv[:2] == ["python", "-u"]
-            processes.append(launcher._replace(argv=[*launcher.argv, *supervise, "worker", inside(folder.path)]))
+            launcher, own_ranks = launcher_process(binding, node, launcher, supervise, inside(folder.path))
+            processes.append(launcher)
             values |= {"ranks": "", "launcher": "1", "log": inside(run.launcher_log(stage, node))}
             values |= {"own_python": "1"} if own_python else {}
         if node == binding.plan.nodes_of(binding.stage)[0] and is_asked_in_rank(binding):
@@ -256,6 +259,7 @@ def make_task(
     task.files |= watching | serving
     ending += service_lines
     task.files[str(folder.script)] = _script(values, env, defaults, after, processes, checks) + ending + watch_lines
+    task.files[str(folder.script)] += own_ranks
     task.files |= {str(folder.meta): meta} if meta else {}
     task.folders = [*task.folders, str(run.stage_folder(stage))]
     task.argv = [*supervise, "run", inside(folder.path), task.name, "gpus=" + ",".join(gpu.uuid for gpu in gpus)]

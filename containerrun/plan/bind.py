@@ -261,6 +261,13 @@ class Binding:
         env = {name: value for name, value in self.environment(scope, node).items() if not isinstance(value, Late)}
         return Process(-1, self._in_the_copy(self.with_prelude(argv)), env)
 
+    def torchrun_variables(self, node: int) -> dict[str, str]:
+        """Returns the ranks' variables, if we start them in the place of the node's launcher."""
+        if self.plan.node_rank is not None and self.plan.config.nodes > 1:
+            return {}  # torchrun holds the ranks back until the last node has been started
+        words = self.words(self.scope(node_rank=node), "launcher_args")
+        return launcher_of(self.stage).torchrun_variables(words, self.topology(node))
+
     def processes(self, node: int) -> list[Process]:
         topology, launched = self.topology(node), self.launcher(node) is not None
         processes = []

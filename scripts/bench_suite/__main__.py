@@ -16,8 +16,8 @@ from support import Bed
 from support.paths import provide
 
 from bench_suite import experiments, goodput, goodput_tables, healing, in_ranks, phases, reading, starting, watching
+from bench_suite.fault_trace import short_trace, trace
 from bench_suite.figures import TABLE_HEAD, as_row
-from bench_suite.training import template
 from bench_suite.workspace import Workspace
 
 ROWS = {
@@ -53,8 +53,11 @@ def _options() -> argparse.Namespace:
     add("--rounds", type=int, default=7, help="samples behind each median (7)")
     add("--seed", type=int, default=1, help="of goodput's trace of faults (1)")
     add("--contenders", metavar="NAME", nargs="+", choices=names, default=names, help=f"of goodput: {', '.join(names)}")
+    add("--quick", action="store_true", help="only goodput, with fewer faults, beside torchrun and ft_launcher")
     add("--in-folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.quick:
+        options.only, options.contenders = ["goodput"], [n for n in goodput_tables.QUICK if n in options.contenders]
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return options
@@ -97,9 +100,12 @@ def _bed(suffix: str = "", *nodes: str) -> Iterator[tuple[Bed, Path]]:
 def _goodput(options: argparse.Namespace) -> int:
     """From outside the nodes, since some lose their power. Its many nodes are a bed of their own."""
     contenders = list(dict.fromkeys(options.contenders))
+    faults = {name: trace(options.seed, 12) for name in contenders}
+    if options.quick:
+        faults = {name: short_trace(waits=name != goodput_tables.TUNED) for name in contenders}
     with _bed("-goodput", str(goodput.nodes_for(contenders))) as (bed, folder):
-        results, is_whole = goodput.measure(bed, folder, contenders, options.seed)
-        targets = map(as_row, goodput_tables.targets(results, template()["node_timeout"]))
+        results, is_whole = goodput.measure(bed, folder, faults)
+        targets = map(as_row, goodput_tables.targets(results))
         tables = goodput_tables.measured(results), goodput_tables.projected(results), "\n".join([TABLE_HEAD, *targets])
         print(*tables, sep="\n\n", end="\n\n", flush=True)
     return int(not is_whole)

@@ -28,8 +28,8 @@ def test_plan_warns_when_a_retry_would_start_from_step_0(project, keys, why):
 def test_launcher_args_survive_a_launcher_that_is_a_placeholder(project):
     project.write("train.py")
     stages = [{"name": "train", "launcher": "${how}", "command": "train.py"}]
-    project.add_run("job", stages=stages, launcher_args="--max-restarts 0", params={"how": "torchrun"})
-    assert "--max-restarts" in project.ok("plan", "job", "--json").json()["stages"][0]["launcher_commands"][0]
+    project.add_run("job", stages=stages, launcher_args="--tee 3", params={"how": "torchrun"})
+    assert "--tee" in project.ok("plan", "job", "--json").json()["stages"][0]["launcher_commands"][0]
     project.ok("plan", "job", "--set", "how=once")
 
 

@@ -15,7 +15,8 @@ def part(monkeypatch):
 
 def test_it_loads_and_its_template_retries(part):
     assert "launch" in part("__main__").ROWS
-    assert {"retries", "retry_delay", "node_timeout", "resume_args"} <= part("training").template().keys()
+    keys = part("training").template().keys()
+    assert {"retries", "resume_args"} <= keys and keys.isdisjoint({"retry_delay", "node_timeout"})
 
 
 def test_a_seed_fixes_the_trace_and_keeps_the_mix(part):

@@ -3,6 +3,7 @@
 #
 #   supervise.sh run JOB NAME gpus=UUID,...   supervise the job that JOB/job.sh describes; the rest is for `ps`
 #   supervise.sh worker JOB                   be one rank's wrapper, under torchrun or accelerate
+#   supervise.sh ranks JOB                    start those wrappers in torchrun's place (see ranks.sh)
 #
 # job.sh sets cr_name, cr_workspace, cr_logs, cr_ranks, cr_grace, cr_mark and the optional values below, and defines
 # cr_environment, and cr_launch RANK, which ends by calling cr_exec. Everything here is named cr_*, so that no
@@ -51,6 +52,7 @@ cr_read_requests() {
         case $cr_key in
             *stop) cr_asked_to_stop=1 ;;
             now) cr_asked_to_stop=1 cr_asked_to_hurry=1 ;;
+            fenced) [ "$cr_value" != "${cr_job##*/}" ] || cr_asked_to_stop=1 cr_asked_to_hurry=1 ;;
             signal) cr_asked_signal=$cr_value ;;
             *notice) cr_has_notice=1 ;;
         esac
@@ -448,5 +450,6 @@ cr_run() {
 case $1 in
     run) cr_run ;;
     worker) cr_worker ;;
-    *) echo "usage: $cr_self run|worker JOB" >&2 && exit 2 ;;
+    ranks) cr_start_ranks ;;
+    *) echo "usage: $cr_self run|worker|ranks JOB" >&2 && exit 2 ;;
 esac

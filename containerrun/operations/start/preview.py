@@ -68,7 +68,9 @@ def _stage(plan: Plan, stage: Stage, checkpoint: Checkpoint | None, placement: P
         "gpus": stage.gpus,
         "ranks": plan.ranks_of(stage),
         "commands": [process.argv for node in nodes for process in binding.processes(node)],
-        "launcher_commands": [launcher.argv for node in nodes if (launcher := binding.launcher(node))],
+        "launcher_commands": [
+            one.argv for n in nodes if (one := binding.launcher(n)) and not binding.torchrun_variables(n)
+        ],
         "env": {name: scope.text(value, name) for name, value in stage.env.items()},
         "trainer": trainer_of(stage).name,
         "assumed": _assumed(binding),

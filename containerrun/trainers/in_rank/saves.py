@@ -9,6 +9,7 @@ import shutil
 import time
 from contextlib import suppress
 
+from .fence import end_if_fenced
 from .model_files import could_be_model, is_cache, is_surely_model, looks_like_model, may_be_result
 from .written import LIST
 
@@ -45,6 +46,12 @@ def _note(path: str) -> None:
         log_size = os.path.getsize(_settings["log"])
     with open(_settings["list"], "a") as file:
         file.write("\n" + json.dumps([path, log_size]))
+    _heed_fence()
+
+
+def _heed_fence() -> None:
+    if _settings.get("may_be_fenced"):
+        end_if_fenced(os.path.dirname(_settings["list"]))
 
 
 def _is_within(path: str, folders: list[str]) -> bool:
@@ -237,6 +244,8 @@ def _anothers_at(path: str) -> str:
 
 
 def before_remove(path: str) -> None:
+    if _settings.get("may_be_fenced") and (looks_like_model(path) or os.path.isdir(path)):
+        _heed_fence()
     if _settings and (taken := _anothers_at(_named(path))):
         refuse(taken, "removed")
 
