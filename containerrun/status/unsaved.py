@@ -49,9 +49,13 @@ def unsaved_steps(run: RunDir, history: History, progress: Snapshot | None, chec
         return None
     if progress["stage"] in history.finished:
         return 0
-    marks = (found[-1] for (_, stage), found in read_marks(run).items() if stage == progress["stage"])
-    if any(mark.wraps for mark in marks):
+    if not (checkpoint or "loss" in progress or "reports" in progress):
+        return None  # a bar may be counting anything
+    marks = {attempt: found[-1] for (attempt, stage), found in read_marks(run).items() if stage == progress["stage"]}
+    if any(mark.wraps for mark in marks.values()):
         return None  # the log counts within an epoch
+    if marks and progress["stage"] in history.active and history.attempt not in marks:
+        return 0  # the step is still the last attempt's
     saved = _saved_step(run, history, progress, checkpoint)
     # A script may save a step before it prints it, or print only every tenth.
     return None if saved is None else max(0, int(step) - saved)

@@ -9,6 +9,7 @@ from containerrun.backends.slurm import site
 from containerrun.errors import Error, Findings
 from containerrun.log import passed_over
 from containerrun.plan.model import Plan
+from containerrun.record.after import awaited_job
 
 # Only a long flag can be tied to its value, so that sbatch cannot read the value as another flag.
 _SHORT = dict(
@@ -144,6 +145,9 @@ def request_of(plan: Plan, log: str, name: str = "") -> Flags:
     if slurm.requeue is not None:
         ours["--requeue" if slurm.requeue else "--no-requeue"] = None
     theirs = _user_options(slurm.options)
+    if job := awaited_job(plan):  # so that it holds no card while it waits
+        theirs["--dependency"] = ",".join(filter(None, [theirs.get("--dependency"), f"afterok:{job}"]))
+        theirs["--kill-on-invalid-dep"] = "yes"
     dropped = _left_to_the_site(plan, theirs) | {
         flag for flag in ours if theirs.keys() & {flag, *_RIVALS.get(flag, ())}
     }

@@ -31,7 +31,7 @@ def lead_seconds(step: float, pause: float, save: float | None, whole: float) ->
 class TimeLimitCheck(Check):
     def __init__(self, plan: Plan, allocation: Allocation, saver: Saver) -> None:
         self._plan, self._allocation, self._saver = plan, allocation, saver
-        self._early: set[StageRun] = set()
+        self._asked: set[tuple[StageRun, str]] = set()
         self._is_ending = False
 
     def _lead(self, stage: StageRun, heard: Listeners) -> float:
@@ -45,16 +45,24 @@ class TimeLimitCheck(Check):
         needed: float = (progress["total"] - progress["step"]) * (heard.step_seconds or 0) + (heard.save_seconds or 0)
         return 1.1 * needed < self._allocation.seconds_left()
 
-    def _must_end(self, stage: StageRun) -> bool:
-        """Tell whether it is time for the last save. An earlier one measures it, or protects a run that may finish."""
-        heard = self._saver.listeners(stage)
-        if not heard.is_listening or not self._allocation.ends_within(self._lead(stage, heard)):
-            return False
-        if heard.save_seconds is not None and not self._will_finish(stage, heard):
-            return True
-        if stage not in self._early:
-            self._early.add(stage)
+    def _ask_once(self, stage: StageRun, why: str) -> None:
+        if (stage, why) not in self._asked:
+            self._asked.add((stage, why))
             self._saver.ask(stage)
+
+    def _must_end(self, stage: StageRun) -> bool:
+        """Tell whether it is time for the last save."""
+        heard, allocation = self._saver.listeners(stage), self._allocation
+        if not heard.is_listening:
+            return False
+        lead = self._lead(stage, heard)
+        if allocation.ends_within(lead):
+            if not self._will_finish(stage, heard):
+                return True
+            self._ask_once(stage, "in case it does not finish")
+        elif heard.save_seconds is None and allocation.seconds_left() < 2.5 * lead:
+            if not self._will_finish(stage, heard):
+                self._ask_once(stage, "to measure a save")
         return False
 
     def look(self, turn: Turn) -> Outcome | None:
