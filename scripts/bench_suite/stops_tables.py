@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from containerrun.driver.checks.save_every import default_interval
-
 from bench_suite.figures import Figure, markdown
+from containerrun.driver.checks.save_every import default_interval
 
 CRASH, LIMIT, PREEMPTION, DOWN = "crash", "time limit", "pre-emption", "`down`"
 OURS, DEFAULT = "containerrun, Hugging Face", "torchrun, saving every 500 steps"

@@ -55,14 +55,13 @@ class TimeLimitCheck(Check):
         heard, allocation = self._saver.listeners(stage), self._allocation
         if not heard.is_listening:
             return False
-        lead = self._lead(stage, heard)
+        lead, will_finish = self._lead(stage, heard), self._will_finish(stage, heard)
         if allocation.ends_within(lead):
-            if not self._will_finish(stage, heard):
+            if not will_finish:
                 return True
             self._ask_once(stage, "in case it does not finish")
-        elif heard.save_seconds is None and allocation.seconds_left() < 2.5 * lead:
-            if not self._will_finish(stage, heard):
-                self._ask_once(stage, "to measure a save")
+        elif heard.save_seconds is None and allocation.seconds_left() < 2.5 * lead and not will_finish:
+            self._ask_once(stage, "to measure a save")
         return False
 
     def look(self, turn: Turn) -> Outcome | None:
