@@ -15,7 +15,19 @@ from pathlib import Path
 from support import Bed
 from support.paths import provide
 
-from bench_suite import experiments, goodput, goodput_tables, healing, in_ranks, phases, reading, starting, watching
+from bench_suite import (
+    experiments,
+    goodput,
+    goodput_tables,
+    healing,
+    in_ranks,
+    phases,
+    reading,
+    starting,
+    stops,
+    stops_tables,
+    watching,
+)
 from bench_suite.fault_trace import short_trace, trace
 from bench_suite.figures import TABLE_HEAD, as_row
 from bench_suite.workspace import Workspace
@@ -48,7 +60,7 @@ _NEED_TORCH = {"restart", "blame", "step-time", "hooks", *_NEED_PEERS}
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    add, rows, names = parser.add_argument, ["goodput", *ROWS], list(goodput.CONTENDERS)
+    add, rows, names = parser.add_argument, ["goodput", "stops", *ROWS], list(goodput.CONTENDERS)
     add("--only", metavar="ROW", nargs="+", choices=rows, default=rows, help=f"any of {', '.join(rows)}")
     add("--rounds", type=int, default=7, help="samples behind each median (7)")
     add("--seed", type=int, default=1, help="of goodput's trace of faults (1)")
@@ -111,6 +123,13 @@ def _goodput(options: argparse.Namespace) -> int:
     return int(not is_whole)
 
 
+def _stops() -> None:
+    with _bed("-stops", str(stops.NODES)) as (bed, folder):
+        results = stops.measure(bed, folder)
+    targets = "\n".join([TABLE_HEAD, *map(as_row, stops_tables.targets(results))])
+    print(stops_tables.measured(results), stops_tables.projected(results), targets, sep="\n\n", end="\n\n", flush=True)
+
+
 def _on_a_node(options: argparse.Namespace) -> int:
     """Start this program again on node1."""
     with _bed() as (bed, folder):
@@ -128,6 +147,8 @@ def _main(options: argparse.Namespace) -> int:
     if options.in_folder:
         return _measure(options)
     code = _goodput(options) if "goodput" in options.only else 0
+    if "stops" in options.only:
+        _stops()
     return (_on_a_node(options) if ROWS.keys() & options.only else 0) or code
 
 
