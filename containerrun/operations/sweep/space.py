@@ -106,8 +106,11 @@ def spelled(values: Range, number: float) -> str:
 
 
 def ends_of(values: Range | list[str]) -> list[str]:
-    """List a range's two ends, or all the choices."""
-    return values if isinstance(values, list) else [spelled(values, values.low), spelled(values, values.high)]
+    """List all the choices, or a range's ends, with a fraction between them unless it has only whole numbers."""
+    if isinstance(values, list):
+        return values
+    between = [values.low + (values.high - values.low) / math.pi] * (values.kind != "int")
+    return [spelled(values, number) for number in (values.low, *between, values.high)]
 
 
 def examples(space: Space) -> Iterator[tuple[str, Overrides]]:

@@ -142,7 +142,12 @@ class SweepStart:
         lifter.look_at(table)
         lifted = partial(lifter.override, params=params_of(table))
         if space.is_search(sweep) and not words:
-            self._match_search(space.lifted(space.read_search(sweep, request.overrides, params), lifted))
+            settings = space.lifted(space.read_search(sweep, request.overrides, params), lifted)
+            load((*request.overrides, *next(space.examples(settings.space))[1]), unknown := Findings())
+            for problem in unknown.problems:
+                self._findings.add(str(problem).replace("--set ", "sweep.space.", 1))
+            self._findings.refuse()
+            self._match_search(settings)
             return
         if space.is_search(sweep):
             self._findings.warn("these values are swept in place of the search in [sweep].")
@@ -197,7 +202,8 @@ class SweepStart:
             with suppress(Error):  # the trials' own checks report it
                 needs = scheduler.gpus.needs(GpuRequest(plan.config.gpus))
                 scheduler.gpus.hand_over()
-                return max(1, min((len(need.pool) // need.count for need in needs), default=1))
+                fit = min((len(need.pool) // need.count * plan.config.runs_per_gpu for need in needs), default=1)
+                return max(1, fit)
         return self._parallel or 1
 
     def _refuse_changes(self, known: list[SweepTrial]) -> None:
