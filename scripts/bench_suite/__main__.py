@@ -30,6 +30,7 @@ from bench_suite import (
 )
 from bench_suite.fault_trace import short_trace, trace
 from bench_suite.figures import TABLE_HEAD, as_row
+from bench_suite.search import search
 from bench_suite.workspace import Workspace
 
 ROWS = {
@@ -38,6 +39,7 @@ ROWS = {
     "step-time": healing.step_time,
     "hooks": in_ranks.hooks,
     "sweep": experiments.sweep,
+    "search": search,
     "queue": experiments.queue,
     "snapshot": experiments.snapshot,
     "launch": starting.launch,

@@ -107,5 +107,6 @@ def command(template: str | None, schema: bool) -> None:
     _, run, first = TEMPLATES[name]
     steps = [[f"  containerrun plan {run}", "show what would run"], [f"  containerrun up {run}", "start it and watch"]]
     steps += [[f"  containerrun schedule install {run}", "have cron start it"]] * (name == "nightly")
+    steps += [[f"  containerrun sweep {run}", "start the search"]] * (name == "search")
     then = f"Next, {first} in runs.toml. Then:" if first else "Next:"
     Messages().say(f"Wrote {', '.join(tops)}.\n{then}\n{table(steps)}{others}")
