@@ -12,38 +12,33 @@ from containerrun.checkpoints.named_outputs import check_named_places_are_free, 
 from containerrun.checkpoints.ownership import check_place_is_free, check_place_is_still_free
 from containerrun.checkpoints.set_aside import set_aside
 from containerrun.code import outputs, sending
-from containerrun.config.placeholders import Late
-from containerrun.config.schema import Data, Stage
+from containerrun.config.schema import Stage
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.blame import skipped_text, with_hint
 from containerrun.diagnosis.progress import saved_progress
 from containerrun.driver.build import Builder
 from containerrun.driver.checks.code import check_code
 from containerrun.driver.evaluation import EvaluationRun, Evaluations, clear_last_round, reading_file
+from containerrun.driver.made_data import take_data, uses_data
 from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.package_record import PackageRecorder
 from containerrun.driver.service import ServiceRun
 from containerrun.driver.signals import Signals
 from containerrun.driver.stage import AdoptedStage, StageRun
-from containerrun.errors import Error, Findings, NoUsableCheckpoint, Unreachable, WouldOverwrite
-from containerrun.finish.promotion import seen_shards
+from containerrun.errors import Error, NoUsableCheckpoint, Unreachable, WouldOverwrite
 from containerrun.machines.local import LocalMachine
 from containerrun.nodes.stage_cards import cards_of
 from containerrun.nodes.task import Task, active_tasks
 from containerrun.nodes.task_files import make_task
-from containerrun.plan import preflight
 from containerrun.plan.beside import evaluations_of, services_for, trainer_for
-from containerrun.plan.bind import LATE_NAMES, Binding, Facts, stage_names
-from containerrun.plan.data.selection import select
-from containerrun.plan.data.shards import pinned_suffixes, read_data, shard_table
-from containerrun.plan.model import launcher_of, trainer_of
+from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.model import trainer_of
 from containerrun.plan.usage import stages_read
-from containerrun.record import event_log, events, pinning
+from containerrun.record import event_log, events
 from containerrun.record.history import effective_plan, read_history
 from containerrun.record.journal import LAUNCHER
 from containerrun.record.layout import PRIVATE, RunDir
 from containerrun.record.meta import meta_text
-from containerrun.record.processes import this_host
 from containerrun.record.states import SUCCEEDED, Failure, Outcome, State, failed
 from containerrun.secrets.references import Secrets
 
@@ -425,13 +420,6 @@ class Attempt:
         self._monitor.add(running, self._secrets)
         return running
 
-    def _uses_data(self, stage: Stage) -> bool:
-        binding = Binding(self._plan, stage, self._run.facts(self._number, stage.name))
-        names = [*LATE_NAMES, *stage_names(self._plan)]
-        scope = binding.scope(**dict.fromkeys(names, 0))
-        values = [*binding.trainer_argv(scope, 0, 0), *(scope.text(value, "env") for value in stage.env.values())]
-        return launcher_of(stage).starts_ranks or any(isinstance(value, Late) for value in values)
-
     def _get_data(self, stage: Stage) -> bool:
         """Read the shards of `data.after` once they are made. A stage that uses them waits for that.
 
@@ -440,35 +428,10 @@ class Attempt:
         data = self._plan.config.data
         if not (data and data.after and self._plan.train_tokens is None):
             return True
-        if self._uses_data(stage):
+        if uses_data(self._plan, stage, self._run.facts(self._number, stage.name)):
             self._wait_for_background([data.after])
-        return data.after not in read_history(self._run).finished or self._read_data(data)
-
-    def _read_data(self, data: Data) -> bool:
-        run, executor, findings = self._run, self._executor, Findings()
-        config = replace(self._plan.config, workspace=run.data_folder)
-        scans = read_data(config.workspace, replace(data, settle=0.0), findings, lambda _: None)
-        selection = select(replace(self._plan, config=config), scans, seen_shards(self._plan), findings)
-        if findings.problems and executor.remote.needs_sync():
-            findings.add(f"data.after: the shards are read on {this_host()}. Start the run on one of its hosts.")
-        findings.refuse()
-        for warning in findings.warnings:
-            event_log.append(run, events.Warned(warning))
-        if selection.too_little:
-            event_log.append(run, events.TooLittleData(selection.too_little))
-            event_log.append(run, events.Note(f"skipped the remaining stages: {selection.too_little}"))
-            return False
-        scans = selection.scans
-        tokens = scans["train"].tokens if "train" in scans else 0
-        plan = replace(self._plan, train_tokens=tokens, pinned_suffixes=pinned_suffixes(scans))
-        preflight.check_steps(plan, findings)
-        for stage in plan.stages:
-            preflight.check_stage(plan, stage, run.facts(1, stage.name), scans, findings, lambda _: None)
-        self._monitor.when_reachable(plan.nodes, partial(executor.remote.check_shards, scans, findings))
-        findings.refuse()
-        pinning.write_shards(run, scans, shard_table(scans))
-        pinning.write_seen(run, selection)
-        self._push(f"{PRIVATE}/{run.pinned.name}")
-        event_log.append(run, events.DataRead(train_tokens=plan.train_tokens, pinned_suffixes=plan.pinned_suffixes))
-        self._plan = plan
-        return True
+        if data.after not in read_history(self._run).finished:
+            return True
+        has_enough = take_data(self._run, self._plan, data, self._executor, self._monitor)
+        self._plan = effective_plan(self._run, read_history(self._run))
+        return has_enough

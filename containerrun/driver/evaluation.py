@@ -36,22 +36,19 @@ def reading_file(task: Task) -> Path:
 
 
 def _on_both(executor: Executor, task: Task, script: str) -> None:
-    """Run a script on our copy of the run directory, and on the node's if it has one."""
-    for machine in [
-        LocalMachine(),
-        *[executor.remote.machine(task.node)] * (task.node in executor.remote.needs_sync()),
-    ]:
+    """Run a script here, and on the node if that is another machine: it may have a run directory of its own."""
+    LocalMachine().sh(script)
+    if (machine := executor.remote.host(task.node)).host:
         machine.sh(script)
 
 
 def clear_last_round(executor: Executor, task: Task) -> None:
-    """Empty the task's folder. Its files keep their names, since NFS would remember that they were gone."""
-    stage, reports = task.folder.path.parent, RunDir(task.run_dir).reports(task.attempt, task.stage, 0).name
-    files = (
-        f"requests {task.folder.path.name}/journal {task.folder.path.name}/supervisor.log {reports.replace('0', '*')}"
-    )
-    empty = f'for file in {files}; do [ ! -e "$file" ] || : >"$file"; done'
-    _on_both(executor, task, f"cd {quote(str(stage))} 2>/dev/null || exit 0; rm -f stop; {empty}")
+    """Empty the task's folder. The files that are awaited keep their names, which NFS would remember as missing."""
+    reports = RunDir(task.run_dir).reports(task.attempt, task.stage, 0).name.replace("0", "*")
+    script = f"""cd {quote(str(task.folder.path))} 2>/dev/null || exit 0
+        rm -rf ../stop supervisor.log.pid activity stacks
+        for file in journal supervisor.log ../requests ../{reports}; do [ ! -e "$file" ] || : >"$file"; done"""
+    _on_both(executor, task, script)
 
 
 def _tell_of_skip(run: RunDir, stage: Stage, path: str, why: str) -> None:
@@ -119,10 +116,9 @@ class EvaluationRun(BesideRun):
 
 def _is_being_written(machine: Machine, path: str) -> bool:
     """Tell whether a process has it, or a file in it, open for writing."""
-    names = (
-        f'-lname "$(readlink -f {quote(glob.escape(path))})" -o -lname "$(readlink -f {quote(glob.escape(path))})/*"'
-    )
-    return bool(machine.sh(rf"find /proc/[0-9]*/fd -maxdepth 1 \( {names} \) -perm -200 2>/dev/null; true").strip())
+    script = rf"""name=$(readlink -f {quote(path)} | sed 's/[][*?\\]/\\&/g'); [ -n "$name" ] || exit 0
+        find /proc/[0-9]*/fd -maxdepth 1 \( -lname "$name" -o -lname "$name/*" \) -perm -200 2>/dev/null; true"""
+    return bool(machine.sh(script).strip())
 
 
 class Evaluations:
