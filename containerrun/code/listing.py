@@ -107,7 +107,7 @@ class _Lister:
         words = [*self._plan.args, *map(str, config.params.values()), *config.requires, *self._walk.needed[:-1]]
         for stage in [*config.stages, *([self._plan.build_stage] if config.build and config.stages else [])]:
             words += [*stage.command, *stage.launcher_args, *stage.resume_args, *stage.env.values()]
-            words += [stage.checkpoint_glob, *stage.shell.splitlines(), *stage.prelude.splitlines()]
+            words += [stage.checkpoint_glob, *stage.shell.splitlines(), *f"{stage.prelude}\n{stage.ready}".splitlines()]
         words += [*config.build.command, *config.build.shell.splitlines()] if config.build else []
         texts = {
             name: _text(path, file)

@@ -32,7 +32,7 @@ from containerrun.secrets.shapes import REFERENCE, SecretSpan, is_secret, looks_
 CARRIED = "CONTAINERRUN_CARRIED_"
 _held: dict[str, Secrets] = {}
 """By uid: those of the run that this process drives, as they were when it was started."""
-_SCRIPTS = ("shell", "prelude", "on_success", "on_failure")
+_SCRIPTS = ("shell", "prelude", "ready", "on_success", "on_failure")
 _WORDS = ("command", "launcher_args", "resume_args", "options")
 _REACH_A_PROCESS = {*_SCRIPTS, *_WORDS, "env", "params", "build", "docker", "apptainer", "stages"}
 _LIFTED_KEYS = {*_REACH_A_PROCESS, *CLUSTERS, "image"}

@@ -118,7 +118,7 @@ _PARTS = {"max_steps": ["steps_per_epoch", "epochs"], "steps_per_epoch": ["train
 
 def _names(template: Any) -> Iterator[str]:
     if isinstance(template, dict):
-        template = [value for key, value in template.items() if key not in ("shell", "prelude", "params")]
+        template = [value for key, value in template.items() if key not in ("shell", "prelude", "ready", "params")]
     for part in template if isinstance(template, list) else ():
         yield from _names(part)
     try:
