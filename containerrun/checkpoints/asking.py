@@ -118,13 +118,14 @@ class SaveRequest:
 
     def _judge(self, listeners: Listeners, now: float) -> Answer | None:
         words = listeners.latest.get(self._name, {})
-        answers = [word for word in words.values() if word["what"] == "answer"]
+        answers = [word for word in words.values() if word["what"] in ("answer", "saved")]
+        held = {word["pid"] for word in answers if word["what"] == "answer"}
         if any(word["what"] == "saving" for word in words.values()):
             self._began_at = self._began_at or now
             is_late = now - self._began_at > LONGEST_SAVE_SECONDS
             return Answer(problem="the save took over ten minutes") if is_late else None
         is_late = now - self._asked_at > patience(listeners.step_seconds)
-        if answers and (is_late or listeners.processes <= {answer["pid"] for answer in answers}):
+        if answers and (is_late or listeners.processes <= held):
             worst = max(answers, key=lambda answer: bool(answer["problem"]))
             return Answer(*(worst[field] for field in Answer._fields))
         return Answer(problem="the ranks began no save within a minute or three steps") if is_late else None

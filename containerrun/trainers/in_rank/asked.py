@@ -167,6 +167,16 @@ def any_rank(flag: bool) -> bool:
         return True
 
 
+def have_all_come(*, has_saved: bool) -> bool:
+    """Tells whether all ranks get here within moments, and one has saved. Ranks that never call this are not harmed."""
+    try:
+        assert _listener.ranks
+        return _listener.ranks.meet(f"early{_listener.round}", lambda: 2, says_yes=has_saved) == YES
+    except Exception as error:
+        _step_aside(error)
+        return False
+
+
 @contextmanager
 def _noticing_sigterm() -> Iterator[list[int]]:
     """Lets a script that handles SIGTERM go on to act on it."""
@@ -213,6 +223,11 @@ def answer(path: str, step: int | None, *, is_a_step_late: bool = False) -> None
 
 def decline(reason: str) -> None:
     _close("", None, reason or "the save failed")
+
+
+def answer_ahead(step: int | None) -> None:
+    """Says that the save is done, though the ranks will be held only at their next step."""
+    _listener.tell("saved", names=_listener.names, path="", step=step, seconds=0, problem="")
 
 
 def put_off() -> None:

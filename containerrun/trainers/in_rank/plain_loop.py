@@ -86,15 +86,20 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         _request.has_written |= not str(args[0]).startswith(channel.FOLDER)
     elif event == "os.remove" and str(args[0]) == _path:
         _request.was_tested = True
-        if not has_optimizer:  # then nothing else would hold the loop before it has taken its next step
-            _on_removal(_request)
+        _on_removal(_request)
 
 
 @harmless
 def _on_removal(request: _Request) -> None:
+    """Closes the request without waiting for the next step, which may be far off."""
     from . import asked
 
-    if asked.any_rank(request.has_written or request.has_saved):
+    has_saved = request.has_written or request.has_saved
+    if not (asked.have_all_come(has_saved=has_saved) if has_optimizer else asked.any_rank(has_saved)):
+        return
+    if has_optimizer and asked.is_for_stop():  # the rest of this turn of the loop still belongs to the saved step
+        asked.answer_ahead(request.step)
+    else:
         _forget_request()
         request.await_threads()
         asked.answer("", request.step)
@@ -162,11 +167,18 @@ def _forget_request() -> None:
     _request = None
 
 
-def start() -> None:
+def _take_own_path() -> None:
+    """A command may start several ranks, and each may remove its file. A fork of one that knows the path keeps it."""
     global _path
+    _forget_request()
+    if not has_opted_in:
+        _path = f"{channel.FOLDER}/save-request.{channel.RANK}.{os.getpid()}"
+        os.environb[VARIABLE.encode()] = os.fsencode(_path)
+
+
+def start() -> None:
     earlier_requests.extend(requests())
-    # Each process has a file of its own, since a command may start several ranks, and each may remove it.
-    os.environ[VARIABLE] = _path = f"{channel.FOLDER}/save-request.{channel.RANK}.{os.getpid()}"
+    _take_own_path()
     environ: Any = os.environ
     encode, name = environ.encodekey, sys.intern(VARIABLE)
 
@@ -177,4 +189,4 @@ def start() -> None:
         return encode(key)
 
     environ.encodekey = encodekey
-    os.register_at_fork(after_in_child=_forget_request)
+    os.register_at_fork(after_in_child=_take_own_path)
