@@ -144,7 +144,7 @@ class Machine(ABC):
         """Keep our other runs off a port while this process lives: its trainer may take minutes to listen on it."""
         token = socket.socket(socket.AF_UNIX)
         try:
-            token.bind(f"\0containerrun-port-{port}")
+            token.bind(f"\0containerrun-reserved-port-{port}")
         except OSError as error:
             token.close()
             return error.errno != errno.EADDRINUSE

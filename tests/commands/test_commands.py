@@ -66,7 +66,7 @@ def test_bash_completes_commands_and_run_names(project):
     project.write("broken.toml", "[runs")
     project.ok("up", "train", "--tag", "short")
     expected = {
-        "s": "sweep status shell stacks schedule",
+        "s": "sweep status save shell stacks schedule",
         "init p": "pipeline",
         "up tr": "train trial",
         "-c other.toml shell e": "elsewhere",
