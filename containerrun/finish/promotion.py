@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from containerrun.checkpoints.saves import saved_models
+from containerrun.config.objective import parse
 from containerrun.diagnosis.training import early_end
 from containerrun.errors import Error
 from containerrun.plan import promote_if
@@ -19,7 +20,9 @@ from containerrun.plan.paths import is_within
 from containerrun.record import event_log, events, index, links
 from containerrun.record.history import History, fold, read_history
 from containerrun.record.layout import RunDir
-from containerrun.record.states import State
+from containerrun.record.states import SUCCEEDED, State
+from containerrun.status import score
+from containerrun.status.model import Status
 from containerrun.trainers.in_rank.model_files import may_be_result
 
 NAME = "promoted_model"
@@ -206,14 +209,28 @@ def _objection(run: RunDir, history: History, current: _Promoted | None) -> str 
         return problem.rstrip(".")
     own, previous = snapshots(history), snapshots(current.history) if current else None
     is_itself = bool(current and current.run.id == run.id)
-    if is_itself and not any(found.keys() & {"loss", "val_loss"} for found in own[len(previous or ()) :]):
+    measures = {"loss", "val_loss", *["metrics"] * bool(plan.config.objective)}
+    if is_itself and not any(found.keys() & measures for found in own[len(previous or ()) :]):
         previous = None  # only stages that do not train have run again, so there is nothing to compare
     if rule:
-        return promote_if.objection(rule, own, previous or [])
-    started_from_it = bool(current and not is_itself and _started_from(plan, current.run, current.checkpoint))
-    early = early_end(run, history)
-    why = promote_if.default_objection(own, previous, started_from_it=started_from_it, ended_early=early)
+        theirs = previous + _evaluated(current.history) if current and previous is not None else []
+        return promote_if.objection(rule, own + _evaluated(history), theirs)
+    why = _default_objection(run, history, current if previous is not None else None)
     return why and f'{why}. promote_if = "always" takes every success'
+
+
+def _default_objection(run: RunDir, history: History, current: _Promoted | None) -> str | None:
+    objective, own = parse(run.plan.config.objective), snapshots(history)
+    status = Status(run, history, SUCCEEDED)
+    value = score.score(status, objective)
+    theirs = score.score(Status(current.run, current.history, SUCCEEDED), objective) if current else None
+    if current and current.run.id != run.id and _started_from(run.plan, current.run, current.checkpoint):
+        theirs = initial if (initial := promote_if.initial_score(own, objective)) is not None else theirs
+    early = early_end(run, history) if current else ""
+    why = promote_if.default_objection(own, objective, value, theirs, ended_early=early)
+    # It may be NaN, or the name may be misspelled. Neither must let a worse model through.
+    is_unjudged = current and run.plan.config.objective and value is None
+    return why or (f"it gave no finite {objective.name}, its objective" if is_unjudged else None)
 
 
 def _loses_the_model(run: RunDir, history: History, current: _Promoted) -> bool:
@@ -239,7 +256,19 @@ def snapshots(history: History) -> list[promote_if.Snapshot]:
     return [event.snapshot for event in history.of_kind(events.StageEnded) if event.snapshot]
 
 
+def _evaluated(history: History) -> list[promote_if.Snapshot]:
+    """Gives what the evaluations of checkpoints measured the form of a last stage's progress."""
+    metrics = {name: value for event in history.evaluations for name, value in event.metrics.items()}
+    losses = {name: value for found in snapshots(history) for name, value in found.items() if name.endswith("val_loss")}
+    return [{"metrics": metrics} | (losses | {"val_loss": metrics["val_loss"]} if "val_loss" in metrics else {})]
+
+
 def promote_if_better(run: RunDir, history: History) -> None:
+    if run.plan.config.objective and not history.trial:  # a sweep tells of it once
+        try:
+            score.check_given([Status(run, history, SUCCEEDED)], parse(run.plan.config.objective))
+        except Error as error:
+            event_log.append(run, events.Warned(str(error).replace("no run has given", "the run gave no", 1)))
     current = _promoted(run.plan)
     # A driver may have been killed just after it moved the link.
     is_judged = current and current.run.id == run.id and len(current.history.events) >= len(history.events)

@@ -6,17 +6,18 @@ import shutil
 from itertools import islice
 from pathlib import Path
 
-from containerrun.errors import Unreachable
-from containerrun.finish.promotion import has_model, snapshots
+from containerrun.config.objective import Objective
+from containerrun.errors import Error, Unreachable
+from containerrun.finish.promotion import has_model
 from containerrun.log import passed_over
 from containerrun.plan.bind import view_of
 from containerrun.plan.model import Identity
 from containerrun.plan.paths import is_within
-from containerrun.plan.promote_if import last_val_loss
 from containerrun.record import events, index, links
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.states import SUCCEEDED, State
+from containerrun.status import score
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -56,42 +57,57 @@ def _awaits_upload(status: Status) -> bool:
     return bool(last and (isinstance(last, events.HookStarted) or last.problem))
 
 
-def _worth_keeping(finished: list[Status]) -> list[RunDir]:
-    """Returns the newest run that has a model, and the best. A success may have one where we cannot see it."""
-    losses = [(loss, status) for status in finished if (loss := last_val_loss(snapshots(status.history))) is not None]
-    best_first = (status for _, status in sorted(losses, key=lambda pair: pair[0]))
-    best = (one.run for one in best_first if one.state == State.SUCCEEDED or has_model(one.run, one.history))
-    newest = (status.run for status in finished if has_model(status.run, status.history))
-    doubtful = (status.run for status in finished if has_model(status.run, status.history, if_in_doubt=True))
-    return [*islice(newest, 1), *islice(doubtful, 1), *islice(best, 1)]
+def _worth_keeping(finished: list[Status], objective: Objective | None) -> dict[Path, str]:
+    """Finds the newest run that has a model, and the best. A success may have one where we cannot see it."""
+    by = objective or Objective()
+    kept = [one for one in score.best_first(finished, by) if not one.exit_code or has_model(one.run, one.history)]
+    newest = (status for status in finished if has_model(status.run, status.history))
+    doubtful = (status for status in finished if has_model(status.run, status.history, if_in_doubt=True))
+    found = {one.run.path: "it is the newest run with a model" for one in (*islice(newest, 1), *islice(doubtful, 1))}
+    return found | {one.run.path: f"it has the best {by.name}" for one in kept[:1]}
 
 
-def finished_runs(identity: Identity, run_root: str) -> list[tuple[Status, bool]]:
-    """Lists the identity's finished runs, newest first, each with whether it is protected from pruning."""
-    observer = Observer()
-    statuses = observer.statuses(filter(_has_our_name, index.runs_of(identity, run_root)))
+def finished_runs(
+    identity: Identity, run_root: str, objective: Objective | None = None, *, even_one: bool = False
+) -> list[tuple[Status, str]]:
+    """Lists the identity's finished runs, newest first, each with why it is protected from pruning, if it is.
+
+    Raises Error if no run has given the objective, since the best is then not known.
+    """
+    statuses = Observer().statuses(filter(_has_our_name, index.runs_of(identity, run_root)))
+    finished = [status for status in statuses if not status.is_live]
     last_success = next((status for status in statuses if status.state == State.SUCCEEDED), None)
-    worth_keeping = _worth_keeping([status for status in statuses if not status.is_live]) if len(statuses) > 1 else []
-    in_use = _paths_in_use(run_root) if len(statuses) > 1 else {}
+    is_weighed = even_one or len(statuses) > 1
+    objective = objective or score.stated_objective(statuses)
+    if objective and len(finished) > 1 and not even_one:
+        score.check_given(finished, objective)
+    worth_keeping = _worth_keeping(finished, objective) if is_weighed else {}
+    in_use = _paths_in_use(run_root) if is_weighed else {}
 
-    def is_protected(status: Status) -> bool:
+    def protection(status: Status) -> str:
         named = (path for uid, paths in in_use.items() if uid != status.run.plan.uid for path in paths)
         folder = os.path.realpath(status.run.path)
-        is_source = any(is_within(path, folder) for path in named)
-        is_valued = status is last_success or status.run in worth_keeping or _awaits_upload(status)
-        return is_valued or is_source or links.is_promoted(status.run)
+        reasons = {
+            "it is the promoted run": links.is_promoted(status.run),
+            "a live or resumable run uses its files": any(is_within(path, folder) for path in named),
+            "its on_success failed, so its model may be nowhere else": _awaits_upload(status),
+            worth_keeping.get(status.run.path, ""): status.run.path in worth_keeping,
+            "it is the last success": status is last_success,
+        }
+        return next((why for why, holds in reasons.items() if holds), "")
 
-    return [(status, is_protected(status)) for status in statuses if not status.is_live]
+    return [(status, protection(status)) for status in finished]
 
 
-def beyond_keep(finished: list[tuple[Status, bool]], keep: int | None) -> list[RunDir]:
+def beyond_keep(finished: list[tuple[Status, str]], keep: int | None) -> list[RunDir]:
     """Returns the runs that `keep` removes. The newest always stays, for `logs` and `--resume`."""
     older = [] if keep is None else finished[max(1, keep) :]
     return [status.run for status, protected in older if not protected and status.history.closed]
 
 
 def surplus_runs(identity: Identity, run_root: str, keep: int | None) -> list[RunDir]:
-    with passed_over(Unreachable):  # the next run that ends will remove them
+    # The next run that ends will remove them. One that lacks its objective has been warned of that.
+    with passed_over(Error):
         return [] if keep is None else beyond_keep(finished_runs(identity, run_root), keep)
     return []
 

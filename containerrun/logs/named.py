@@ -56,10 +56,10 @@ class NamedMetric:
         return found
 
 
-def counter_in(line: str) -> tuple[int, int | None] | None:
+def counter_in(line: str) -> tuple[int | None, int | None]:
     """Finds the step and total of a line that has no loss, such as `episode 10/500 reward 3.5`."""
     found = min(_COUNTER.finditer(line), key=lambda match: match[0].lower().startswith(_LARGER_COUNTERS), default=None)
-    return found and (int(found[1]), int(found[2]) if found[2] else None)
+    return (int(found[1]), int(found[2]) if found[2] else None) if found else (None, None)
 
 
 def labels_in(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from stat import S_ISDIR
@@ -12,6 +13,7 @@ from containerrun.backends.registry import scheduler_for
 from containerrun.checkpoints.choosing import Checkpoints
 from containerrun.code.model import Code
 from containerrun.config.merge import read_runs
+from containerrun.config.objective import Objective, parse
 from containerrun.errors import Error, Findings
 from containerrun.finish import retention
 from containerrun.nodes.runtimes.base import Leftover
@@ -22,7 +24,9 @@ from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
 from containerrun.record import index, links
 from containerrun.record.layout import RunDir
+from containerrun.record.provenance import is_ours
 from containerrun.record.states import State
+from containerrun.status import score
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -48,6 +52,16 @@ def current_plan(identity: Identity) -> Plan:
     plan = Draft(Request(identity, overrides), findings, lambda _: 1, lambda _: None).plan()
     findings.refuse()
     return plan
+
+
+def current_objective(statuses: list[Status]) -> Objective | None:
+    """Find the runs' objective. That of runs.toml comes first, as it may have been added or mended since they ran."""
+    if len({status.run.plan.identity[:2] for status in statuses}) == 1:
+        with suppress(Error):
+            newest = max(statuses, key=lambda status: status.history.started_at or "")
+            if text := current_plan(newest.run.plan.identity).config.objective:
+                return parse(text)
+    return score.stated_objective(statuses)
 
 
 def all_plans(file: Path, findings: Findings) -> list[Plan]:
@@ -127,8 +141,52 @@ def _checkpoints(status: Status) -> Iterator[Removal]:
             )
 
 
+def _remove_named(run: RunDir, findings: Findings) -> None:
+    """Remove a run, and point `latest` at the one before it. A link to a promoted model is left for the user."""
+    identity, root, was_promoted = run.plan.identity, run.path.parent, links.is_promoted(run)
+    latest = [link for link in root.glob(f"{links.LATEST}*") if link.is_symlink() and os.readlink(link) == run.id]
+    retention.remove_run(run)
+    for link in latest:
+        link.unlink()
+        if earlier := next((one for one in index.runs_of(identity, str(root)) if one.path.parent == root), None):
+            links.point(links.LATEST, earlier)
+    if was_promoted and not _newest(identity):  # nothing is left that a later run could be mistaken to go on from
+        for link in root.glob(f"{links.PROMOTED}*"):
+            if link.is_symlink() and os.readlink(link).partition("/")[0] == run.id:
+                link.unlink()
+    elif was_promoted:
+        findings.warn(
+            f"{links.usual(root, links.PROMOTED, identity)} now leads nowhere. "
+            "Point it at another run with `ln -sfn`, or remove it to start afresh."
+        )
+
+
+def named_runs(runs: list[RunDir], observer: Observer, findings: Findings, *, force: bool) -> list[Removal]:
+    """List those of the runs that `rm` may remove, oldest first. Why it may not remove the others is in `findings`."""
+    removals, judged = [], dict[tuple[Identity, Path], dict[str, str]]()
+    for status in observer.statuses(sorted(runs, key=lambda run: index.age_order(run.id))):
+        run, place = status.run, (status.run.plan.identity, status.run.path.parent)
+        if not is_ours(run):
+            findings.add(f"{run.label} is another user's, and is not removed.")
+            continue
+        if status.is_live or (status := settle(observer, status)).is_live:
+            findings.add(f"{run.label} is {status.state}. Stop it first: `containerrun down {run.label}`.")
+            continue
+        if not force and place not in judged:
+            finished = retention.finished_runs(place[0], str(place[1]), current_objective([status]), even_one=True)
+            judged[place] = {os.path.realpath(one.run.path): why for one, why in finished}
+        if not force and (why := judged[place].get(os.path.realpath(run.path), "it has been copied or renamed")):
+            findings.add(f"{run.label} is kept, since {why}. --force removes it.")
+        elif run.plan_file.exists():  # completing its record may have applied `keep`
+            removals.append(Removal(f"run {run.path}", _size(str(run.path)), partial(_remove_named, run, findings)))
+    return removals
+
+
 def files(plan: Plan, *, checkpoints: bool) -> Iterator[Removal]:
-    finished = retention.finished_runs(plan.identity, plan.config.run_root)
+    if plan.config.keep is None and not checkpoints:
+        return
+    objective = parse(plan.config.objective) if plan.config.objective else None
+    finished = retention.finished_runs(plan.identity, plan.config.run_root, objective)
     surplus = retention.beyond_keep(finished, plan.config.keep)
     for run in reversed(surplus):
         yield Removal(f"run {run.path}", _size(str(run.path)), partial(retention.remove_run, run))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from containerrun.config.objective import Objective
 from containerrun.config.placeholders import Scope, names_in
 from containerrun.errors import Error
 from containerrun.text import suggestion
@@ -42,12 +43,8 @@ def _values(snapshots: list[Snapshot], previous: list[Snapshot]) -> dict[str, fl
     values |= {name: trained[name] for name in ("step", "total") if trained.get(name) is not None}
     for snapshot in snapshots:
         values |= {_METRICS + name: value for name, value in (snapshot.get("metrics") or {}).items()}
-    loss = last_val_loss(previous)
+    loss = _last_with("val_loss", previous).get("val_loss")
     return values | {"previous_val_loss": _NO_PREVIOUS_LOSS if loss is None else loss}
-
-
-def last_val_loss(snapshots: list[Snapshot]) -> float | None:
-    return _last_with("val_loss", snapshots).get("val_loss")
 
 
 def needs_promoted_run(condition: str) -> bool:
@@ -55,24 +52,30 @@ def needs_promoted_run(condition: str) -> bool:
 
 
 def default_objection(
-    snapshots: list[Snapshot], previous: list[Snapshot] | None, *, started_from_it: bool, ended_early: str
+    snapshots: list[Snapshot], objective: Objective, own: float | None, theirs: float | None, *, ended_early: str
 ) -> str | None:
-    """Returns why a run with no promote_if is not promoted, or None. `previous` is None if no model is promoted."""
+    """Returns why a run with no promote_if is not promoted, or None. `theirs` is the promoted model's score."""
     for name in ("loss", "val_loss"):
         if _last_with(name, snapshots).get(name, 0) is None:
             return f"its last {name} was NaN or infinite"
-    if previous is None:
-        return None
-    loss, theirs = last_val_loss(snapshots), last_val_loss(previous)
-    # A run that validates only once has not measured the model that it started from.
-    if started_from_it and (initial := _last_with("val_loss", snapshots).get("initial_val_loss")) not in (None, loss):
-        theirs = initial
-    if loss is None or theirs is None:
-        return "it ended early, and no val_loss shows it to be as good as the promoted model" if ended_early else None
-    if loss > theirs + (0 if ended_early else abs(theirs) / 10 * (1 + 1e-9)):
-        how = "it ended early, and its val_loss is" if ended_early else "its val_loss is over a tenth"
-        return f"{how} worse than the promoted model's ({loss:g} against {theirs:g})"
+    name = objective.name
+    if own is None or theirs is None:
+        return f"it ended early, and no {name} shows it to be as good as the promoted model" if ended_early else None
+    if objective.cost(own) > objective.cost(theirs) + (0 if ended_early else abs(theirs) / 10 * (1 + 1e-9)):
+        how = f"it ended early, and its {name} is" if ended_early else f"its {name} is over a tenth"
+        return f"{how} worse than the promoted model's ({own:g} against {theirs:g})"
     return None
+
+
+def initial_score(snapshots: list[Snapshot], objective: Objective) -> float | None:
+    """Returns what a run measured of the model that it started from. One that validates only once has not."""
+    if objective.among(["val_loss"]):
+        last = _last_with("val_loss", snapshots)
+        return None if last.get("initial_val_loss") == last.get("val_loss") else last.get("initial_val_loss")
+    # Only of a stage that went on to train. A later one's first value is that of the new model.
+    trained = _last_with("loss", snapshots) or _last_with("step", snapshots)
+    initial: dict[str, float] = trained.get("initial_metrics", {})
+    return initial.get(objective.among(initial) or "")
 
 
 def objection(condition: str, snapshots: list[Snapshot], previous: list[Snapshot]) -> str | None:

@@ -1,10 +1,13 @@
 """Reads each stage's loss and throughput from the kept metrics and whatever its log has beyond them."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from containerrun.diagnosis.progress import WORTH_STORING_BYTES, metrics_reader, store_metrics
 from containerrun.errors import Findings
 from containerrun.logs.fields import METRIC_NAMES
+from containerrun.logs.lines import Reading
 from containerrun.logs.metrics import Losses, Stretch
 from containerrun.plan.secrets import lacking, load_secrets
 from containerrun.record import events
@@ -20,6 +23,8 @@ class Curves:
     checkpoint_steps: list[int]
     diverged_rank: Stretch | None
     """The last attempt of the rank that diverged, if it is not the one that gives the progress."""
+    is_evaluated: bool = False
+    """Whether what was measured of its checkpoints has joined these curves."""
 
     def losses(self, kind: str) -> Losses:
         """Sum up the `train` or `val` losses over all attempts, without their series."""
@@ -66,7 +71,16 @@ def _stretch(status: Status, stage: str, attempt: int, rank: int, start: int, en
     return stretch
 
 
-def _stage_curves(status: Status, stage: str) -> Curves:
+class LogPart(NamedTuple):
+    """One attempt's part of the log that gives a stage's progress. `end` is where the next one's starts."""
+
+    attempt: int
+    rank: int
+    start: int
+    end: int | None
+
+
+def log_parts(status: Status, stage: str, rank: int | None = None) -> list[LogPart]:
     history = status.history
     starts = [
         (record.started.number, event.offsets)
@@ -75,15 +89,17 @@ def _stage_curves(status: Status, stage: str) -> Curves:
         if isinstance(event, events.StageStarted) and event.stage == stage
     ]
     snapshots = [event.snapshot for event in history.of_kind(events.StageEnded) if event.stage == stage]
-    lead = next((snapshot["rank"] for snapshot in reversed(snapshots) if snapshot), None)
-    if lead is None:
+    if rank is None and (rank := next((one["rank"] for one in reversed(snapshots) if one), None)) is None:
         now = status.progress or {}
-        lead = now["rank"] if now.get("stage") == stage else min(starts[0][1])
-    offsets = [at.get(lead, 0) for _, at in starts]
-    stretches = [
-        _stretch(status, stage, attempt, lead, start, end)
-        for (attempt, _), start, end in zip(starts, offsets, [*offsets[1:], None], strict=True)
-    ]
+        rank = now["rank"] if now.get("stage") == stage else min(starts[0][1], default=0)
+    offsets = [at.get(rank, 0) for _, at in starts]
+    spans = zip(starts, offsets, [*offsets[1:], None], strict=True)
+    return [LogPart(attempt, rank, start, end) for (attempt, _), start, end in spans]
+
+
+def _stage_curves(status: Status, stage: str) -> Curves:
+    history, parts = status.history, log_parts(status, stage)
+    stretches = [_stretch(status, stage, *part) for part in parts]
     saved = {
         event.step
         for event in history.of_kind(events.CheckpointSaved)
@@ -99,14 +115,35 @@ def _stage_curves(status: Status, stage: str) -> Curves:
         failure
         and (failure.kind, failure.stage) == ("nan", stage)
         and failure.rank is not None
-        and failure.rank != lead
+        and failure.rank != parts[0].rank
     ):
-        attempt, last_offsets = starts[-1]
-        elsewhere = _stretch(status, stage, attempt, failure.rank, last_offsets.get(failure.rank, 0), None)
+        elsewhere = _stretch(status, stage, *log_parts(status, stage, failure.rank)[-1])
     return Curves(stage, read, sorted(saved), elsewhere)
+
+
+def evaluated_readings(status: Status) -> list[tuple[int, Reading]]:
+    """List what was measured of each checkpoint, by its step. Those of no known step are counted."""
+    step, found = 0, dict[int, dict[str, float]]()
+    for event in status.history.evaluations:
+        step = step + 1 if event.step is None else event.step
+        values = {name: math.nan if value is None else value for name, value in event.metrics.items()}
+        found[step] = found.get(step, {}) | values
+    return [
+        (step, Reading(val_loss=values.pop("val_loss", None), metrics=values)) for step, values in sorted(found.items())
+    ]
 
 
 def read_curves(status: Status) -> list[Curves]:
     """Read each stage's curves, in order. Stages that printed no loss or metric are left out."""
-    started = [stage.name for stage in status.run.plan.stages if stage.name in status.history.stages]
-    return [curves for stage in started if (curves := _stage_curves(status, stage)).stretches]
+    history = status.history
+    evaluating = {event.stage for event in history.evaluations}
+    started = [stage.name for stage in status.run.plan.stages if stage.name in history.stages.keys() - evaluating]
+    each = [_stage_curves(status, stage) for stage in started]
+    saving = {event.stage for event in history.of_kind(events.CheckpointSaved)}
+    if evaluating and (trained := [curves for curves in each if curves.stage in saving] or each):
+        joined = trained[-1]
+        joined.is_evaluated, joined.stretches = True, joined.stretches or [Stretch(history.attempt)]
+        for step, reading in evaluated_readings(status):
+            begun = [stretch for stretch in joined.stretches if (stretch.first_step or 0) <= step]
+            (begun or joined.stretches[:1])[-1].record(step, reading)
+    return [curves for curves in each if curves.stretches]

@@ -2,7 +2,8 @@
 
 import difflib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from containerrun.code import inputs
@@ -18,6 +19,7 @@ from containerrun.status.model import Status
 from containerrun.text import some
 
 _LARGEST_SHOWN = 1 << 20
+_MOST_COMPARED = 4
 
 
 class Part(NamedTuple):
@@ -42,22 +44,21 @@ def _why_unsure(status: Status, found: inputs.RunInputs) -> str:
     return ""
 
 
-class CodeVersions(NamedTuple):
+class Versions(NamedTuple):
+    what: str
     labels: list[str]
-    """For each run. Those with the same code have the same."""
+    """For each run. Those with the same code, packages or data have the same."""
     files: list[str]
     unknown: list[str]
 
     @property
     def text(self) -> str:
-        """Empty if all the runs are known to have had the same."""
-        differs = [f"The code differs: {some(self.files)}."] * bool(self.files)
-        return " ".join(differs + [f"The code may differ: {why}." for why in self.unknown[:1]])
+        """Empty if the runs had the same. Many have no list of packages, so only doubt of the code is told."""
+        differs = [f"The {self.what} differ{'s' * (self.what != 'packages')}: {some(self.files)}."] * bool(self.files)
+        return " ".join(differs + [f"The code may differ: {why}." for why in self.unknown[:1] if self.what == "code"])
 
 
-def code_versions(statuses: list[Status]) -> CodeVersions:
-    if len(statuses) < 2:
-        return CodeVersions([""] * len(statuses), [], [])
+def _code_versions(statuses: list[Status]) -> Versions:
     found = [inputs.read(status.run) for status in statuses]
     each = _code_of(statuses, found)
     tracked, left = {name for own in found for name in own.tracked}, {name for own in found for name in own.earlier}
@@ -76,7 +77,7 @@ def code_versions(statuses: list[Status]) -> CodeVersions:
     unknown = [why for why in unsure if why]
     if unknown and not files and len(commits) > 1:
         unknown.insert(0, "the git commits do, and not every run has a full record of its files")
-    return CodeVersions(labels, files, unknown)
+    return Versions("code", labels, files, unknown)
 
 
 def _lines(run: RunDir, name: str, version: str | None, others: list[RunDir]) -> list[str] | None:
@@ -132,7 +133,7 @@ def packages(first: Status, second: Status) -> Part:
         prefix = f"{name}: " * (len(names[0]) > 1)
         (old_image, old), (new_image, new) = found = [_environment(status, name) for status in (first, second)]
         if lacking := [status.run.label for status, own in zip((first, second), found, strict=True) if not any(own)]:
-            part.unknown.append(f"{prefix}none are recorded for {' or '.join(lacking)}")
+            part.unknown.append(f"{prefix}none are recorded for {' or '.join(dict.fromkeys(lacking))}")
         elif old_image != new_image:
             part.differences.append(f"{prefix}image {old_image[:19] or 'none'} -> {new_image[:19] or 'none'}")
         else:
@@ -150,6 +151,43 @@ def data(first: Status, second: Status) -> Part:
         lines += [_how(name, before.data, after.data) for name in inputs.differing(before.data, after.data)]
     previous = [run.plan.previous_checkpoint * run.plan.uses_previous_checkpoint or "none" for run in runs]
     lines += [f"previous_checkpoint: {previous[0]} -> {previous[1]}"] * (previous[0] != previous[1])
-    unknown += [f"{name} holds too many files to list" for name in before.large | after.large]
+    places = {name: (before.large.get(name), after.large.get(name)) for name in before.large | after.large}
+    lines += [f"{name}: {old} -> {new}" for name, (old, new) in places.items() if old and new and old != new]
+    unknown += [f"{name} holds too many files to list" for name in places]
     unknown += dict.fromkeys(f"could not look at {what}" for what in before.unseen + after.unseen)
     return Part(lines, unknown)
+
+
+def _versions(
+    what: str, statuses: list[Status], record_of: Callable[[Status], object], compare: Callable[[Status, Status], Part]
+) -> Versions:
+    """Label the runs by one part. Only runs whose records are not the very same are compared in full."""
+    keys = [digest(repr(record_of(status)), 6) for status in statuses]
+    kinds, labels, found = dict[str, Status](), dict[str, str](), Part([], [])
+    for key, status in dict(zip(keys, statuses, strict=True)).items():
+        found.unknown.extend(doubts := compare(status, status).unknown)
+        parts = {label: compare(other, status) for label, other in islice(kinds.items(), _MOST_COMPARED)}
+        alike = next((label for label, part in parts.items() if not (part.differences or part.unknown)), None)
+        labels[key] = (alike or key) + "?" * bool(doubts)
+        if not alike:
+            kinds[key] = status
+            found.differences.extend(line for part in parts.values() for line in part.differences)
+            found.unknown.extend(why for part in parts.values() for why in part.unknown)
+    return Versions(what, [labels[key] for key in keys], *(list(dict.fromkeys(lines)) for lines in found))
+
+
+def all_versions(statuses: list[Status]) -> list[Versions]:
+    """Tell the runs apart by their code, their packages and their data."""
+
+    def packages_of(status: Status) -> object:
+        return [(stage.name, _environment(status, stage.name)) for stage in status.run.plan.stages]
+
+    def data_of(status: Status) -> object:
+        own, plan = inputs.read(status.run), status.run.plan
+        previous = plan.previous_checkpoint * plan.uses_previous_checkpoint
+        return own.data, own.large, own.unseen, own.is_whole, text_of(status.run.shards), previous
+
+    if len(statuses) < 2:
+        return []
+    others = _versions("packages", statuses, packages_of, packages), _versions("data", statuses, data_of, data)
+    return [_code_versions(statuses), *others]

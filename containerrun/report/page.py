@@ -6,18 +6,25 @@ from datetime import datetime
 import jinja2
 from markupsafe import Markup
 
+from containerrun.config.objective import Objective
 from containerrun.config.placeholders import as_text
-from containerrun.report import plots, settings, sweep_plots
+from containerrun.record import notes
+from containerrun.report import plots, seed_plots, settings, sweep_plots
 from containerrun.report.curves import read_curves
+from containerrun.report.differences import Versions, all_versions
 from containerrun.report.goodput import PARTS
 from containerrun.report.ranking import Ranking, figure_text
+from containerrun.report.seeds import Means
 from containerrun.report.summary import Summary, loss_text, position, stage_rows
+from containerrun.status.score import score
 from containerrun.text import duration, printable
 
 
-def _headline_figures(summary: Summary) -> dict[str, str]:
+def _headline_figures(summary: Summary, objective: Objective | None) -> dict[str, str]:
     """Pick the run's figures, and those of its last stage that printed a loss."""
     figures: dict[str, str] = {}
+    if objective and not objective.is_loss and (value := score(summary.status, objective)) is not None:
+        figures[objective.name] = figure_text(objective.name, value)
     for curves in summary.curves[-1:]:
         step, total = position(curves)
         figures |= {"step": f"{step:,}" + (f" / {total:,}" if total else "")} if step is not None else {}
@@ -49,29 +56,37 @@ def _template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": duration, "moment": _moment, "colour": plots.colour, "stage_rows": stage_rows}
-    environment.filters |= {"as_text": as_text}
+    environment.filters |= {"as_text": as_text, "note": notes.read}
     return environment.get_template(name, globals={"unset": settings.UNSET, "now": datetime.now().timestamp()})
 
 
-def render(summaries: list[Summary]) -> str:
-    figures = [_headline_figures(summary) for summary in summaries]
-    differing, shared = settings.compare([summary.status for summary in summaries])
+def _doubts(versions: list[Versions]) -> list[str]:
+    return [f"The {own.what} may differ: {own.unknown[0]}." for own in versions if own.unknown]
+
+
+def render(summaries: list[Summary], objective: Objective | None = None) -> str:
+    statuses = [summary.status for summary in summaries]
+    versions = all_versions(statuses)
+    figures = [_headline_figures(summary, objective) for summary in summaries]
+    differing, shared = settings.compare(statuses, versions)
     return _template("page.html").render(
         summaries=summaries,
         figures=figures,
         figure_names=list({name: None for names in sorted(figures, key=len, reverse=True) for name in names}),
         charts=plots.charts(summaries),
+        doubts=_doubts(versions),
         differing=differing,
         shared=shared,
     )
 
 
-def render_sweep(title: str, ranking: Ranking) -> str:
+def render_sweep(title: str, ranking: Ranking, means: Means | None = None) -> str:
     """Render the page for more runs than there are colours. Of a pipeline, it draws the last stage with curves."""
     statuses = [entry.status for entry in ranking.entries]
     curves = [next(reversed(read_curves(status)), None) for status in statuses]
-    losses, metrics = sweep_plots.curve_charts(ranking, curves)
-    differing, shared = settings.compare(statuses)
+    versions = all_versions(statuses)
+    losses, metrics = ([], []) if means else sweep_plots.curve_charts(ranking, curves)
+    differing, shared = settings.compare(statuses, versions)
     endings: dict[str, list[str]] = {}
     for entry in (entry for entry in ranking.entries if entry.status.exit_code and not entry.status.is_live):
         status = entry.status
@@ -81,15 +96,19 @@ def render_sweep(title: str, ranking: Ranking) -> str:
     return _template("sweep.html").render(
         title=title,
         ranking=ranking,
+        means=means,
+        mean_charts=seed_plots.charts(means, curves) if means else [],
+        versions=[own for own in versions if own.text],
+        doubts=_doubts(versions),
         ranked=len(ranking.ranked),
-        marked=sweep_plots.MARKED,
+        marked=0 if means else sweep_plots.MARKED,
         states=Counter(status.state.value for status in statuses),
         gpu_hours=figure_text("gpu_hours", hours or None),
         figures=["step", *(name for name in ranking.known_figures if name != "step")],
         figure_text=figure_text,
         parts=PARTS,
         losses=losses,
-        against=sweep_plots.param_charts(ranking),
+        against=[] if means else sweep_plots.param_charts(ranking),
         metrics=metrics,
         endings=endings,
         differing=differing,

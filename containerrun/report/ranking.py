@@ -4,14 +4,17 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from containerrun.config.objective import Objective, words_of
 from containerrun.config.placeholders import as_text
 from containerrun.errors import Error
 from containerrun.plan.model import Plan
+from containerrun.record import notes
 from containerrun.report.goodput import Goodput, gpu_hours, read_attempts, read_goodput, running_seconds
+from containerrun.status import score
 from containerrun.status.model import Status
-from containerrun.text import suggestion
 
 LOSSES = ("val_loss", "loss")
 _ALWAYS = (*LOSSES, "step", "gpu_hours", "goodput", "seconds")
@@ -35,6 +38,15 @@ class RankedRun:
     def has_diverged(self) -> bool:
         return bool(self.status.failure and self.status.failure.kind == "nan")
 
+    @property
+    def is_decided(self) -> bool:
+        """False for a search's trial that has yet to choose its values."""
+        return not getattr(self.status.history, "is_undecided", False)
+
+    @cached_property
+    def note(self) -> str:
+        return notes.read(self.status.run)
+
     def value(self, name: str) -> Any:
         """Look up a figure, or else a param."""
         return self.figures[name] if name in self.figures else self.params.get(name)
@@ -42,6 +54,7 @@ class RankedRun:
     def as_json(self) -> dict[str, Any]:
         return self.status.as_json() | {
             "params": self.params,
+            "metrics": {name: value for name, value in self.figures.items() if name not in _ALWAYS[2:]},
             "gpu_hours": self.figures["gpu_hours"],
             "running_seconds": self.figures["seconds"],
             "goodput": self.goodput.as_json(),
@@ -60,6 +73,10 @@ class Ranking(NamedTuple):
     def ranked(self) -> list[RankedRun]:
         """The runs that have a result to be ranked by."""
         return [entry for entry in self.entries if entry.value(self.by) is not None and not entry.has_diverged]
+
+    @property
+    def has_notes(self) -> bool:
+        return any(entry.note for entry in self.entries)
 
     @property
     def known_figures(self) -> list[str]:
@@ -94,12 +111,14 @@ def _differing_params(plans: list[Plan]) -> list[dict[str, Any]]:
     return [{name: own[name] for name in differing} for own in each]
 
 
-def _entry(status: Status, params: dict[str, Any]) -> RankedRun:
+def _entry(status: Status, params: dict[str, Any], objective: Objective) -> RankedRun:
     progress, attempts = status.progress or {}, read_attempts(status)
     goodput = read_goodput(status, attempts)
+    own = score.figures_of(status, objective)
     figures = {
-        **progress.get("metrics", {}),
-        **{name: progress.get(name) for name in ("step", *LOSSES)},
+        **own,
+        **{name: own.get(name) for name in LOSSES},
+        "step": progress.get("step"),
         "gpu_hours": gpu_hours(attempts),
         "seconds": running_seconds(attempts),
         "goodput": goodput.fraction,
@@ -107,25 +126,46 @@ def _entry(status: Status, params: dict[str, Any]) -> RankedRun:
     return RankedRun(status, params, figures, goodput)
 
 
-def rank(statuses: list[Status], sort: str | None = None) -> Ranking:
-    """Sort the runs by a figure or a param, with `:min` or `:max` if wanted. Those that lack it or diverged go last."""
-    params = _differing_params([status.run.plan for status in statuses])
-    entries = [_entry(status, own) for status, own in zip(statuses, params, strict=True)]
+def _asked(sort: str, objective: Objective | None, params: list[str]) -> Objective:
+    """Read --sort. With no direction, that is the objective's, or else what the name suggests."""
+    by, colon, direction = sort.partition(":")
+    by = by.removeprefix("metrics.")
+    if colon and direction not in ("min", "max"):
+        raise Error(f"--sort: write {by}:min for the lowest first, or {by}:max for the highest.")
+    if not colon and objective and objective.among([by]):
+        return Objective(by, objective.maximize)
+    return Objective(by, direction == "max" if colon else by not in params and bool(_MORE_IS_BETTER.search(by)))
+
+
+def _column(entries: list[RankedRun], objective: Objective) -> str | None:
+    """Name the objective's column. Where runs spell it in different ways, each one's value is copied there."""
+    name = objective.among(name for entry in entries for name in entry.figures)
+    for entry in entries if name else ():
+        entry.figures.setdefault(name or "", score.value_in(entry.figures, objective))
+    return name
+
+
+def rank(statuses: list[Status], sort: str | None = None, objective: Objective | None = None) -> Ranking:
+    """Sort the runs by their objective, or by a figure or a param. Those that lack it or diverged go last."""
+    decided = [status for status in statuses if not getattr(status.history, "is_undecided", False)]
+    found = _differing_params([status.run.plan for status in decided])
+    names, params = list(found[0]) if found else [], dict(zip(map(id, decided), found, strict=True))
+    asked = _asked(sort, objective, names) if sort else objective or score.objective_of(statuses)
+    is_metric = asked.name not in (*names, *_ALWAYS) and bool(words_of(asked.name))
+    sought = asked if is_metric else Objective()
+    entries = [_entry(status, params.get(id(status), dict.fromkeys(names)), sought) for status in statuses]
     runs_of = Counter(str(status.run.plan.identity) for status in statuses)
     for entry in entries:
         identity = str(entry.status.run.plan.identity)
         entry.short_name = identity if runs_of[identity] == 1 else entry.status.run.label
-    names = list(params[0]) if params else []
+    column = asked.name if sort and asked.name in names else _column(entries, asked)
+    if sort and not column:
+        raise Error(f"--sort: {score.not_given(asked.name, statuses, [*_ALWAYS, *names])}")
+    if objective and not sort:
+        score.check_given(statuses, objective)
+    by, highest_first = column or asked.name, asked.maximize
     metrics = list({name: None for entry in entries for name in entry.figures if name not in _ALWAYS})
-    has_val_loss = any(entry.figures["val_loss"] is not None for entry in entries)
-    by, colon, direction = (sort or LOSSES[not has_val_loss]).partition(":")
-    by, known = by.removeprefix("metrics."), [*_ALWAYS, *metrics, *names]
-    if colon and direction not in ("min", "max"):
-        raise Error(f"--sort: write {by}:min for the lowest first, or {by}:max for the highest.")
-    if by not in known:
-        have = f"They have: {', '.join(known)}. To read another figure from the log, name it in progress_regex."
-        raise Error(f"--sort: none of these runs has {by}. {suggestion(by, known, have)}")
-    highest_first = direction == "max" if colon else by not in names and bool(_MORE_IS_BETTER.search(by))
+    metrics.sort(key=lambda name: name != by)
     having = [entry for entry in entries if entry.value(by) is not None]
 
     def order(entry: RankedRun) -> tuple[float, str]:

@@ -2,12 +2,13 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from containerrun.config.placeholders import as_text
 from containerrun.record.formats import settings_of
 from containerrun.record.history import effective_plan
-from containerrun.report.differences import code_versions
+from containerrun.report.differences import Versions
 from containerrun.status.model import Status
 from containerrun.text import some
 
@@ -53,7 +54,7 @@ def _differences(values: list[Any]) -> list[str]:
     ]
 
 
-def compare(statuses: list[Status], *, with_code: bool = True) -> tuple[list[Row], list[Row]]:
+def compare(statuses: list[Status], versions: Sequence[Versions] = ()) -> tuple[list[Row], list[Row]]:
     """List the settings that differ, and those that all the runs share. The params come first."""
     each = [_settings(status) for status in statuses]
     differing, shared = [], []
@@ -63,6 +64,5 @@ def compare(statuses: list[Status], *, with_code: bool = True) -> tuple[list[Row
             differing.append(Row(key, _differences(values)))
         else:
             shared.append(Row(key, [_text(values[0])]))
-    if with_code and (code := code_versions(statuses)).text:
-        differing.insert(0, Row(f"code ({some(code.files) or 'not fully recorded'})", code.labels))
-    return differing, shared
+    rows = [Row(f"{own.what} ({some(own.files) or 'not fully recorded'})", own.labels) for own in versions if own.text]
+    return rows + differing, shared

@@ -22,7 +22,7 @@ _MOST_POINTS, _MOST_TICKS, _MOST_PARAMS = 120, 10, 12
 Line = list[tuple[float, float]]
 
 
-def _line_of(curves: Curves, series_of: Callable[[Stretch], Series]) -> Line:
+def line_of(curves: Curves, series_of: Callable[[Stretch], Series]) -> Line:
     """Smooth the kept steps to a number of points that fifty lines can afford."""
     points: Line = []
     for stretch in curves.stretches:
@@ -70,7 +70,7 @@ def curve_charts(ranking: Ranking, curves: list[Curves | None]) -> tuple[list[Ch
 
     def chart(title: str, series_of: Callable[[Stretch], Series], *, is_loss: bool) -> list[Chart]:
         pairs = zip(ranking.entries, curves, strict=True)
-        lines = [(entry, line) for entry, own in pairs if own and (line := _line_of(own, series_of))]
+        lines = [(entry, line) for entry, own in pairs if own and (line := line_of(own, series_of))]
         draw = partial(_draw_lines, lines, ranking.ranked[:MARKED], is_loss)
         return [make_chart(title, "", draw, _HALF)] if lines else []
 
@@ -80,7 +80,9 @@ def curve_charts(ranking: Ranking, curves: list[Curves | None]) -> tuple[list[Ch
     losses = chart("Validation loss", lambda stretch: stretch.val.series, is_loss=True)
     losses += chart("Training loss", lambda stretch: stretch.train.series, is_loss=True)
     names = dict.fromkeys(name for own in curves if own for name in own.metrics)
-    return losses, [made for name in names for made in chart(name, partial(named, name), is_loss=False)]
+    metrics = [made for name in names for made in chart(name, partial(named, name), is_loss=False)]
+    first = [made for made in metrics if made.title == ranking.by]
+    return first + losses, [made for made in metrics if made not in first]
 
 
 def _is_number(value: Any) -> bool:

@@ -70,10 +70,17 @@ def score(status: Status, objective: Objective) -> float | None:
     return value_in(figures_of(status, objective), objective)
 
 
+def stated_objective(statuses: list[Status]) -> Objective | None:
+    """Returns the objective of the newest run that has the key."""
+    stated = (status for status in statuses if status.run.plan.config.objective)
+    newest = max(stated, key=lambda status: status.history.started_at or "", default=None)
+    return parse(newest.run.plan.config.objective) if newest else None
+
+
 def objective_of(statuses: list[Status]) -> Objective:
-    """Returns the objective of the newest run that has one, or else the lowest val_loss, or else the lowest loss."""
-    if stated := [status for status in statuses if status.run.plan.config.objective]:
-        return parse(max(stated, key=lambda status: status.history.started_at or "").run.plan.config.objective)
+    """Returns the runs' objective, or else the lowest val_loss, or else the lowest loss."""
+    if stated := stated_objective(statuses):
+        return stated
     return Objective("val_loss" if any(figures_of(one).get("val_loss") is not None for one in statuses) else "loss")
 
 

@@ -15,7 +15,8 @@ def _section(name: str, part: Part) -> list[str]:
     lines = part.differences[:_MOST_SHOWN]
     lines += [f"and {more:,} more, which --json lists" for more in [len(part.differences) - len(lines)] if more]
     lines += [f"cannot tell: {why}" for why in part.unknown]
-    return [f"{name}:", *(f"  {line}" for line in lines)] if lines else [f"{name}: no difference"]
+    alike = f"{name}: no difference" + " in what the command, params, [data] and requires name" * (name == "data")
+    return [f"{name}:", *(f"  {line}" for line in lines)] if lines else [alike]
 
 
 @click.command("diff", epilog=options.example("diff gpt:a gpt:b", "diff gpt/20260301_030000 gpt"))
@@ -29,7 +30,7 @@ def command(runs: tuple[str, str], as_json: bool) -> None:
     """
     observer = Observer()
     first, second = observer.statuses([select_run(reference, observer) for reference in runs])
-    rows, _ = settings.compare([first, second], with_code=False)
+    rows, _ = settings.compare([first, second])
     code, patch = differences.code(first, second)
     parts = {
         "settings": Part([f"{row.key}: {' -> '.join(row.values)}" for row in rows], []),

@@ -5,6 +5,8 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import result, result_json, table
 from containerrun.cli.selection import select_run
+from containerrun.errors import Error
+from containerrun.report import export
 from containerrun.report.goodput import PARTS, Goodput
 from containerrun.report.summary import Summary, stage_rows
 from containerrun.status.observer import Observer
@@ -43,18 +45,26 @@ def _text(summary: Summary) -> str:
     return "\n\n".join(parts + ([table(summary.card_table())] if summary.usage.cards else []))
 
 
-@click.command("metrics", epilog=options.example("metrics codegpt", "metrics codegpt/20260301_030000 --json"))
+@click.command("metrics", epilog=options.example("metrics codegpt", "metrics codegpt --tensorboard tb"))
 @options.run_argument
 @options.json_option
+@click.option("--csv", "as_csv", is_flag=True, help="Print every curve, by step, as CSV.")
+@click.option("--tensorboard", metavar="DIR", help="Write every curve there, as TensorBoard's event files.")
 @options.common
-def command(run: str | None, as_json: bool) -> None:
+def command(run: str | None, as_json: bool, as_csv: bool, tensorboard: str | None) -> None:
     """Sum up RUN: GPU use, peak memory, energy, GPU-hours, idle time, goodput and loss.
 
     RUN is NAME, NAME:TAG, NAME/ID or a run directory. Left out, it is the one live run, else the newest.
     """
+    if as_json + as_csv + (tensorboard is not None) > 1:
+        raise Error("give only one of --json, --csv and --tensorboard.")
     observer = Observer()
-    summary = Summary.of(observer.status(select_run(run, observer)))
-    if as_json:
-        result_json(summary.as_json())
+    status = observer.status(select_run(run, observer))
+    if tensorboard is not None:
+        result(str(export.write_events(export.csv_text(export.curves_table(status)), tensorboard, status.run.label)))
+    elif as_csv:
+        result(export.csv_text(export.curves_table(status)).removesuffix("\n"))
+    elif as_json:
+        result_json(Summary.of(status).as_json())
     else:
-        result(_text(summary))
+        result(_text(Summary.of(status)))

@@ -5,11 +5,14 @@ from importlib import import_module
 import click
 
 from containerrun.cli import options
+from containerrun.cli.commands.compare import mean_over_option
 from containerrun.cli.messages import result
 from containerrun.cli.selection import is_pattern, select_runs
 from containerrun.errors import Error
 from containerrun.extras import how_to_install
+from containerrun.operations.prune import current_objective
 from containerrun.report.ranking import rank
+from containerrun.report.seeds import mean_over
 from containerrun.report.summary import Summary
 from containerrun.secrets import hiding
 from containerrun.status.observer import Observer
@@ -44,8 +47,9 @@ def write_page(page: str, output: str) -> None:
 @click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
 @click.option("-o", "--output", metavar="FILE", help="Or - for stdout. Default: report.html in the run's directory.")
 @click.option("--sort", metavar="METRIC", help="Rank the runs by this, as `compare` does.")
+@mean_over_option
 @options.common
-def command(runs: tuple[str, ...], output: str | None, sort: str | None) -> None:
+def command(runs: tuple[str, ...], output: str | None, sort: str | None, over: tuple[str, ...]) -> None:
     """Write one self-contained HTML file with plots, and print its path. Runs are overlaid; a pattern's are ranked.
 
     RUN is NAME, NAME:TAG, NAME:PATTERN, NAME/ID or a run directory. Left out: the one live run, else the newest.
@@ -56,10 +60,12 @@ def command(runs: tuple[str, ...], output: str | None, sort: str | None) -> None
     observer = Observer()
     chosen = select_runs(runs or [None], observer)
     statuses = observer.statuses(chosen)
-    if sort or (len(chosen) > 1 and any(map(is_pattern, runs))):
-        page = render_sweep(some(list(runs)) or chosen[0].label, rank(statuses, sort))
+    objective = current_objective(statuses)
+    if sort or over or (len(chosen) > 1 and any(map(is_pattern, runs))):
+        ranking = rank(statuses, sort, objective)
+        page = render_sweep(some(list(runs)) or chosen[0].label, ranking, mean_over(ranking, over) if over else None)
     else:
-        page = render([Summary.of(status) for status in statuses])
+        page = render([Summary.of(status) for status in statuses], objective)
     if output == "-":
         sys.stdout.buffer.write(hiding.clean(page).encode())
     else:
