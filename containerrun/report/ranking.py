@@ -38,11 +38,6 @@ class RankedRun:
     def has_diverged(self) -> bool:
         return bool(self.status.failure and self.status.failure.kind == "nan")
 
-    @property
-    def is_decided(self) -> bool:
-        """False for a search's trial that has yet to choose its values."""
-        return not getattr(self.status.history, "is_undecided", False)
-
     @cached_property
     def note(self) -> str:
         return notes.read(self.status.run)
@@ -147,7 +142,7 @@ def _column(entries: list[RankedRun], objective: Objective) -> str | None:
 
 def rank(statuses: list[Status], sort: str | None = None, objective: Objective | None = None) -> Ranking:
     """Sort the runs by their objective, or by a figure or a param. Those that lack it or diverged go last."""
-    decided = [status for status in statuses if not getattr(status.history, "is_undecided", False)]
+    decided = [status for status in statuses if not status.history.is_undecided]
     found = _differing_params([status.run.plan for status in decided])
     names, params = list(found[0]) if found else [], dict(zip(map(id, decided), found, strict=True))
     asked = _asked(sort, objective, names) if sort else objective or score.objective_of(statuses)

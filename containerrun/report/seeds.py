@@ -106,7 +106,7 @@ def mean_over(ranking: Ranking, typed: Sequence[str]) -> Means:
     params = [name for name in ranking.params if name not in averaged]
     has_several_names = len({entry.status.run.plan.name for entry in ranking.entries}) > 1
     groups: dict[tuple[str, ...], Group] = {}
-    for entry in (entry for entry in ranking.entries if entry.is_decided):
+    for entry in (entry for entry in ranking.entries if not entry.status.history.is_undecided):
         name, own = entry.status.run.plan.name * has_several_names, {key: entry.params[key] for key in params}
         group = groups.setdefault((name, *map(as_text, own.values())), Group(name, own))
         if entry.status.state == State.SUCCEEDED and (value := entry.value(ranking.by)) is not None:
