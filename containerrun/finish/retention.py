@@ -26,6 +26,7 @@ def _named_paths(run: RunDir) -> set[str]:
     """Lists every host path that the run's settings may name. A word that is no path matches nothing."""
     plan, config = run.plan, run.plan.config
     values = [*plan.settings.values(), *config.requires, *plan.args, plan.from_checkpoint, plan.previous_checkpoint]
+    values.append(plan.after)
     texts = {str(text) for value in values for text in (value if isinstance(value, list) else [value]) if text}
     words = texts | {text.partition("=")[2] for text in texts}
     words |= {word for text in texts for word in re.split(r"""[\s'"=,:;()<>|&]+""", text)}

@@ -9,6 +9,7 @@ from containerrun.errors import Findings
 from containerrun.logs.fields import METRIC_NAMES
 from containerrun.logs.lines import Reading
 from containerrun.logs.metrics import Losses, Stretch
+from containerrun.plan.beside import trainer_for
 from containerrun.plan.secrets import lacking, load_secrets
 from containerrun.record import events
 from containerrun.record.layout import size_of
@@ -135,13 +136,11 @@ def evaluated_readings(status: Status) -> list[tuple[int, Reading]]:
 
 def read_curves(status: Status) -> list[Curves]:
     """Read each stage's curves, in order. Stages that printed no loss or metric are left out."""
-    history = status.history
-    evaluating = {event.stage for event in history.evaluations}
-    started = [stage.name for stage in status.run.plan.stages if stage.name in history.stages.keys() - evaluating]
+    history, plan = status.history, status.run.plan
+    started = [stage.name for stage in plan.stages if stage.name in history.stages and not stage.is_beside]
     each = [_stage_curves(status, stage) for stage in started]
-    saving = {event.stage for event in history.of_kind(events.CheckpointSaved)}
-    if evaluating and (trained := [curves for curves in each if curves.stage in saving] or each):
-        joined = trained[-1]
+    evaluated = [trainer_for(plan.stages, plan.stage(event.stage)).name for event in history.evaluations[-1:]]
+    for joined in (curves for curves in each if curves.stage in evaluated):
         joined.is_evaluated, joined.stretches = True, joined.stretches or [Stretch(history.attempt)]
         for step, reading in evaluated_readings(status):
             begun = [stretch for stretch in joined.stretches if (stretch.first_step or 0) <= step]

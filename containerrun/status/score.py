@@ -35,7 +35,7 @@ def _finite(values: dict[str, float]) -> Figures:
 def _log_tails(status: Status) -> Iterator[tuple[str, bytes]]:
     ranks = {snapshot["stage"]: snapshot["rank"] for snapshot in _snapshots(status)}
     for stage, start in status.history.stages.items():
-        if start.offsets and not start.is_build:
+        if start.offsets and not (start.is_build or status.run.plan.stage(stage).is_beside):
             log = status.run.rank_log(stage, ranks.get(stage, min(start.offsets)))
             offset = max(0, size_of(log) - _TAIL_BYTES)
             tail = read_range(log, offset, _TAIL_BYTES)

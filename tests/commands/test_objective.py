@@ -57,6 +57,7 @@ def _rows(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
+@pytest.mark.cluster
 def test_promotion_keep_and_rm_go_by_the_objective(project):
     def configure(objective):
         script = "echo step 1/1 loss 1; echo val loss ${acc}; echo val accuracy: ${acc}; echo w >${run_dir}/model.pt"
@@ -83,6 +84,7 @@ def test_promotion_keep_and_rm_go_by_the_objective(project):
     assert project.run_dirs() == [best] and (best.parent / "latest").resolve() == best
 
 
+@pytest.mark.cluster
 def test_no_winner_is_called_within_the_spread(project):
     params = {"lr": 1, "seed": 1, "out": "model-${seed}"}
     script = "echo ${out}; echo step 1/1 loss 1 accuracy $((${lr} + 4 * ${seed}))"
@@ -96,6 +98,7 @@ def test_no_winner_is_called_within_the_spread(project):
     assert "They differ in: lr, seed" in project.run("compare", "--mean-over", "fold").expect(2).stderr
 
 
+@pytest.mark.cluster
 def test_every_point_is_exported_and_other_data_is_told(project):
     from tensorboardX.proto.event_pb2 import Event
 
@@ -110,7 +113,7 @@ def test_every_point_is_exported_and_other_data_is_told(project):
     records, losses = io.BytesIO(file.read_bytes()), {}
     while header := records.read(12):
         event = Event.FromString(records.read(struct.unpack("<Q", header[:8])[0] + 4)[:-4])
-        losses |= {event.step: value.simple_value for value in event.summary.value if value.tag == "loss"}
+        losses.update((event.step, value.simple_value) for value in event.summary.value if value.tag == "loss")
     assert losses == {step: step + 0.5 for step in range(1, 2001)}
 
     project.write("../data.txt", "other")
