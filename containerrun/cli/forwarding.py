@@ -241,6 +241,18 @@ class Forward:
             write_page(page.decode(), output or "report.html")
         return code
 
+    def _tensorboard(self) -> int:
+        """Write the event files on this machine, from the curves that the host prints."""
+        from containerrun.report.export import write_events
+
+        curves, folder = bytearray(), self._params["tensorboard"]
+        words = _without(self._words, ("--tensorboard",), folder)
+        words.insert(words.index("metrics") + 1, "--csv")
+        if not (code := self._once(words, curves.extend)):
+            known_runs = [f"{run.label}/{run.id}" for run in self._known_runs()]
+            result(str(write_events(curves.decode(), folder, (known_runs or [self._params["run"] or "run"])[-1])))
+        return code
+
     def _status(self) -> int:
         try:
             return self._once(self._words)
@@ -258,6 +270,8 @@ class Forward:
             return self._follow_logs()
         if self._command in ("wait", "attach") or (self._label() and not self._params["detach"]):
             return self._reconnecting(lambda: self._once(self._words))
+        if self._command == "metrics" and self._params["tensorboard"] is not None:
+            return self._tensorboard()
         if self._command == "report" and self._params["output"] != "-":
             return self._report()
         return self._status() if self._command == "status" else self._once(self._words)

@@ -208,8 +208,8 @@ class ProgressParser:
         if not (self.named and (values := self.named.read(line))):
             return reading
         if not reading:
-            counter = None if self.reader._has_counted or self.is_own_only else counter_in(line)
-            return Reading(*counter or (None, None), None, None, None, values)
+            step, total = (None, None) if self.reader._has_counted or self.is_own_only else counter_in(line)
+            return Reading(step, total, metrics=values)
         return reading._replace(metrics=values | (reading.metrics or {}))
 
     def _without_samples(self, lines: list[str]) -> Iterator[str]:

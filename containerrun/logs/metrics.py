@@ -223,9 +223,9 @@ class _Stored(msgspec.Struct):
 class MetricsReader:
     """Sums up one attempt's readings, from their start, or from where the `stored` reader had got to."""
 
-    def __init__(self, attempt: int, readings: Readings, stored: str = "") -> None:
+    def __init__(self, attempt: int, readings: Readings, stored: str = "", into: Stretch | None = None) -> None:
         self._readings, self._parser, self._log = readings, readings.parser, readings.log.path
-        self._counter, self._start = _Counter(Stretch(attempt, wanted=self._parser.wanted)), readings.log.offset
+        self._counter, self._start = _Counter(into or Stretch(attempt, wanted=self._parser.wanted)), readings.log.offset
         try:
             found = msgspec.convert(json.loads(stored), _Stored, str_keys=True)
         except (ValueError, RecursionError, msgspec.ValidationError):

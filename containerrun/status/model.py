@@ -18,7 +18,7 @@ from containerrun.gpu.line import waiting
 from containerrun.log import passed_over
 from containerrun.plan.model import JSON_FORMAT
 from containerrun.plan.secrets import has_secrets, lacking, load_secrets
-from containerrun.record import after, events
+from containerrun.record import after, events, notes
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir, text_of, write_whole
 from containerrun.record.links import is_promoted
@@ -67,9 +67,11 @@ JSON_KEYS = (
 _EXIT_CODES = {State.SUCCEEDED: 0, State.STOPPED: errors.STOPPED, State.UNREACHABLE: errors.UNREACHABLE}
 
 
-def _progress_json(progress: Snapshot) -> dict[str, Any]:
-    shown = {name: progress.get(name) for name in ("step", "total", "loss", "val_loss")}
-    return shown | ({"metrics": progress["metrics"]} if progress.get("metrics") else {})
+def _progress_json(progress: Snapshot, history: History) -> dict[str, Any]:
+    evaluated = {name: value for event in history.evaluations for name, value in event.metrics.items()}
+    shown = {name: evaluated.pop(name, progress.get(name)) for name in ("step", "total", "loss", "val_loss")}
+    metrics = {name: value for name, value in (progress.get("metrics", {}) | evaluated).items() if value is not None}
+    return shown | ({"metrics": metrics} if metrics else {})
 
 
 @lru_cache(maxsize=1)
@@ -226,7 +228,7 @@ class Status:
             "started_at": history.started_at,
             "ended_at": history.ended_at or self.ended_at,
             "failure": asdict(self.failure) if self.failure else None,
-            "progress": progress and _progress_json(progress),
+            "progress": _progress_json(progress or {}, history) if progress or history.evaluations else None,
             "eta_seconds": self.eta_seconds,
             "silent_seconds": self.silent_seconds,
             "checkpoint": self.checkpoint,
@@ -236,4 +238,5 @@ class Status:
             "ended_early": bool(self.ended_early),
             "stalled": self.stalled and asdict(self.stalled),
             "unsaved_steps": self.unsaved_steps,
+            **({"note": note} if (note := notes.read(run)) else {}),
         }

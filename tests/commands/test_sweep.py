@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 from support.frozen import commit
 
-from containerrun.driver.checks.trial import ValidationLosses, why_it_loses
+from containerrun.driver.checks.trial import Scores, why_it_loses
 from containerrun.errors import Error
 from containerrun.logs.lines import ProgressParser, Reading
 from containerrun.operations.sweep.trials import expand, identity_of, split_values
@@ -103,14 +103,14 @@ def test_the_demos_winner_is_spared_however_far_its_siblings_have_come():
 
 
 def test_a_validation_loss_gets_the_step_before_it():
-    losses, log = ValidationLosses(), b"step 3/10 loss 2.5\nval loss 2.25\nstep 4/10 loss 2.4\nval loss nan\n"
+    losses, log = Scores(), b"step 3/10 loss 2.5\nval loss 2.25\nstep 4/10 loss 2.4\nval loss nan\n"
     points = list(filter(None, map(losses.add, ProgressParser("").read_all(log))))
     assert (points, losses.total) == ([(3, 2.25)], 10)
 
 
 @pytest.mark.parametrize(("in_bar", "steps"), [(False, [1, 2, 3, 4]), (True, [1, 3])])
 def test_a_flat_loss_is_measured_again_but_a_bar_only_shows_it_until_the_next_epoch(in_bar, steps):
-    losses = ValidationLosses()
+    losses = Scores()
     readings = [Reading(step, 2, loss=2.0, val_loss=3.0) for step in (1, 2, 1, 2)]
     assert [point[0] for reading in readings if (point := losses.add(reading, in_bar=in_bar))] == steps
 

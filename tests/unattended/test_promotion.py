@@ -5,7 +5,8 @@ import shutil
 import pytest
 from support.unattended import silent
 
-from containerrun.plan.promote_if import default_objection
+from containerrun.config.objective import Objective
+from containerrun.plan.promote_if import default_objection, initial_score
 
 # Its arguments are its last step, its validation loss and its exit code.
 TRAINS = 'echo "step $1/100 loss 1 val_loss $2"; [ "$2" = none ] || echo "$2" > model.pt; exit "${3:-0}"'
@@ -30,7 +31,8 @@ TRAINS = 'echo "step $1/100 loss 1 val_loss $2"; [ "$2" = none ] || echo "$2" > 
     ],
 )
 def test_the_default_rule(own, theirs, warm, early, why):
-    found = default_objection([own], theirs and [theirs], started_from_it=warm, ended_early=early)
+    before = (warm and initial_score([own], Objective())) or (theirs and theirs["val_loss"])
+    found = default_objection([own], Objective(), own.get("val_loss"), before, ended_early=early * bool(theirs))
     assert why in found if why else found is None
 
 

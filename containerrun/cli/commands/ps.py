@@ -6,7 +6,7 @@ from containerrun.cli import options
 from containerrun.cli.messages import Messages, result, result_json, table
 from containerrun.cli.selection import select_runs
 from containerrun.cli.views import step_text
-from containerrun.record import index, links
+from containerrun.record import index, links, notes
 from containerrun.remote import known
 from containerrun.remote.messages import HERE
 from containerrun.status.model import Status
@@ -22,7 +22,8 @@ def _row(status: Status) -> list[str]:
     detail = status.failure.message if status.failure else status.reason or ""
     cells = [str(run.plan.identity), run.id, status.state.value, status.stage or "", step_text(status)]
     cells += ["" if loss is None else f"{loss:.4f}", *("" if time is None else duration(round(time)) for time in times)]
-    return [cell or "-" for cell in cells] + [detail.partition("\n")[0]]
+    said = [detail.partition("\n")[0], (note := notes.one_line(run)) and f"note: {note}"]
+    return [cell or "-" for cell in cells] + ["; ".join(filter(None, said))]
 
 
 def _elsewhere(*, everything: bool, as_json: bool) -> list[tuple[str, Any]]:

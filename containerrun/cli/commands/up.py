@@ -11,7 +11,7 @@ from containerrun.operations.cron import skipped
 from containerrun.operations.cron.new_warnings import NewWarnings
 from containerrun.operations.resume.adopt import adopt, is_orphan
 from containerrun.operations.start.up import AlreadyLive, Options, Skipped, Start
-from containerrun.record import events
+from containerrun.record import events, notes
 from containerrun.record.history import read_history
 from containerrun.status.model import Status
 
@@ -37,6 +37,7 @@ def _tell_news(news: NewWarnings, messages: Messages, *, has_checked: bool) -> N
     "up", epilog=options.example("up codegpt", "up codegpt -d --tag short --set data.epochs=1", "up dllm -- --lr 1e-4")
 )
 @options.start_options
+@click.option("--note", metavar="TEXT", help="A note, which `ps -a`, `compare` and `report` show.")
 def command(
     detach: bool,
     if_changed: bool,
@@ -44,6 +45,7 @@ def command(
     wait_gpus: float | None,
     allow_busy_gpus: bool,
     cron: bool,
+    note: str | None,
     **what: Any,
 ) -> int:
     """Check, build, start and watch the run NAME, and exit with its outcome.
@@ -87,6 +89,8 @@ def command(
         for earlier in start.unwatched_failures if not request.resume else ():
             _mention(earlier, messages)
 
+    if note is not None:
+        notes.write(run, note)
     messages.say(f"{run.label} is in {run.path}")
     if news:
         news.follow(run)

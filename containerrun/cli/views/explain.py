@@ -13,7 +13,7 @@ from containerrun.gpu import samples
 from containerrun.logs.files import read_end
 from containerrun.plan.suggested import start_command
 from containerrun.plan.usage import can_resume, first_to_resume
-from containerrun.record import events, links
+from containerrun.record import events, links, notes
 from containerrun.record.events import Event
 from containerrun.record.layout import RunDir
 from containerrun.record.rescued import rescues
@@ -194,7 +194,7 @@ def explain(status: Status) -> str:
         rows.append(("silent for", duration(silent)))
     if status.is_live and history.verdict and history.verdict.failure:
         rows.append(("last failure", history.verdict.failure.message))
-    rows.append(("ended early", status.ended_early))
+    rows += [("ended early", status.ended_early), ("note", notes.one_line(run))]
     if history.passed_over:
         rows.append(("promoted", f"no: {history.passed_over}"))
     elif status.state == State.SUCCEEDED and (run.plan.config.promote_if or run.plan.uses_previous_checkpoint):
