@@ -113,3 +113,18 @@ def test_hugging_face_is_evaluated_and_trained_further_with_no_key(project, bed)
     project.ok("continue", "job", "--", "--max_steps", "15")
     assert project.status("job:continued")["checkpoint"].endswith("checkpoint-15")
     assert project.log(0, project.run_dir("job:continued")).count("'loss'") == 5
+
+
+def test_keep_spares_the_checkpoint_that_a_queued_run_will_read(project, bed):
+    add_chain(project, keep=1, gpu_pool=[0])
+    project.write("go")
+    project.ok("up", "train")
+    first = project.run_dir("train")
+    bed.gpus("node1").set(0, pid=1)
+    project.ok("up", "eval", "-d", "--after", "train")
+    for _ in range(2):
+        project.ok("up", "train", "--set", "gpus=0")
+    project.ok("prune", "--checkpoints", "--yes")
+    bed.gpus("node1").set(0, pid=0)
+    project.ok("wait", "eval")
+    assert project.events("after_met", project.run_dir("eval"))[0]["checkpoint"] == str(first / "step_7.txt")

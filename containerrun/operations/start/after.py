@@ -6,10 +6,11 @@ from containerrun.backends.base import Scheduler
 from containerrun.driver.after import last_checkpoint
 from containerrun.errors import Error, Findings
 from containerrun.operations.resume.revision import Revision
+from containerrun.plan.batch_jobs import can_wait_for
 from containerrun.plan.model import Plan
 from containerrun.plan.suggested import command, start_command
 from containerrun.record import events, links
-from containerrun.record.after import awaited
+from containerrun.record.after import awaited, awaited_job
 from containerrun.record.history import read_history
 from containerrun.record.layout import RunDir
 from containerrun.record.states import State
@@ -54,7 +55,7 @@ def check_after(plan: Plan, scheduler: Scheduler, findings: Findings) -> bool:
     elif not status.is_live:
         resume = start_command(other.plan, "up", "--resume")
         findings.add(f"--after: {other.label} has not succeeded ({status.state}). Go on with it first: `{resume}`.")
-    elif scheduler.batch.queues and not (plan.config.slurm and other.plan.config.slurm and status.history.slurm_job):
+    elif scheduler.batch.queues and not (can_wait_for(plan, other.plan) and awaited_job(plan)):
         wait = command(other.plan.file, "wait", other.label)
         findings.add(f"--after: the cluster cannot hold a job until {other.label} ends. Put `{wait} &&` before this.")
     return True

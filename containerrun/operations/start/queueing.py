@@ -1,16 +1,15 @@
 """Queues a run for GPUs: in the background with `--queue`, or in `up` itself with `--wait-gpus`."""
 
 import time
-from shlex import join
 
 from containerrun.backends.base import Scheduler
 from containerrun.errors import Findings
 from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.gpu.line import Line, Ticket, Waiter
 from containerrun.nodes import waiting_room
+from containerrun.plan.batch_jobs import sharing_refusal
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.model import Plan
-from containerrun.plan.suggested import command
 from containerrun.record import events
 from containerrun.record.layout import RunDir
 from containerrun.text import duration
@@ -24,10 +23,7 @@ def check_sharing(plan: Plan, scheduler: Scheduler, findings: Findings) -> None:
     if config.runs_per_gpu == 1 or not config.gpus:
         return
     if scheduler.batch.queues:
-        sweep = command(plan.file, "sweep", plan.name, "--set", "slurm=false")
-        job = join(["sbatch", f"--gres=gpu:{config.gpus}", "--wrap", sweep])
-        together = f"Have one job run the trials (add your partition): `{job}`. Or go" if config.slurm else "Go"
-        findings.add(f"runs_per_gpu: the cluster gives each job whole cards. {together} without: --set runs_per_gpu=1.")
+        findings.add(sharing_refusal(plan))
     elif config.master_port:
         findings.warn(f"master_port: runs that share a machine cannot all listen on {config.master_port}. Remove it.")
 
