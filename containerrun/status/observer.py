@@ -92,12 +92,14 @@ class Observer:
     def _without_driver(self, run: RunDir, history: History) -> Status:
         from containerrun.backends.base import UNWATCHED, Alive
         from containerrun.status.lost import status_when_gone
+        from containerrun.status.queued import describe_queued
 
         if history.last(events.HostReplaced) and (stored := RunDir(run.path).plan) != run.plan:
             run.plan = stored  # a spare has taken a host's place since we began to watch
             self._schedulers.pop(stored.uid, None)
         try:
-            found = self.scheduler(run).describe(run, history)
+            queued = history.waiting
+            found = describe_queued(run, queued) if queued else self.scheduler(run).describe(run, history)
         except Unreachable as error:
             return Status(run, history, Outcome(State.UNREACHABLE), str(error))
         if not isinstance(found, Alive):

@@ -16,25 +16,10 @@ from containerrun.nodes.node import Node
 from containerrun.nodes.task import Task, active_tasks
 from containerrun.plan.data.shards import Scan
 from containerrun.plan.model import Plan
-from containerrun.record import events, requests
+from containerrun.record import requests
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
 from containerrun.record.states import State
-
-
-def _describe_queued(run: RunDir, queued: events.Queued) -> Alive | Gone:
-    """A run looks for a request to stop after it has left its room, so one that is asked while there never starts."""
-    is_asked = requests.is_asked_to_stop(run.stop_request)
-    if queued.process and not queued.process.is_local:
-        if not is_asked:
-            return Alive(reason=f"in line on {queued.process.host}")
-    elif queued.entry:
-        if not is_asked and waiting_room.is_waiting(Path(queued.entry)):
-            waiting_room.revive_waiters()
-            return Alive()
-        if not waiting_room.is_waiting(Path(queued.entry)) and waiting_room.is_starting(Path(queued.entry)):
-            return Alive()
-    return Gone(why_lost="it lost its place in the queue: the machine restarted, or its process could not start")
 
 
 class DirectScheduler(Scheduler):
@@ -80,8 +65,6 @@ class DirectScheduler(Scheduler):
 
     def describe(self, run: RunDir, history: History) -> Alive | Gone:
         """It also brings back the logs of nodes that need syncing."""
-        if history.waiting:
-            return _describe_queued(run, history.waiting)
         if not self.plan.config.hosts and (gone := gone_with_its_host(history, run)):
             return gone
         tasks = active_tasks(run, history)
