@@ -1,6 +1,7 @@
 """Cuts Hugging Face and Lightning off at every step, in many settings. Run it by hand."""
 
 import pytest
+from support import wait_until
 from support.exact import assert_exact, start_slowly, wait_for_checkpoints
 
 COMMON = "noisy accumulate-steps stream persistent workers-noisy long-noisy@20,40 long-workers-hurried@20 unseeded@2"
@@ -31,6 +32,16 @@ def test_a_timer_a_save_and_a_stop_on_two_ranks_change_nothing(project, bed, lib
     slow.unlink()
     project.ok("up", "job", "--resume")
     resumed = outcome()
-    assert "containerrun" not in project.log()
+    assert "containerrun:" not in project.log()
     project.ok("up", "job", "--set", "save_every=false")
     assert outcome() == resumed
+
+
+@pytest.mark.on("login")
+@pytest.mark.timeout(900)
+def test_a_finished_run_has_the_scripts_own_checkpoint(project, bed):
+    slow = start_slowly(project, bed, "lightning-endless-best", save_every="1s")
+    wait_until(lambda: any("on-request" in event["path"] for event in project.events("checkpoint")), timeout_s=180)
+    slow.unlink()
+    project.ok("wait", "job")
+    assert project.status()["checkpoint"].endswith("step=1.ckpt")

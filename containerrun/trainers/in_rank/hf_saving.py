@@ -169,7 +169,7 @@ class Saver:
             extra.tell_size(self._estimate)
         is_asked, self._has_stepped = asked.is_due(), True
         # Otherwise the run's last checkpoint would be an extra one from the middle of its training.
-        is_last = self._has_extras and trainer.control.should_training_stop and self._own_step != step
+        is_last = self._has_extras and trainer.control.should_training_stop and self._own_step < 0
         if not (is_asked or is_last):
             return
         folder, self._has_extras = self._folder(), True

@@ -43,7 +43,7 @@ class _Steps:
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         if stage == "fit" and not trainer.fast_dev_run:
-            lightning_saving.follow(trainer)
+            lightning_saving.follow(trainer, self)
 
     def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
         lightning_saving.let_go(trainer)

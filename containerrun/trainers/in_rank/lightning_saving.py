@@ -25,7 +25,8 @@ def _loaders(loop: Any) -> list[Any]:
 class Saver:
     """Follows one call of `fit`."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, callback: Any) -> None:
+        self.callback = callback
         self.trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         self.place = replay.Place()
         self.pending: dict[str, Any] | None = None
@@ -33,7 +34,7 @@ class Saver:
         self.records: list[str] | None = None
         """Those of all ranks, while a checkpoint is being saved."""
         self._has_extras = self._has_iterated = self._is_listening = self._has_stepped = False
-        self._last_step = self._own_step = -1
+        self._last_step, self._has_saved_itself = -1, False
 
     def _shape(self) -> list[Any]:
         return [self.trainer.num_training_batches, self.trainer.world_size]
@@ -171,11 +172,11 @@ class Saver:
         is_last = is_last or fit.epoch_progress.current.processed >= fit.max_epochs >= 0
         if self._is_asked():
             self._answer()
-        elif is_last and self._has_extras and self._own_step != trainer.global_step:
+        elif is_last and self._has_extras and not self._has_saved_itself:
             self._save()  # or the run's last checkpoint would be an extra one from the middle of its training
 
     def own_save(self, save: Callable[[], None]) -> None:
-        self._own_step, began = self.trainer.global_step, time.monotonic()
+        self._has_saved_itself, began = True, time.monotonic()
         if sys.exc_info()[0] is None:  # after an error, the other ranks may not be here
             self.gather(is_extra=False)
         try:
@@ -187,6 +188,8 @@ class Saver:
     def _answer(self) -> None:
         path, problem = self._save()
         asked.decline(problem) if problem else asked.answer(path, self.trainer.global_step)
+        if self.trainer.received_sigterm:  # Lightning would take one more step before it looked
+            raise sys.modules[type(self._fit).__module__].SIGTERMException
 
     def _estimate(self) -> int:
         trainer = self.trainer
@@ -227,19 +230,20 @@ class Saver:
 current: Saver | None = None
 
 
-def follow(trainer: Any) -> None:
+def follow(trainer: Any, callback: Any) -> None:
     """Follows a training, unless a callback of another has started it."""
     global current
-    current = current or Saver(trainer)
+    current = current or Saver(trainer, callback)
 
 
 def let_go(trainer: Any) -> None:
     global current
-    current = None if of(trainer) else current
+    current = None if current and current.trainer is trainer else current
 
 
 def of(trainer: Any) -> Saver | None:
-    return current if current and current.trainer is trainer else None
+    """Passes over the trial steps of the Tuner's callbacks, for which they take the other callbacks away."""
+    return current if current and current.trainer is trainer and current.callback in trainer.callbacks else None
 
 
 def attach(package: str) -> None:

@@ -144,6 +144,7 @@ def lightning_(options, at_step):
         "reload": {"reload_dataloaders_every_n_epochs": 1},
         "own": {"enable_checkpointing": True, "callbacks": [ModelCheckpoint("out", every_n_train_steps=3)]},
         "epochs": {"enable_checkpointing": True, "callbacks": [ModelCheckpoint("out")]},
+        "best": {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(monitor="step", every_n_train_steps=1)]},
         "early": {"max_epochs": 9, "callbacks": [EarlyStopping("val_loss", min_delta=9, patience=1)]},
     }.items():
         settings |= more if option in options else {}
