@@ -25,7 +25,7 @@ from containerrun.record.history import History, effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint
 from containerrun.trainers.files import Files
-from containerrun.trainers.hooked import saved_files
+from containerrun.trainers.hooked import is_on_request, saved_files
 from containerrun.trainers.in_rank.training import GIVE_CHECKPOINT
 from containerrun.trainers.observed import HOOKED
 from containerrun.trainers.registry import TRAINERS
@@ -337,13 +337,16 @@ class Checkpoints:
             self.foreign = (self.foreign or set()) | (other._seen.items() - self._seen.items())
 
     def record_newest(
-        self, log_step: int | None = None, log_epoch: int = 0, *, is_new: bool = True
+        self, log_step: int | None = None, log_epoch: int = 0, *, is_new: bool = True, succeeded: bool = False
     ) -> Checkpoint | None:
         """Add the newest checkpoint to the record and return it, unless it is the last there already.
 
-        `log_step` and `log_epoch` are what this attempt's log has reached.
+        `log_step` and `log_epoch` are what this attempt's log has reached. A stage that has `succeeded` ends with the
+        checkpoint that its script chose to save, such as the best, rather than with one that we asked for.
         """
         found = [checkpoint for checkpoint in self.own() if version(checkpoint) not in self._doubts.rejected]
+        if succeeded:
+            found = [each for each in found if not is_on_request(each.path, self.listing.files)] or found
         known = [(event.path, event.modified) for event in self._recorded]
         if not found:
             return None

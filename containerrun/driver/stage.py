@@ -167,9 +167,10 @@ class StageRun:
             # However many files there are, this takes a thousandth of the time.
             self._next_checkpoint_look = now + min(60, max(1, 1000 * (time.thread_time() - spent)))
 
-    def _look_for_checkpoint(self) -> None:
+    def _look_for_checkpoint(self, *, succeeded: bool = False) -> None:
         assert self.checkpoints and self.tracker
-        if not (checkpoint := self.checkpoints.record_newest(self.tracker.log_step, self.tracker.log_epoch)):
+        place = self.tracker.log_step, self.tracker.log_epoch
+        if not (checkpoint := self.checkpoints.record_newest(*place, succeeded=succeeded)):
             return
         self._checkpointed, listing = True, self.checkpoints.listing
         if script := listing.trainer.after_checkpoint_script(checkpoint, listing.setup):
@@ -257,7 +258,7 @@ class StageRun:
         self._steps.flush()
         if self.checkpoints and self.tracker and can_look:
             with passed_over(Error):
-                self._look_for_checkpoint()
+                self._look_for_checkpoint(succeeded=succeeded)
                 if self._copier:
                     self._copier.shutdown()
                 listed = self.checkpoints.unrecorded()

@@ -94,7 +94,7 @@ def _catch_up(status: Status) -> None:
             checkpoints = Checkpoints(run, history, stage)
             checkpoints.disown_others()
             if not stage.is_beside:
-                checkpoints.record_newest((progress or {}).get("step"))
+                checkpoints.record_newest((progress or {}).get("step"), succeeded=succeeded)
             listed = None if plan.is_remote else checkpoints.unrecorded()
         ended = events.StageEnded(stage=stage.name, succeeded=succeeded, progress=progress, checkpoints=listed)
         ended.reason = recovered.reasons.get(stage.name, "")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from containerrun.logs.lines import LineReader, Reading
 from containerrun.trainers.base import Setup
-from containerrun.trainers.files import File
+from containerrun.trainers.files import File, Files
+from containerrun.trainers.in_rank import extra
 from containerrun.trainers.in_rank.rank import PREFIX
 from containerrun.trainers.in_rank.training import SAVED_LIST
 
@@ -46,6 +47,11 @@ class HookedReader(LineReader):
 
     def read_own(self, line: str) -> Reading | None:
         return super().read(line)
+
+
+def is_on_request(path: str, files: Files) -> bool:
+    """Tells whether a checkpoint is an extra one, which the hook saved because it was asked to."""
+    return Path(path).name.startswith(f"{extra.NAME}-") or bool(files.glob(f"{glob.escape(path)}/{extra.NAME}"))
 
 
 def saved_files(setup: Setup) -> list[File] | None:
