@@ -42,6 +42,7 @@ class Lane(ABC):
         project.env |= {"BENCH_DIR": str(self._stamps.parent), "BENCH_STEP_SECONDS": str(STEP_SECONDS)}
         project.env |= {"BENCH_SAVE_SECONDS": str(SAVE_SECONDS)}
         self.held_seconds, self.held_since = 0.0, 0.0
+        self.is_over = False
 
     @abstractmethod
     def submit(self) -> None: ...
@@ -58,6 +59,9 @@ class Lane(ABC):
 
     def _train(self, start: int, steps: int) -> None:
         def has_come() -> bool:
+            assert not self.is_over, "the bench has ended"
+            last = self.project.events()[-1:] if not self.held_since and self.project.run_dirs() else []
+            assert not (last and last[0]["event"] == "closed"), f"{self.script} has ended. Is the machine idle?"
             return sum(map(len, self._starts()[start:])) >= steps
 
         wait_until(has_come, f"{steps} steps of start {start} in {self.project.dir}", _PATIENCE_SECONDS)
@@ -66,7 +70,7 @@ class Lane(ABC):
         slurm(self.project, "scontrol", "update", f"NodeName={self.node}", *words)
 
     def _await_leaving(self) -> None:
-        wait_until(lambda: not self.held_since, f"{self.node} to be free", _PATIENCE_SECONDS)
+        wait_until(lambda: self.is_over or not self.held_since, f"{self.node} to be free", _PATIENCE_SECONDS)
 
     def run(self, cores: threading.Lock) -> Lost:
         project, start = self.project, 0
@@ -167,4 +171,5 @@ def measure(bed: Bed, folder: Path) -> dict[str, Lost]:
         over.set()
         pool.shutdown(wait=False)
         for lane in lanes.values():
+            lane.is_over = True
             lane.project.close()

@@ -106,6 +106,7 @@ class PodExecutor(Executor):
             gpus={node: member.gpus for node, member in members.items()},
             images=dict.fromkeys(members, images),
             hosts={node: member.host for node, member in members.items()},
+            addresses={node: member.address for node, member in members.items()},
             has_cards=dict.fromkeys(members, True),
             ports=iter(LocalMachine().free_ports(len(plan.stages) + 1)),
         )
