@@ -10,7 +10,9 @@ from support.paths import SYSTEM_PATH
 TRAIN = """
     import os, sys, time
     rank, folder, first = int(os.environ["RANK"]), os.environ["CR_RUN_DIR"], os.environ["CR_ATTEMPT"] == "1"
-    for step in range(1, 10**6 if first else 3):
+    open(f"{folder}/at1", "a").close()
+    done = max([int(name[5:-3]) for name in os.listdir(folder) if name.startswith("ckpt_")], default=0)
+    for step in range(1, 10**6) if first else range(done + 1, done + 3):
         open(f"{folder}/at{rank}", "w").write(str(step))
         while first and rank == 0 and time.time() - os.path.getmtime(f"{folder}/at1") > 1:
             if sys.argv[1] == "dies":
@@ -28,7 +30,7 @@ KEYS = {"hosts": ["login", "node2"], "spare_hosts": ["node1"], "gpus": 0, "retri
 
 
 def start(project, *words):
-    project.write("train.py", TRAIN.replace("    for step", '    open(f"{folder}/at1", "a").close()\n    for step'))
+    project.write("train.py", TRAIN)
     keys = {"checkpoint_glob": "${run_dir}/ckpt_*.pt", "env": {"PATH": SYSTEM_PATH}}
     project.add_run("job", command=["python3", "train.py", *words], **KEYS, **keys)
     project.ok("up", "job", "-d")
@@ -40,8 +42,8 @@ def start(project, *words):
 def test_a_node_without_power_is_replaced_and_fenced(project, bed, others):
     start(project, others, "whole")
     bed.power_off("node2")
-    project.wait_for_log("step 1/", 0)
-    wait_until(lambda: project.events("host_replaced"), "the spare")
+    wait_until(lambda: project.events("ended"), "the run to end")
+    assert project.status()["state"] == "succeeded" and project.events("host_replaced")
     assert project.events("attempt_ended")[0]["failure"]["kind"] == "node_lost"
     assert "fenced node1\n" in next(project.run_dir().glob(".containerrun/attempt1/*/requests")).read_text()
 

@@ -39,12 +39,10 @@ class LostNodeCheck(Check):
             self._signs.pop(node, None)
         self._unreachable = set(turn.unreachable)
         lost = [node for node, seconds in turn.unreachable.items() if seconds > self._run.plan.config.node_timeout]
-        if not lost and len(turn.unreachable) == 1 and turn.stages:
-            lost = [
-                node
-                for node, seconds in turn.unreachable.items()
-                if self._is_better_left(turn.stages[-1], node, seconds)
-            ]
+        foreground = [stage for stage in turn.stages if not (stage.stage.background or stage.stage.is_beside)]
+        if not lost and len(turn.unreachable) == 1 and foreground:
+            [(node, seconds)] = turn.unreachable.items()
+            lost = [node] if self._is_better_left(foreground[-1], node, seconds) else []
         return failed(node_lost(self._run, lost[0], turn.stage_name)) if lost else None
 
     def _is_better_left(self, stage: StageRun, node: int, silent: float) -> bool:
