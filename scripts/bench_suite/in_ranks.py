@@ -26,17 +26,17 @@ for _ in range(500):
     times.append(time.thread_time() - began)
 print(statistics.mean(times[100:]))
 """
-# What the hook does at each step in order to listen, and the manual's own test of the file.
+# What the hook does at each step in order to listen, and what the manual's test of the file costs.
 _LISTENING = """
-import os, statistics, sys, time, torch
+import os, statistics, sys, time
 from containerrun_hooks import plain_loop
-torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
-times = []
+plain_loop.has_optimizer, times = True, []
 for step in range(500):
     time.sleep(0.01)
     began = time.thread_time()
-    if sys.argv[1:]:
+    if "listen" in sys.argv:
         plain_loop.at_step(step)
+    if "test" in sys.argv:
         os.path.exists(os.environ.get("CR_SAVE_REQUEST", ""))
     times.append(time.thread_time() - began)
 print(statistics.mean(times[100:]))
@@ -71,7 +71,10 @@ def hooks(space: Workspace, rounds: int) -> Iterator[Figure]:
     def listen(*words: str) -> float:
         return float(subprocess.check_output([python, "-c", _LISTENING, *words], env=hooked))
 
-    took = medians(rounds, {"ours": partial(listen, "listen"), "bare": listen})
-    added = took["ours"] - took["bare"]
+    took = medians(rounds, {name: partial(listen, name) for name in ("listen", "test", "bare")})
+    added, tested = took["listen"] - took["bare"], took["test"] - took["bare"]
     ours = f"{added * 1e6:.0f} us of CPU ({added / _STEP_SECONDS:.2%})"
-    yield Figure("listening for a request adds to a 10 ms step", ours, "", "under 0.5%", added < _STEP_SECONDS / 200)
+    beside = f"a plain loop's own test of the file {tested * 1e6:.0f} us"
+    yield Figure(
+        "listening for a request adds to a 10 ms step", ours, beside, "under 0.5%", added < _STEP_SECONDS / 200
+    )

@@ -73,6 +73,8 @@ class _Request:
 
 _request: _Request | None = None
 _is_audited = False
+_asked: Any = None
+"""That module, loaded at the first step so that other Pythons start no slower."""
 
 
 def is_open() -> bool:
@@ -129,8 +131,8 @@ def _settle(request: _Request, step: int | None) -> None:
 
 def at_step(step: int | None) -> None:
     """Call it as each step ends, before the script can count that step as done."""
-    global _request, _is_audited
-    asked = sys.modules.get(f"{__package__}.asked") or __import__(f"{__package__}.asked", fromlist=["is_due"])
+    global _request, _is_audited, _asked
+    asked = _asked = _asked or __import__(f"{__package__}.asked", fromlist=["is_due"])
     if asked.has_trainer() or not _path:
         return
     if _request:
@@ -184,7 +186,7 @@ def start() -> None:
 
     def encodekey(key: str) -> Any:
         # A name in a script's text is this very object. One that comes from copying the environment is not.
-        if key is name:
+        if key is name and (_request or not (has_opted_in and has_optimizer)):
             _on_naming()
         return encode(key)
 
