@@ -124,7 +124,7 @@ def test_keep_spares_the_checkpoint_that_a_queued_run_will_read(project, bed):
     project.ok("up", "eval", "-d", "--after", "train")
     for _ in range(2):
         project.ok("up", "train", "--set", "gpus=0")
-    project.ok("prune", "--checkpoints", "--yes")
+    project.ok("prune", "--checkpoints")
     bed.gpus("node1").set(0, pid=0)
     project.ok("wait", "eval")
     assert project.events("after_met", project.run_dir("eval"))[0]["checkpoint"] == str(first / "step_7.txt")
