@@ -96,3 +96,22 @@ def test_with_no_driver_a_service_ends_after_its_clients_and_a_resume_evaluates_
     project.ok("up", "job", "--resume")
     assert project.events("evaluated")[-1]["step"] == 2
     project.assert_nothing_left()
+
+
+@pytest.mark.parametrize("limit", ["timeout", "stall_timeout"])
+def test_a_hung_evaluation_and_an_idle_service_end_nothing_and_the_service_is_stopped_last(project, limit):
+    project.env["CONTAINERRUN_TEST_MINUTE"] = "2"
+    loop = "while sleep 0.2; do echo alive; done"
+    stages = [
+        {"name": "server", "service": True, "shell": "trap 'test -e left && touch last' TERM; sleep infinity & wait"},
+        {"name": "score", "on_checkpoint": True, "shell": "sleep infinity", limit: 1},
+        {"name": "train", "shell": f"trap 'sleep 1; touch left; exit' TERM; echo 1 >ckpt_1.bin; {loop}"},
+    ]
+    project.add_run("job", checkpoint_glob="ckpt_*.bin", stall_timeout=3, stages=stages)
+    project.ok("up", "job", "-d")
+    wait_until(lambda: any("stage score failed" in event["message"] for event in project.events("warning")))
+    assert project.status()["state"] == "running"
+    project.host.run("kill", str(project.driver_pid()))
+    project.wait_for_state("stopped")
+    assert project.output("last").exists()
+    project.assert_nothing_left()
