@@ -69,7 +69,7 @@ def test_an_objective_that_no_trial_gives_ends_it(project):
     assert [run["state"] for run in project.ok("ps", "-a", "--json").json()].count("stopped") == 4
 
 
-@pytest.mark.on("login", user="alice")
+@pytest.mark.on("login")  # as root, since alice has no Optuna to send
 def test_from_another_machine(project):
     add_search(project, on="node1", remote_workspace=str(project.root / "box"))
     project.write(project.root / "box/go/go")

@@ -67,11 +67,14 @@ class SweepTrial:
     """Once it is checked: a new run, or going on in the earlier run's directory."""
     question: events.Question | None = None
     """What it asks TPE when it starts. Until then, its overrides are random ones."""
+    is_searched: bool = False
 
     @property
     def is_to_run(self) -> bool:
         if not (earlier := self.earlier):
             return True
+        if self.is_searched and earlier.failure and earlier.failure.kind == "nan":
+            return False  # a search is expected to meet values that diverge, and they would again
         has_lost = earlier.history.called_off and earlier.history.called_off.is_loser
         return not (earlier.is_live or earlier.state == State.SUCCEEDED or has_lost)
 
@@ -189,6 +192,7 @@ class SweepStart:
         # Waiting for earlier trials makes a search repeat, unless their timing decides which of them are stopped.
         lag = 0 if settings.seed is None or self._options.stop_losers else at_a_time
         for trial in self.trials:
+            trial.is_searched = True
             if trial.question or not trial.earlier:
                 trial.question = search.question_for(settings, chosen, trial.number, lag)
 
