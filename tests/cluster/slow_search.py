@@ -1,5 +1,7 @@
 """A TPE search in each place that a run can be, and through `down`, a power cut and a wrong objective."""
 
+from pathlib import Path
+
 import pytest
 from support import wait_until
 
@@ -57,6 +59,8 @@ def test_it_goes_on_after_a_power_cut(project, bed):
     project.ok("sweep", "job", "-d", "--parallel", "1")
     fifth_runs(project)
     bed.power_off("node1")
+    for run in project.run_dirs():  # the bed's /dev/shm outlasts a power cut, unlike a machine's
+        Path(project.events("queued", run)[0]["entry"]).unlink(missing_ok=True)
     bed.power_on("node1")
     project.write("go/go")
     assert "4 trials queued, 4 done" in project.start("sweep", "job", "--parallel", "1").wait(200).expect(0).stderr
