@@ -165,7 +165,7 @@ class Work(Struct, frozen=True, kw_only=True):
     progress_regex: Annotated[str, Key(k.REGEX, "Groups: `step`, `total`, `loss`, `val_loss`, any metric.")] = ""
     fail_on_nan: Annotated[bool, Key(k.FLAG, "Fail when training diverges.")] = True
     retries: Annotated[int, Key(k.whole(0), "New attempts after a failure. Headway resets the count.")] = 0
-    save_every: Annotated[float | None, Key(k.LIMIT, "Ask for checkpoints. On with `retries` or Slurm.")] = None
+    save_every: Annotated[float | None, Key(k.LIMIT, "Ask for checkpoints. On with `retries` or a cluster.")] = None
     retry_delay: Annotated[float | None, Key(k.DURATION, "The pause before a retry: 10s, the first time none.")] = None
     checkpoint_glob: Annotated[str, Key(k.TEMPLATE, "Where checkpoints appear. A `trainer` does not need it.")] = ""
     checkpoint_requires: Annotated[list[str], Key(k.TEXTS, "Globs that a folder must hold to be a checkpoint.")] = []

@@ -94,7 +94,7 @@ class SaveEveryCheck(Check):
     def look(self, turn: Turn) -> None:
         for stage in () if self._saver.is_ending or turn.unreachable else turn.stages:
             settings = stage.stage
-            is_default = settings.save_every is None and (settings.retries or stage.run.plan.config.slurm)
+            is_default = settings.save_every is None and (settings.retries or stage.run.plan.config.cluster)
             if (settings.save_every or is_default) and not (settings.background or settings.is_build):
                 if stage not in self._timers:
                     self._timers[stage] = _Timer(stage, self._saver)

@@ -33,7 +33,7 @@ def _length(loader: Any) -> int | None:
         return None
 
 
-class Saver:
+class TrainerSaver:
     """Follows one call of `train`."""
 
     def __init__(self, trainer: Any, checkpoint: Any) -> None:
@@ -213,25 +213,25 @@ class Saver:
         return extra.save(folder, write, self._estimate, args.world_size, args.should_save)
 
 
-current: Saver | None = None
+current: TrainerSaver | None = None
 
 
 @contextmanager
 def following(trainer: Any, checkpoint: Any) -> Iterator[None]:
     """Follows a training, unless a callback of another has started it."""
     global current
-    outer, current = current, None if current else Saver(trainer, checkpoint)
+    outer, current = current, None if current else TrainerSaver(trainer, checkpoint)
     try:
         yield
     finally:
         current = outer
 
 
-def of_state(state: Any) -> Saver | None:
+def of_state(state: Any) -> TrainerSaver | None:
     return current if current and current.trainer.state is state else None
 
 
-def _of(trainer: Any) -> Saver | None:
+def _of(trainer: Any) -> TrainerSaver | None:
     return current if current and current.trainer is trainer and current.place.loaders else None
 
 
@@ -274,25 +274,25 @@ def attach(module: Any) -> None:
     module.skip_first_batches = skip_first_batches
 
     @_around(trainer, "get_batch_samples")
-    def take(saver: Saver, method: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    def take(saver: TrainerSaver, method: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         return method(saver.batches(epoch_iterator), *args, **kwargs)
 
     @_around(trainer, "_load_rng_state")
-    def load(saver: Saver, method: Any, *args: Any, **kwargs: Any) -> None:
+    def load(saver: TrainerSaver, method: Any, *args: Any, **kwargs: Any) -> None:
         if not saver.is_replayed:
             method(*args, **kwargs)
 
     @_around(trainer, "_save_rng_state")
-    def save_place(saver: Saver, method: Any, output_dir: str) -> None:
+    def save_place(saver: TrainerSaver, method: Any, output_dir: str) -> None:
         saver.write_place(output_dir)  # first, since the random states show that a rank has saved
         method(output_dir)
 
     @_around(trainer, "_save_checkpoint")
-    def save(saver: Saver, method: Any, *args: Any, **kwargs: Any) -> None:
+    def save(saver: TrainerSaver, method: Any, *args: Any, **kwargs: Any) -> None:
         with saver.own_save():
             method(*args, **kwargs)
 
     @_around(trainer, "_maybe_log_save_evaluate")
-    def after_step(saver: Saver, method: Any, *args: Any, **kwargs: Any) -> None:
+    def after_step(saver: TrainerSaver, method: Any, *args: Any, **kwargs: Any) -> None:
         method(*args, **kwargs)
         saver.after_step()

@@ -22,7 +22,7 @@ def _loaders(loop: Any) -> list[Any]:
     return list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
 
 
-class Saver:
+class FitSaver:
     """Follows one call of `fit`."""
 
     def __init__(self, trainer: Any, callback: Any) -> None:
@@ -227,13 +227,13 @@ class Saver:
         return path, problem
 
 
-current: Saver | None = None
+current: FitSaver | None = None
 
 
 def follow(trainer: Any, callback: Any) -> None:
     """Follows a training, unless a callback of another has started it."""
     global current
-    current = current or Saver(trainer, callback)
+    current = current or FitSaver(trainer, callback)
 
 
 def let_go(trainer: Any) -> None:
@@ -241,7 +241,7 @@ def let_go(trainer: Any) -> None:
     current = None if current and current.trainer is trainer else current
 
 
-def of(trainer: Any) -> Saver | None:
+def of(trainer: Any) -> FitSaver | None:
     """Passes over the trial steps of the Tuner's callbacks, for which they take the other callbacks away."""
     return current if current and current.trainer is trainer and current.callback in trainer.callbacks else None
 
@@ -257,7 +257,7 @@ def attach(package: str) -> None:
     def on(action: Callable[..., None], *, arguments: int = 0) -> Callable[..., None]:
         return lambda loop, *args, **_: action(saver, *args[:arguments]) if (saver := of(loop.trainer)) else None
 
-    def follows(given: Any) -> Saver | None:
+    def follows(given: Any) -> FitSaver | None:
         return current if current and current.trainer.fit_loop._data_fetcher is given else None
 
     @functools.wraps(fetch)
@@ -273,9 +273,9 @@ def attach(package: str) -> None:
     rank.before(
         fetchers._DataFetcher, "__iter__", lambda self: saver.before_iter() if (saver := follows(self)) else None
     )
-    rank.before(fit, "reset", on(Saver.before_epochs))
-    rank.before(fit, "on_advance_start", on(Saver.before_epoch))
-    rank.after(fit, "on_advance_start", on(Saver.start_epoch_again))
-    rank.before(epoch, "advance", on(Saver.before_batch, arguments=1))
-    rank.after(epoch, "on_advance_end", on(Saver.after_batch))
-    rank.after(fit, "on_advance_end", on(Saver.after_epoch))
+    rank.before(fit, "reset", on(FitSaver.before_epochs))
+    rank.before(fit, "on_advance_start", on(FitSaver.before_epoch))
+    rank.after(fit, "on_advance_start", on(FitSaver.start_epoch_again))
+    rank.before(epoch, "advance", on(FitSaver.before_batch, arguments=1))
+    rank.after(epoch, "on_advance_end", on(FitSaver.after_batch))
+    rank.after(fit, "on_advance_end", on(FitSaver.after_epoch))
