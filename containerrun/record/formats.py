@@ -97,8 +97,18 @@ def decode_plan(raw: bytes, run_dir: str) -> Plan:
     config["promote_if"] = config["promote_if"] or "always"
     stored["values"] = respelled(stored.get("values", {}), keeps_floats=_trains_nanogpt(config))
     stored["table"] = with_earlier_values(stored.get("table", {}))
+    _unset_default_delay(stored)
     stored["overwrite"] = True  # nothing lists the files that it has saved
     return replace(msgspec.convert(stored, Plan), format=FORMAT, rules=_BEFORE_FORMAT_3)
+
+
+def _unset_default_delay(stored: dict[str, Any]) -> None:
+    """These formats stored the default of retry_delay as if it had been typed, and it would count as a change."""
+    typed = [stored["table"], *stored["table"].get("stages", [])]
+    if not any("retry_delay" in table for table in typed):
+        for table in (stored["config"], *stored["config"].get("stages", [])):
+            if table.get("retry_delay") == 10:
+                table["retry_delay"] = None
 
 
 def _with_earlier_defaults(table: Table) -> Table:
