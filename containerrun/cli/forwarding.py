@@ -100,9 +100,9 @@ class Forward:
         self._words = _without(_without(sys.argv[1:], ("--on",), given["on"]), ("-c", "--config"), given["config"])
         self._connected_at, self._was_signalled, self._is_search = 0.0, False, False
 
-    def _known_runs(self) -> list[known.KnownRun]:
-        """List the runs there that the command may mean, newest last."""
-        references = routing.references_in(self._params) or ["*"]
+    def _known_runs(self, reference: str = "") -> list[known.KnownRun]:
+        """List the runs there that the reference, or else the command, may mean, newest last."""
+        references = [reference] if reference else routing.references_in(self._params) or ["*"]
         name = transport_for(self._address).name
         runs = (run for host in known.hosts(self._file) if host.name == name for run in host.runs)
         return sorted((run for run in runs if any(map(run.matches, references))), key=lambda run: run.started)
@@ -140,11 +140,14 @@ class Forward:
     def _send(self, host: RemoteHost, outlines: list[RunOutline]) -> None:
         """Send the code, and refuse a run whose data the host lacks."""
         findings, sent = Findings(), set()
+        for_cron = self._command == "install"
         for plan, _, data in outlines if self._command in _SEND_CODE else ():
-            # A sweep's trials may each name other data. Of a whole file's runs, only the code matters.
-            if self._command == "sweep" or plan.config.workspace not in sent:
+            if for_cron and not (self._params["name"] or plan.config.schedule):
+                continue
+            # Trials and schedules may each name other data. Of a whole file's runs, only the code matters.
+            if self._command == "sweep" or for_cron or plan.config.workspace not in sent:
                 sent.add(plan.config.workspace)
-                Shipment(self._file, plan, data).send(host, self._messages.progress, findings)
+                Shipment(self._file, plan, data, for_cron=for_cron).send(host, self._messages.progress, findings)
         if not sent and self._file and self._file.exists() and routing.references_in(self._params) is None:
             Shipment(self._file).send(host, self._messages.progress, findings)
         self._messages.clear()
@@ -158,6 +161,9 @@ class Forward:
         params = self._params
         if self._command in ("up", "sweep") and not params.get("dry_run"):
             return str(options.request_of(params["name"], tag=params.get("sweep_name", params.get("tag"))).identity)
+        if self._command in ("rerun", "continue"):
+            origin = runs[-1].label if (runs := self._known_runs()) else params["run"]
+            return f"{name}:{params['tag']}" if (name := re.split("[:/]", origin)[0]) else ""
         return adhoc.NAME if self._command == "run" else ""
 
     def _outlines(self) -> list[RunOutline]:
@@ -199,7 +205,7 @@ class Forward:
         """Return the command that goes on watching what was started before the connection was cut."""
         host.call(["ps", "--rows"], self._file, out=lambda _: None)
         reference = f"{label}.*" if self._command == "sweep" else label
-        runs = [run for run in self._known_runs() if run.id and run.matches(reference)]
+        runs = [run for run in self._known_runs(reference) if run.id]
         # A file's time may be rounded down to a second.
         if not (runs := [run for run in runs if run.started >= self._connected_at - 1]):
             raise Failed(f"the connection to {host.name} was cut before {label} had started. Run the command again.")

@@ -150,7 +150,14 @@ def address_of_command(ctx: click.Context) -> str:
         label = str(options.request_of(params["name"], tag=params["tag"]).identity)
         if any(run.label == label for host in known.hosts(file) for run in host.runs):
             return address_for([label])
-    return _set_in_file(file, name, overrides, to_cluster=to_cluster)
+    address = _set_in_file(file, name, overrides, to_cluster=to_cluster)
+    return address or (_host_of_awaited(file, params["after"]) if params.get("after") and given is None else "")
+
+
+def _host_of_awaited(file: Path, reference: str) -> str:
+    """Return the ssh host of the run that `--after` names. A cluster takes only the runs that have its table."""
+    address = _place_of(reference, file) if known.hosts(file) else ""
+    return address if any(host.name == address for host in known.hosts(file)) else ""
 
 
 def note_runs(path: str) -> None:

@@ -63,11 +63,17 @@ class Mirror:
         stamp = _stamp(self._root + path)
         return bool(had and had[0] == version and stamp and (stamp == had[1] or not is_code))
 
+    def _may_remove(self, path: str) -> bool:
+        """Say whether what is there is the file that was sent, or a program: not a run's output, or the host's own."""
+        (folder, name), had = os.path.split(self._root + path), self._record["files"][path]
+        is_ours = not had or had[1] == _stamp(self._root + path) or _NOT_LINKED.fullmatch(name)
+        return bool(is_ours) and os.path.realpath(folder) == folder
+
     def prepare(self) -> dict[str, Any]:
         """Remove what the sender no longer has, make the folders, and say what must be sent."""
         root, record = self._root, self._record
         gone = record["files"].keys() - self._files.keys()
-        for path in gone:
+        for path in filter(self._may_remove, gone):
             with suppress(OSError):
                 os.unlink(root + path)
         for path in sorted(_folders_above(iter(gone)).union(record["empty"]) - self._folders, reverse=True):

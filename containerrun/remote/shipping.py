@@ -19,7 +19,7 @@ from containerrun.code.listing import Source, is_code, list_source
 from containerrun.code.named_data import covers, named_data, named_in_settings, walk
 from containerrun.config import sent
 from containerrun.config.file import read_text
-from containerrun.config.merge import Table, load_run
+from containerrun.config.merge import Table, load_run, read_runs
 from containerrun.config.schema import Run
 from containerrun.errors import Error, Findings
 from containerrun.plan import dotted_keys
@@ -70,6 +70,16 @@ def _code_in(source: Source, workspace: str) -> list[str]:
     return [name for name in source.files if name not in data] + large
 
 
+def _env_files(file: Path | None, workspace: str) -> set[str]:
+    """List the env_file of every run, since the others' hold secrets too, whatever they are called."""
+    with suppress(Error):
+        if file:
+            defaults, runs = read_runs(file, Findings())
+            texts = (table.get("env_file") for table in (defaults, *runs.values()))
+            return {host_path(workspace, text) for text in texts if isinstance(text, str)}
+    return set()
+
+
 class RunOutline(NamedTuple):
     """As much of a run as can be read away from its host, which reports whatever is wrong with it."""
 
@@ -117,12 +127,16 @@ def variables_for(outlines: Iterable[RunOutline], words: Sequence[str]) -> dict[
 class Shipment:
     """What one run sends. With no plan, that is runs.toml alone."""
 
-    def __init__(self, file: Path | None, plan: Plan | None = None, remote_workspace: str = "") -> None:
-        self._file, self._remote_workspace = file, remote_workspace
+    def __init__(
+        self, file: Path | None, plan: Plan | None = None, remote_workspace: str = "", *, for_cron: bool = False
+    ) -> None:
+        self._file, self._remote_workspace, self._for_cron = file, remote_workspace, for_cron
         self._plan = plan = plan if plan and os.path.isdir(plan.config.workspace) else None
         self._workspace = plan.config.workspace if plan else "/"
         self._source = list_source(plan) if plan else Source({}, {}, {}, {}, [], [])
-        self._names = _code_in(self._source, self._workspace)
+        private = {os.path.relpath(path, self._workspace) for path in _env_files(file, self._workspace)}
+        private -= {name for name in private if (found := self._source.files.get(name)) and found.tracked}
+        self._names = [name for name in _code_in(self._source, self._workspace) if name not in private]
         others = [str(file or ""), *(stage.dockerfile for stage in (plan.stages if plan else ()))]
         self._paths = {self._path(name): name for name in (*self._names, *filter(os.path.isfile, others))}
 
@@ -155,6 +169,8 @@ class Shipment:
         patterns = [config.data.train, config.data.val] if config.data and not config.data.after else []
         certain = [host_path(self._workspace, text) for text in (*patterns, *config.requires) if text]
         needed = {path: True for path in certain if self._holds_data(path, plan) or not glob.glob(path)}
+        if self._for_cron and config.env_file:  # ours is never written there
+            needed[config.env_file] = True
         shared = {self._path(name) for name in shared_paths(config)}
         is_one_program = not (plan.pipeline or plan.main_stage.shell or plan.main_stage.prelude or config.build)
         for place, is_output in named_data(plan).places.items():
@@ -233,4 +249,4 @@ def _lacking(host: str, names: list[str], remote_workspace: str) -> str:
     fix = f'Put it on {host}, and set remote_workspace = "/the/project/there", from which relative paths are read.'
     if remote_workspace:
         fix = f"Put it on {host}, where relative paths are read from {remote_workspace}, or correct remote_workspace."
-    return f"{host} does not have {some(names, 5)}, and data is not sent. {fix}"
+    return f"{host} does not have {some(names, 5)}, and neither data nor secrets are copied there. {fix}"

@@ -87,6 +87,8 @@ class JobFolder:
         """Once it says anything, every pod leaves for good. It is FINISHED, or why the run could not go on."""
         self.removed = self.path / "removed"
         """Made once the Job has been deleted, so that later commands need not ask the cluster."""
+        self.failure = self.path / "failure.json"
+        """Why its pods could not start, as the cluster told it before the Job was deleted."""
         self.nodes = [PodFiles(self.path, node) for node in range(run.plan.config.nodes)]
 
     def make(self) -> None:

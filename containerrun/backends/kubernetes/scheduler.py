@@ -2,6 +2,8 @@
 
 import time
 
+import msgspec
+
 from containerrun.backends.base import Alive, Executor, Gone, Placement, Scheduler
 from containerrun.backends.kubernetes import checks, cluster, manifest, status
 from containerrun.backends.kubernetes.executor import PodExecutor
@@ -13,10 +15,11 @@ from containerrun.gpu.cards import GpuRequest, Wanted
 from containerrun.log import passed_over
 from containerrun.plan.data.shards import Scan
 from containerrun.plan.model import Plan
-from containerrun.record import heartbeat, requests
+from containerrun.record import events, heartbeat, requests
 from containerrun.record.history import History
-from containerrun.record.layout import RunDir
-from containerrun.record.states import STOPPED, State
+from containerrun.record.layout import RunDir, text_of, write_whole
+from containerrun.record.states import STOPPED, Failure, State, failed
+from containerrun.secrets import hiding
 
 _WAITING_SECONDS, _RUNNING_SECONDS = 2, 6
 
@@ -67,6 +70,14 @@ class KubernetesScheduler(Scheduler):
         last = max(telling, key=lambda event: event.get("lastTimestamp") or "", default={})
         return f": {last['message']}" if "message" in last else ""
 
+    def _give_up(self, run: RunDir, history: History, folder: JobFolder, failure: Failure) -> None:
+        """Delete a Job that has never started, whichever command sees it fail: its pods would keep their cards."""
+        if not any(isinstance(event, events.DriverStarted) for event in history.since(events.Submitted)):
+            with passed_over(OSError, Error):
+                cleaned = msgspec.structs.replace(failure, message=hiding.clean(failure.message))
+                write_whole(folder.failure, msgspec.json.encode(cleaned))
+                cluster.remove(run, history)
+
     def describe(self, run: RunDir, history: History) -> Alive | Gone:
         if not (job := history.slurm_job):
             return Gone(why_lost="the command that started it was killed before it had submitted a Job")
@@ -78,6 +89,8 @@ class KubernetesScheduler(Scheduler):
             if any(member.seems_alive for member in folder.members()):
                 return Alive()
             raise Unreachable(str(error)) from None
+        if stored := text_of(folder.failure):  # read after the listing, as it is written before the Job goes
+            return Gone(failed(msgspec.json.decode(stored, type=Failure)))
         found = status.judge(
             job,
             listed,
@@ -88,6 +101,8 @@ class KubernetesScheduler(Scheduler):
         )
         if isinstance(found, Gone) and has_driver and heartbeat.changes(run.heartbeat, 3 * heartbeat.SECONDS):
             return Alive()  # its clock differs from ours
+        if isinstance(found, Gone) and found.ending and found.ending.failure:
+            self._give_up(run, history, folder, found.ending.failure)
         if isinstance(found, Gone) and not (found.ending or has_driver) and requests.is_asked_to_stop(run.stop_request):
             return Gone(STOPPED)
         return found
