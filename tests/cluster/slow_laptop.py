@@ -6,7 +6,9 @@ import shutil
 import time
 
 import pytest
+from support import wait_until
 from test_laptop import laptop as laptop
+from test_laptop import logins
 
 
 @pytest.mark.on("node2", user="alice")
@@ -68,3 +70,32 @@ def test_a_one_line_edit_among_5000_files(laptop):
         assert f"edit = {number}" in laptop.ok("up", "job", "--on", host, env={"PYTHONPATH": None}).stdout
         used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
         print(f"--on {host}: {time.monotonic() - began:.2f} s, with {used:.2f} s of the laptop's CPU")
+
+
+@pytest.mark.on("login", user="alice")
+def test_later_starts_find_the_host_and_outlive_a_cut(laptop):
+    go = laptop.root / "go"
+    laptop.write(".env", "KEY=value\n")
+    laptop.add_run("job", shell=f"echo one; until [ -e {go} ]; do sleep 0.1; done")
+    laptop.add_run("next", command="true", env_file=".env", schedule="@daily")
+    laptop.ok("--on", "box", "up", "job", "-d")
+    rerun = laptop.start("rerun", "job")
+    wait_until(lambda: "one" in rerun.stdout, "the first line")
+    laptop.host.kill(logins(laptop)[-1])
+    assert "waits for job/" in laptop.ok("up", "next", "--after", "job", "-d").stderr
+    laptop.write(go)
+    assert re.search(r"job:rerun/\S+ succeeded", rerun.wait().expect(0).stderr)
+    laptop.ok("wait", "next")
+    assert "box does not have .env" in laptop.run("--on", "box", "schedule", "install").expect(2).stderr
+    laptop.write(laptop.root / "box/.env", "KEY=value\n")
+    laptop.ok("--on", "box", "schedule", "install", "next", "--set", f"remote_workspace={laptop.root}/box")
+
+
+@pytest.mark.on("login", user="alice")
+def test_the_copy_keeps_what_a_run_has_written(laptop):
+    for name in ("written.txt", "untouched.txt"):
+        laptop.write(name, "sent")
+    laptop.ok("--on", "box", "run", "--", "sh", "-c", "echo result >written.txt")
+    for name in ("written.txt", "untouched.txt"):
+        (laptop.dir / name).unlink()
+    assert laptop.ok("--on", "box", "run", "--", "sh", "-c", "cat *.txt").stdout == "result\n"

@@ -61,6 +61,8 @@ def test_code_and_secrets_go_and_data_stays(laptop):
     git = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm x && git rev-parse HEAD"
     commit = laptop.spawn("sh", "-c", git).wait().expect(0).stdout.strip()
     laptop.env["TOKEN"] = secret
+    laptop.write("other.conf", f"KEY={secret}-other\n")
+    laptop.add_run("other", command="true", env_file="other.conf")
 
     refusal = laptop.run("--on", "box", "up", "job").expect(2).stderr
     assert "box does not have data/words.txt" in refusal and "remote_workspace" in refusal
