@@ -9,6 +9,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from containerrun.config.schema import Stage
+from containerrun.gpu.cards import Gpu
 from containerrun.machines.base import Machine
 from containerrun.nodes.scripts import script_text
 from containerrun.plan.model import trainer_of
@@ -48,7 +49,7 @@ class NodeLook:
     calm: float = 0
     """Since a process waited for a disk or a file server."""
     computed: dict[int, float] = field(default_factory=dict)
-    """Since each process used the CPU, by pid."""
+    """Since each process used the CPU, by pid. -1 stands for a lone rank's cards."""
     is_sure: bool = False
     """Whether it has looked often enough since then for its stillness to be acted on."""
     has_group: bool = False
@@ -61,7 +62,7 @@ def activity_folder(task: TaskFolder) -> Path:
     return task.path / "activity"
 
 
-def watch_files(run: RunDir, stage: Stage, task: TaskFolder, node: int) -> tuple[dict[str, str], str]:
+def watch_files(run: RunDir, stage: Stage, task: TaskFolder, node: int, gpus: list[Gpu]) -> tuple[dict[str, str], str]:
     """Return the files that watch a task's ranks, and the text that job.sh needs for them."""
     if not (limits := Limits.of(stage)).longest:
         return {}, ""
@@ -72,6 +73,7 @@ def watch_files(run: RunDir, stage: Stage, task: TaskFolder, node: int) -> tuple
         "stall_is_default": int(limits.is_default),
         "counts_cpu": "1" * limits.counts_cpu,
         "has_peers": "1" * (len(ranks) > 1 or len(nodes) > 1 or not limits.counts_cpu),
+        "own_cards": ",".join(gpu.uuid for gpu in gpus) * (limits.is_default and run.plan.config.runs_per_gpu == 1),
         "peers": " ".join(str(other) for other in nodes if other != node),
         "is_first": "1" * (node == nodes[0]),
         "ends_itself": "1" * (stage.on_checkpoint or not stage.background),  # it may be waiting for the foreground

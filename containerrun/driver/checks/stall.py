@@ -20,7 +20,6 @@ from containerrun.log import passed_over
 from containerrun.nodes.activity_watch import Limits, NodeLook, last_sample
 from containerrun.nodes.task import Task
 from containerrun.parallel import in_parallel
-from containerrun.plan.usage import can_resume
 from containerrun.record import event_log, events
 from containerrun.record.history import read_history
 from containerrun.record.journal import StopDeadline
@@ -107,7 +106,7 @@ class _StageWatch:
         finding = self._judge.find(look)
         self._next_look = look.at + min(self._judge.interval, self._judge.seconds_left)
         if finding and finding.evidence == Evidence.ONLY_COMPUTES:
-            self._tell_once("it has long shown nothing but CPU use, and may be spinning. `stacks` shows where.")
+            self._tell_once("it has long shown nothing but CPU or GPU use, and may be spinning. See `stacks`.")
             finding = None
         if not finding or finding.evidence == Evidence.AWAITED:
             return self._on_waiting(finding, look)
@@ -145,10 +144,10 @@ class _StageWatch:
             return False
         if self._limits.is_auto:
             return True
-        goes_on = can_resume(plan, stage.stage) or stage.stage.resumes_itself
-        if goes_on and stage.checkpoints and retries_used(history) < stage.stage.retries:
+        if stage.checkpoints and retries_used(history) < stage.stage.retries:
             with passed_over(Error):
-                return bool(stage.resumed_from or stage.checkpoints.own()) and not stage.is_finished
+                has_checkpoint = bool(stage.resumed_from or stage.checkpoints.own())
+                return has_checkpoint and stage.checkpoints.can_resume() and not stage.is_finished
         return False
 
     def _report(self, finding: Stall | None) -> None:

@@ -155,6 +155,13 @@ cr_look_at_collectives() {
     echo unwatched >>"$cr_job/stacks/wanted"
 }
 
+# A lone rank may sleep while its card works, as with JAX. Among peers, a busy card may only be in a collective.
+cr_look_at_cards() {
+    [ -z "$cr_group$cr_has_peers" ] && [ $((cr_watched - cr_active_at)) -ge $((5 * cr_minute)) ] &&
+        timeout 10 nvidia-smi -i "$cr_own_cards" --query-gpu=utilization.gpu --format=csv,noheader,nounits |
+        grep -qxE '[5-9][0-9]|100' && cr_active_at=$cr_watched cr_cards_computed=-1:$cr_watched
+}
+
 # Listing folders is dear, so it is done less often.
 cr_look_further() {
     cr_looked_further_at=$cr_watched cr_changed_at='' cr_vain_looks=$((cr_vain_looks + 1))
@@ -162,6 +169,7 @@ cr_look_further() {
     [ -z "$cr_changed_at" ] || cr_moved_at=$cr_watched
     if cr_first_that cr_may_be_model "$cr_open"; then cr_saving=saving; else cr_saving=''; fi
     cr_look_at_logs
+    [ -z "$cr_own_cards" ] || cr_look_at_cards
     [ -z "$cr_is_unwatched" ] || [ -z "$cr_group" ] || cr_look_at_collectives
 }
 
@@ -195,7 +203,9 @@ cr_look() {
 
 cr_write_seen() {
     cr_text="at $cr_watched${cr_lines}still $((cr_watched - cr_moved_at))${cr_lines}calm $((cr_watched - cr_busy_at))"
-    for cr_entry in $cr_computing; do cr_text="$cr_text${cr_lines}computes ${cr_entry%:*} $((cr_watched - ${cr_entry#*:}))"; done
+    for cr_entry in $cr_computing $cr_cards_computed; do
+        cr_text="$cr_text${cr_lines}computes ${cr_entry%:*} $((cr_watched - ${cr_entry#*:}))"
+    done
     # In place, so that it needs no room on a full disk.
     printf '%s\n' "$cr_text" "quiet $cr_quiet" "$cr_sure" "$cr_group" "$cr_saving" "${cr_certain:+certain $cr_certain}" end 1<>"$cr_here/seen"
 }
@@ -234,7 +244,7 @@ cr_decide() {
 cr_watched=0 cr_looked_at=0 cr_moved_at=0 cr_busy_at=0 cr_active_at=0 cr_sound_at=0 cr_asked_at=0 cr_died_at=0
 cr_described_at=0 cr_looked_further_at=0 cr_dumped_before=0 cr_mourned=' ' cr_bereaved=none cr_lost='' cr_asked=''
 cr_found='' cr_front='' cr_io='' cr_computing='' cr_waiting='' cr_reports='' cr_group='' cr_saving=''
-cr_stuck='' cr_crashed='' cr_fatal='' cr_ended='' cr_vain_looks=0
+cr_stuck='' cr_crashed='' cr_fatal='' cr_ended='' cr_vain_looks=0 cr_cards_computed=''
 cr_shortest=$((cr_stall < cr_minute ? cr_stall : cr_minute))
 cr_between 20 $((cr_shortest / 6)) 250
 cr_pause=$((cr_bounded / 100)).$((cr_bounded % 100 / 10)) cr_further=$((cr_shortest / 5))

@@ -88,11 +88,12 @@ def attach(module: Any) -> None:
 
     @functools.wraps(original)
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = training.begin("hf") or resume_from_checkpoint
+        folder = getattr(getattr(self, "args", None), "output_dir", None)
+        checkpoint = training.begin("hf", folder) or resume_from_checkpoint
         _prepare(self)
         with hf_saving.following(self, checkpoint):
             result = original(self, checkpoint, *args, **kwargs)
-        training.note("ended", "hf")
+        training.note("ended", "hf", folder)
         return result
 
     module.Trainer.train = train

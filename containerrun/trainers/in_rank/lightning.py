@@ -18,6 +18,7 @@ from . import launchers, lightning_saving, rank, training
 _TRAIN_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
 _OF_TRAINING = re.compile(rf"{_TRAIN_LOSS.pattern}|.*_step|step|epoch")
 _VALIDATION = re.compile(r"val(?:id|idation)?[_/](\w+?)(?:_epoch)?(?:/dataloader_idx_0)?")
+_MOST_NAMES = 64
 
 
 def _total(trainer: Any) -> int | None:
@@ -35,11 +36,27 @@ def _loss(trainer: Any, model: Any, outputs: Any) -> dict[str, float]:
     return {"loss": float(logged[0])} if logged else {}
 
 
+def _figures(metrics: dict[str, Any]) -> dict[str, float]:
+    named = {name: value for name, value in metrics.items() if not _OF_TRAINING.fullmatch(name)}
+    return {name: float(value) for name, value in named.items() if value.numel() == 1 and math.isfinite(value)}
+
+
 class _Steps:
     """A callback with no state, so a checkpoint loads without it."""
 
     def __init__(self) -> None:
         self._progress = training.Progress()
+        self._sent: dict[str, float] = {}
+        self._end: tuple[int, int | None] | None = None
+        """The last step and the total. Testing the best checkpoint may set the trainer's own back."""
+
+    def _new(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """Returns what has been logged since it was last sent, but for validation, which has its own time."""
+        names = [name for name in metrics if not _VALIDATION.fullmatch(name)][:_MOST_NAMES]
+        figures = _figures({name: metrics[name] for name in names})
+        values = {name: value for name, value in figures.items() if self._sent.get(name) != value}
+        self._sent.update(values)
+        return values
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         if stage == "fit" and not trainer.fast_dev_run:
@@ -65,24 +82,35 @@ class _Steps:
     @rank.harmless
     def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, *_: Any, **__: Any) -> None:
         if trainer.is_global_zero and self._progress.is_due(trainer.global_step, total := _total(trainer)):
-            self._progress.tell(trainer.global_step, total, _loss(trainer, model, outputs), model)
+            values = {**self._new(trainer.callback_metrics), **_loss(trainer, model, outputs)}
+            self._progress.tell(trainer.global_step, total, values, model)
 
     @rank.harmless
     def on_validation_end(self, trainer: Any, model: Any) -> None:
         metrics = trainer.callback_metrics  # on every rank, as it may have to be reduced
         if trainer.is_global_zero and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._sent.update(figures := _figures(metrics))
             values = {
-                f"val_{match[1]}" if (match := _VALIDATION.fullmatch(name)) else name: float(value)
-                for name, value in metrics.items()
-                if value.numel() == 1 and math.isfinite(value) and not _OF_TRAINING.fullmatch(name)
+                f"val_{match[1]}" if (match := _VALIDATION.fullmatch(name)) else name: value
+                for name, value in figures.items()
             }
             if values:
                 self._progress.tell(trainer.global_step, _total(trainer), values, model)
 
     @rank.harmless
     def on_train_end(self, trainer: Any, model: Any) -> None:
+        metrics = trainer.callback_metrics
         if trainer.is_global_zero:
-            self._progress.finish(trainer.global_step, _total(trainer), model)
+            self._end = trainer.global_step, _total(trainer)
+            if values := self._new(metrics):
+                self._progress.tell(*self._end, values, model)
+            self._progress.finish(*self._end, model)
+
+    @rank.harmless
+    def on_test_end(self, trainer: Any, model: Any) -> None:
+        metrics = trainer.callback_metrics
+        if self._end and (values := self._new(metrics)):
+            self._progress.tell(*self._end, values, model)
 
     def on_exception(self, trainer: Any, model: Any, exception: Any) -> None:
         lightning_saving.let_go(trainer)
@@ -182,14 +210,15 @@ def attach(module: Any) -> None:
         if any(getattr(known, "_early_exit", False) for known in args[0].callbacks):  # it is the Tuner's trial
             return original_fit(*args, **kwargs)
         _prepare(args[0], callback)
-        if checkpoint := training.begin("lightning"):
+        folder = getattr(getattr(args[0], "checkpoint_callback", None), "dirpath", None)
+        if checkpoint := training.begin("lightning", folder):
             call.arguments["ckpt_path"] = checkpoint
         # From 2.6 it would refuse an object among the hyperparameters.
         is_unsaid = "weights_only" in signature.parameters and call.arguments.get("weights_only") is None
         if is_unsaid and _is_given(call.arguments.get("ckpt_path")):
             call.arguments["weights_only"] = False
         result = original_fit(*call.args, **call.kwargs)
-        training.note("ended", "lightning")
+        training.note("ended", "lightning", folder)
         return result
 
     @functools.wraps(original_save)

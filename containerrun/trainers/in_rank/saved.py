@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import json
 import os
@@ -14,6 +15,8 @@ from .rank import CAN_RESUME, after
 from .steps import count
 
 _MOST_KEPT = 256
+_PID = os.getpid()
+_IS_AGAIN = os.environ.get("CR_ATTEMPT", "1") != "1"
 _saves: dict[str, dict[str, Any]] = {}
 """This process's latest, by the file that was written last in each."""
 _loaded: list[tuple[str, os.stat_result]] = []
@@ -34,8 +37,14 @@ def _tell(save: dict[str, Any]) -> None:
 
 
 def note(given: Any, last_file: str = "") -> None:
-    """Reports a file or a folder, if it is the training process that has saved it."""
-    if count.pid != os.getpid() or not (path := _path(given)) or path.endswith(".distcp"):
+    """Reports a file or a folder, if it is the training process that has saved it.
+
+    A resumed script may save its checkpoint again before its first step, which must not make that one unknown.
+    """
+    is_training = count.pid == os.getpid()
+    if not (is_training or _IS_AGAIN) or not (path := _path(given)) or path.endswith(".distcp"):
+        return
+    if not (is_training or path in _earlier_paths()):
         return
     file = path
     if os.path.isdir(path):
@@ -44,6 +53,8 @@ def note(given: Any, last_file: str = "") -> None:
     if os.path.isfile(file):
         # Training goes on while another thread saves.
         step = count.step if threading.current_thread() is threading.main_thread() else None
+        if not is_training:  # a forked child's loads are its parent's, which may have trained since
+            step = first_step(None, was_restored=True) if os.getpid() == _PID else None
         found = os.stat(file)
         _tell({"path": path, "step": step, "file": file, "size": found.st_size, "modified": found.st_mtime})
 
@@ -78,6 +89,11 @@ def _earlier_saves() -> list[dict[str, Any]]:
     return saves
 
 
+@functools.lru_cache(maxsize=1)
+def _earlier_paths() -> set[str]:
+    return {save["path"] for save in _earlier_saves()}
+
+
 def first_step(of_optimizer: int | None, *, was_restored: bool) -> int | None:
     """Returns the step that training begins at, or None if it seems to have resumed and nothing says from where."""
     saves, steps, is_unsure = _earlier_saves() if _loaded else [], [], was_restored
@@ -105,15 +121,15 @@ def _saving_state(accelerator: Any, output_dir: Any = None, *_: Any, **__: Any) 
 
 def attach(module: Any) -> None:
     """Watches what writes.py does not: loading, and the saves that fill a folder."""
-    name, is_again = module.__name__, os.environ.get("CR_ATTEMPT", "1") != "1"
+    name = module.__name__
     if name == "accelerate.accelerator":
         after(module.Accelerator, "save_state", _saving_state)
     elif name.endswith(".filesystem"):
         writer = getattr(module, "_FileSystemWriter", module.FileSystemWriter)
         after(writer, "finish", lambda self, *_, **__: note(self.path, ".metadata"))
         after(module.FileSystemReader, "read_metadata", lambda self, *_, **__: _note_load(f"{self.path}/.metadata"))
-    elif is_again and name == "torch.serialization":
+    elif _IS_AGAIN and name == "torch.serialization":
         # Not `load` itself, whose warnings name the line that called it.
         after(module, "_open_file_like", _opening)
-    elif is_again:
+    elif _IS_AGAIN:
         after(module, "load_file", lambda filename, *_, **__: _note_load(filename))

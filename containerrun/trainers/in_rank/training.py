@@ -16,7 +16,8 @@ from .channel import RANK, report
 from .rank import harmless
 
 SAVED_LIST, TRAININGS = "saved.jsonl", "trainings"
-"""These are kept over all attempts. A line of the second has what happened, the attempt, the trainer and a key."""
+"""These are kept over all attempts. A line of the second has what happened, the attempt, the trainer and a key,
+or else stands for the folder of a training that has finished."""
 GIVE_CHECKPOINT = "CONTAINERRUN_GIVE_CHECKPOINT"
 STAY_OUT = "CONTAINERRUN_GENERIC"
 _FOLDER = os.path.dirname(os.path.dirname(__file__))
@@ -53,25 +54,38 @@ def _is_a_trial() -> bool:
     return frame is not None
 
 
-def begin(trainer: str) -> str:
-    """Reports a training, and returns the checkpoint for it. Only an attempt's first is the one that was cut off."""
+def _finished_line(folder: Any) -> str:
+    return f"finished {zlib.crc32(os.fsencode(os.path.realpath(folder)))}\n"
+
+
+def _is_anothers(checkpoint: str, folder: Any) -> bool:
+    """Tells whether it is of a training that has finished in another folder, such as a fold that is now skipped."""
+    theirs = _finished_line(os.path.dirname(checkpoint))
+    return bool(checkpoint and folder) and theirs != _finished_line(folder) and _is_listed(theirs)
+
+
+def begin(trainer: str, folder: Any) -> str:
+    """Reports a training, and returns the checkpoint for it. Only an attempt's first is the one that was cut off.
+
+    `folder` is where it saves, if the script has said so.
+    """
     global count
     count += 1
     report("trainer", name=trainer)
     checkpoint = os.environ.get("CR_CHECKPOINT", "") if count == 1 else ""
     if os.environ.get(GIVE_CHECKPOINT) == "1":
-        return "" if _is_listed(f"ended {_ATTEMPT} ") else checkpoint
+        return "" if _is_listed(f"ended {_ATTEMPT} ") or _is_anothers(checkpoint, folder) else checkpoint
     # A script that finds its own checkpoints does not know of those that were saved on request.
     is_ours = IS_LATER_ATTEMPT and checkpoint and extra.is_extra(checkpoint)
     return checkpoint if is_ours and not _is_listed("ended ", "trial ") else ""
 
 
 @harmless
-def note(what: str, trainer: str) -> None:
+def note(what: str, trainer: str, finished_in: Any = None) -> None:
     """Lists a training. Its key stays the same only if a launcher starts that very training again."""
     what = "trial" if what == "began" and _is_a_trial() else what
     key = zlib.crc32(ascii((sys.argv, count, RANK, os.environ.get("CUDA_VISIBLE_DEVICES"))).encode())
-    _append(TRAININGS, f"{what} {_ATTEMPT} {trainer} {key}\n")
+    _append(TRAININGS, f"{what} {_ATTEMPT} {trainer} {key}\n" + (_finished_line(finished_in) if finished_in else ""))
 
 
 @harmless
