@@ -254,7 +254,7 @@ def make_task(
     wrappers, ending = ending_lines(run, binding, task, has_lease=bool(lease))
     after = [*python_lines(binding), *wrappers, *listing_lines(binding, task), *after]
     task.files |= guard_files(binding)
-    watching, watch_lines = watch_files(run, binding.stage, folder, node)
+    watching, watch_lines = watch_files(run, binding.stage, folder, node, gpus)
     serving, service_lines = service_files(run, binding, folder)
     task.files |= watching | serving
     ending += service_lines

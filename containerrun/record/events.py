@@ -143,6 +143,10 @@ class DriverStarted(Event, tag="driver"):
     secret_names: list[str] | None = None
 
 
+GAVE_UP_GPUS = "gave up the GPUs, since no stage that is left uses them"
+"""The cards count as held until this note, so stored runs depend on its words."""
+
+
 class Note(Event, tag="note"):
     message: str
 

@@ -12,7 +12,7 @@ class Trainer:
     def __init__(self, folder, files=("model.safetensors", "optimizer.pt"), dies=True):
         self.folder, self.files, self.dies, self.callbacks = folder, files, dies, []
         self.add_callback, self.is_world_process_zero = self.callbacks.append, lambda: True
-        self.callback_handler = self
+        self.callback_handler, self.args = self, SimpleNamespace(output_dir=folder)
 
     def train(self, resume_from_checkpoint=None):
         print(self.folder, "from", resume_from_checkpoint and os.path.basename(resume_from_checkpoint))
@@ -27,6 +27,12 @@ class Trainer:
         assert not self.dies or os.environ["CR_ATTEMPT"] != "1"
 """
 ONCE = "Trainer('a').train()"
+SKIPS = """
+if not os.path.exists("a"):
+    Trainer("a", dies=False).train()
+    raise MemoryError
+Trainer("b").train()
+"""
 
 
 def add(project, script, **keys):
@@ -47,9 +53,10 @@ def trainings(project):
         (f"{ONCE}; Trainer('b').train()", {}, ["a from checkpoint-10", "b from None"], ""),
         ("Trainer('a', dies=False).train(); Trainer('b').train()", {}, ["a from None", "b from None"], "than once"),
         ("Trainer('a', files=['model.safetensors']).train()", {}, ["a from None"], "lacks the optimizer"),
+        (SKIPS, {}, ["a from None", "b from None"], ""),
         (ONCE, {"trainer": "generic"}, ["a from None"], "set_aside"),
     ],
-    ids=["the first", "the second", "only weights", "turned off"],
+    ids=["the first", "the second", "only weights", "a finished one is skipped", "turned off"],
 )
 def test_which_training_gets_the_checkpoint(project, script, keys, retry, warning):
     add(project, script, **keys)

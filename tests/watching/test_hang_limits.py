@@ -55,3 +55,12 @@ def test_the_end_of_an_epoch_is_not_the_last_step(project, line):
     project.add_run("job", shell=script, stall_timeout=0.5, checkpoint_glob=SAVES["checkpoint_glob"])
     project.run("up", "job").expect(1)
     assert project.status()["failure"]["kind"] == "stall"
+
+
+def test_asking_for_stacks_does_not_wake_a_program_that_waits_for_a_signal(project):
+    code = "import signal; print('ready'); signal.pause(); print('woken')"
+    project.add_run("job", command=[sys.executable, "-c", code])
+    project.ok("up", "job", "-d")
+    project.wait_for_log("ready")
+    assert "pause" in project.ok("stacks", "job").stdout
+    assert "woken" not in project.log()

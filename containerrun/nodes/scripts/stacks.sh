@@ -67,6 +67,8 @@ ask_by_signal() {
     # shellcheck disable=SC2012 # one process reads all the links
     dump=$(ls -l "/proc/$pid/fd" | sed -n 's|.* -> .*/\(rank[0-9]*\.stackdump\)$|\1|p' | head -n 1)
     [ -n "$dump" ] || return
+    # Any signal would end such a wait, and the program would go on as if its own had come.
+    [ -n "$is_final" ] || ! grep -qE 'pause|sigsuspend' "/proc/$pid/wchan" || return
     dump=$folder/$dump
     start=$(wc -c <"$dump") size=
     case $state in
