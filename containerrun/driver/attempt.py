@@ -272,7 +272,7 @@ class Attempt:
 
     def _give_up_gpus(self) -> None:
         if self._executor.health.give_up_gpus():
-            event_log.append(self._run, events.Note("gave up the GPUs, since no stage that is left uses them"))
+            event_log.append(self._run, events.GpusGivenUp())
 
     def _check_code(self) -> None:
         self._monitor.when_reachable(self._plan.nodes, partial(check_code, self._run, self._executor, self._secrets))

@@ -143,8 +143,8 @@ class DriverStarted(Event, tag="driver"):
     secret_names: list[str] | None = None
 
 
-GAVE_UP_GPUS = "gave up the GPUs, since no stage that is left uses them"
-"""The cards count as held until this note, so stored runs depend on its words."""
+class GpusGivenUp(Event, tag="gpus_given_up"):
+    """No stage that is left uses the cards, so other runs may have them."""
 
 
 class Note(Event, tag="note"):

@@ -35,6 +35,12 @@ class AttemptSpan:
     """How many it held on each node."""
     is_over: bool = False
     """Whether the record shows its end."""
+    gave_up_at: float = math.inf
+    """When it let other runs have its cards."""
+
+    @property
+    def held_seconds(self) -> float:
+        return max(0.0, min(self.end, self.gave_up_at) - self.start)
 
     @property
     def seconds(self) -> float:
@@ -49,7 +55,9 @@ def _span(record: AttemptRecord) -> AttemptSpan:
             span.gpus[event.node] = len(event.uuids)
             continue
         span.end = seconds_of(event.at) if isinstance(event, events.RunEnded) and event.at else event.seconds
-        if isinstance(event, events.Ending):
+        if isinstance(event, events.GpusGivenUp):
+            span.gave_up_at = event.seconds
+        elif isinstance(event, events.Ending):
             span.state, span.failure = event.outcome
         elif isinstance(event, events.Requeued):
             span.state = State.REQUEUED
@@ -65,7 +73,7 @@ def running_seconds(attempts: list[AttemptSpan]) -> float:
 
 
 def gpu_hours(attempts: list[AttemptSpan]) -> float:
-    return round(sum(attempt.seconds * sum(attempt.gpus.values()) for attempt in attempts) / 3600, 8)
+    return round(sum(attempt.held_seconds * sum(attempt.gpus.values()) for attempt in attempts) / 3600, 8)
 
 
 def read_attempts(status: Status) -> list[AttemptSpan]:
@@ -286,12 +294,12 @@ def read_goodput(status: Status, spans: list[AttemptSpan]) -> Goodput:
     seconds, held = dict.fromkeys(PARTS, 0.0), 0.0
     by_stage: dict[str, list[_StageSpan]] = {}
     for record, span, following in zip(status.history.attempts, spans, [*spans[1:], None], strict=False):
-        pause = _pause_after(record, span, following, status)
-        held += span.seconds + pause
-        stints = _stints(status.run, record, span, marks)
+        pause = _pause_after(record, span, following, status) if span.gave_up_at == math.inf else 0
+        held, end = held + span.held_seconds + pause, span.start + span.held_seconds
+        stints = [one for one in _stints(status.run, record, span, marks) if one.started.seconds < span.gave_up_at]
         stints = [stint for stint in stints if not plan.stage(stint.started.stage).background]
-        seconds["startup"] += max(0.0, (stints[0].started.seconds if stints else span.end) - span.start)
-        teardown = max(0.0, span.end - stints[-1].end) if stints and following else 0
+        seconds["startup"] += max(0.0, (stints[0].started.seconds if stints else end) - span.start)
+        teardown = max(0.0, end - stints[-1].end) if stints and following else 0
         seconds["restart"] += pause + teardown
         for stint in stints:
             if stint.started.is_build:

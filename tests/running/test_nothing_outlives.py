@@ -55,7 +55,7 @@ def test_the_cards_are_given_up_when_no_stage_that_is_left_uses_them(project, be
     project.add_run("first", gpus=[6], hosts=hosts, stages=stages, retries=1, retry_delay=0)
     project.add_run("second", gpus=[6], hosts=hosts, shell="sleep 600")
     project.ok("up", "first", "-d")
-    wait_until(lambda: any("gave up the GPUs" in note["message"] for note in project.events("note")), "the note")
+    wait_until(lambda: project.events("gpus_given_up"), "the cards to be given up")
     project.ok("up", "second", "-d")
     project.write("go")
     project.ok("wait", "first")  # its retry needs no card

@@ -161,6 +161,8 @@ def event_text(run: RunDir, event: Event) -> str | None:
             return f"{run.plan.node_name(event.node)} can be reached again"
         case events.Warned():
             return f"warning: {event.message}"
+        case events.GpusGivenUp():
+            return "gave up the GPUs, since no stage that is left uses them"
         case events.Note():
             return event.message
     return None
