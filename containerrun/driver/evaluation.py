@@ -28,6 +28,7 @@ from containerrun.record.states import Outcome, State
 _SETTLE_SECONDS, _LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 1.0, 0.3, 2.0
 _RESULT_BYTES = 1 << 16
 _REMOVED = "the trainer has removed it"
+_OVERWRITTEN = "the trainer has saved over it meanwhile. To have each one evaluated, put the step in its name"
 
 
 def reading_file(task: Task) -> Path:
@@ -52,7 +53,7 @@ def clear_last_round(executor: Executor, task: Task) -> None:
 
 
 def _tell_of_skip(run: RunDir, stage: Stage, path: str, why: str) -> None:
-    kind = events.Warned if why == _REMOVED else events.Note
+    kind = events.Warned if why in (_REMOVED, _OVERWRITTEN) else events.Note
     event_log.append(run, kind(f"stage {stage.name} skipped {path}: {why}"))
 
 
@@ -89,8 +90,17 @@ class EvaluationRun(BesideRun):
             found["val_loss"] = loss
         return {name: value if math.isfinite(value) else None for name, value in found.items()}
 
+    def _was_overwritten(self) -> bool:
+        """Tell whether it may have read a later step's weights. That version is evaluated in its turn."""
+        taken, saved = self.taken, read_history(self.run).of_kind(events.CheckpointSaved)
+        last = next((one for one in reversed(saved) if one.path == taken.checkpoint), None)
+        # A result that is put in a folder changes its time.
+        return bool(last and last.modified != taken.modified and not (taken.is_folder and _step_of(last) == taken.step))
+
     def _report_failure(self) -> None:
         run, task, path = self.run, self.tasks[0], self.taken.checkpoint
+        if self._was_overwritten():
+            return _tell_of_skip(run, self.stage, path, _OVERWRITTEN)
         if not _exists(self.executor, task.node, path):
             return _tell_of_skip(run, self.stage, path, _REMOVED)
         failure = (outcome := self.blame({})) and outcome.failure
@@ -100,7 +110,7 @@ class EvaluationRun(BesideRun):
 
     def end(self, outcome: Outcome, *, can_look: bool = True) -> None:
         task = self.tasks[0]
-        self.succeeded = self.journals[task.node].succeeded
+        self.succeeded = self.journals[task.node].succeeded and not self._was_overwritten()
         if self.succeeded:
             metrics = self._metrics_given()
             event_log.append(self.run, events.Evaluated(self.name, self.taken.step, metrics, self.taken.checkpoint))

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Container
 from itertools import islice
 from pathlib import Path
 
@@ -69,10 +70,16 @@ def _worth_keeping(finished: list[Status], objective: Objective | None) -> dict[
 
 
 def finished_runs(
-    identity: Identity, run_root: str, objective: Objective | None = None, *, even_one: bool = False
+    identity: Identity,
+    run_root: str,
+    objective: Objective | None = None,
+    *,
+    even_one: bool = False,
+    outdone: Container[Path] = (),
 ) -> list[tuple[Status, str]]:
     """Lists the identity's finished runs, newest first, each with why it is protected from pruning, if it is.
 
+    Those in `outdone` are not protected for being their tag's promoted, best or last.
     Raises Error if no run has given the objective, since the best is then not known.
     """
     statuses = Observer().statuses(filter(_has_our_name, index.runs_of(identity, run_root)))
@@ -88,12 +95,13 @@ def finished_runs(
     def protection(status: Status) -> str:
         named = (path for uid, paths in in_use.items() if uid != status.run.plan.uid for path in paths)
         folder = os.path.realpath(status.run.path)
+        counts = status.run.path not in outdone
         reasons = {
-            "it is the promoted run": links.is_promoted(status.run),
+            "it is the promoted run": counts and links.is_promoted(status.run),
             "a live or resumable run uses its files": any(is_within(path, folder) for path in named),
             "its on_success failed, so its model may be nowhere else": _awaits_upload(status),
-            worth_keeping.get(status.run.path, ""): status.run.path in worth_keeping,
-            "it is the last success": status is last_success,
+            worth_keeping.get(status.run.path, ""): counts and status.run.path in worth_keeping,
+            "it is the last success": counts and status is last_success,
         }
         return next((why for why, holds in reasons.items() if holds), "")
 

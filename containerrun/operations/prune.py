@@ -1,6 +1,7 @@
 """Finds what `prune` removes: runs beyond `keep`, superseded checkpoints, and leftover containers."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,14 +16,14 @@ from containerrun.code.model import Code
 from containerrun.config.merge import read_runs
 from containerrun.config.objective import Objective, parse
 from containerrun.errors import Error, Findings
-from containerrun.finish import retention
+from containerrun.finish import promotion, retention
 from containerrun.nodes.runtimes.base import Leftover
 from containerrun.nodes.runtimes.registry import users_by_runtime
 from containerrun.operations.stop import settle
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
-from containerrun.record import index, links
+from containerrun.record import events, index, links
 from containerrun.record.layout import RunDir
 from containerrun.record.provenance import is_ours
 from containerrun.record.states import State
@@ -161,10 +162,39 @@ def _remove_named(run: RunDir, findings: Findings) -> None:
         )
 
 
+def _is_linked(run: RunDir) -> bool:
+    """Tell whether a link in run_root or the workspace leads into the run, other than those of its own tag."""
+    tops = (run.path.parent, Path(run.plan.config.workspace))
+    own = re.compile(rf"({links.LATEST}|{links.PROMOTED}|{promotion.NAME})[.@]{re.escape(run.plan.tag or '')}\b")
+    paths = (top / name for top in tops for name in index.listing(top) if not own.match(name))
+    return any(path.is_symlink() and is_within(os.path.realpath(path), os.path.realpath(run.path)) for path in paths)
+
+
+def _outdone_trials(statuses: list[Status], observer: Observer) -> set[Path]:
+    """Find the finished trials that a success of their sweep has beaten. Each is the best only of its own tag."""
+    sweeps: dict[tuple[Identity, Path], list[Status]] = {}
+    for status in statuses:
+        trial, called_off = status.history.last(events.Trial), status.history.called_off
+        if trial and (status.state == State.SUCCEEDED or (called_off and called_off.is_loser)):
+            sweep = status.run.plan.identity._replace(tag=trial.sweep)
+            sweeps.setdefault((sweep, status.run.path.parent), []).append(status)
+    found = set()
+    for place, named in sweeps.items():
+        trials = observer.statuses(index.TrialFinder(*place).newest().values())
+        by = current_objective(trials) or score.objective_of(trials)
+        for best in score.best_first([one for one in trials if one.state == State.SUCCEEDED], by)[:1]:
+            least = by.cost(score.score(best, by) or 0)
+            beaten = (one for one in named if (value := score.score(one, by)) is not None and by.cost(value) > least)
+            found |= {one.run.path for one in beaten if not _is_linked(one.run)}
+    return found
+
+
 def named_runs(runs: list[RunDir], observer: Observer, findings: Findings, *, force: bool) -> list[Removal]:
     """List those of the runs that `rm` may remove, oldest first. Why it may not remove the others is in `findings`."""
     removals, judged = [], dict[tuple[Identity, Path], dict[str, str]]()
-    for status in observer.statuses(sorted(runs, key=lambda run: index.age_order(run.id))):
+    statuses = observer.statuses(sorted(runs, key=lambda run: index.age_order(run.id)))
+    outdone = set() if force else _outdone_trials(statuses, observer)
+    for status in statuses:
         run, place = status.run, (status.run.plan.identity, status.run.path.parent)
         if not is_ours(run):
             findings.add(f"{run.label} is another user's, and is not removed.")
@@ -173,7 +203,8 @@ def named_runs(runs: list[RunDir], observer: Observer, findings: Findings, *, fo
             findings.add(f"{run.label} is {status.state}. Stop it first: `containerrun down {run.label}`.")
             continue
         if not force and place not in judged:
-            finished = retention.finished_runs(place[0], str(place[1]), current_objective([status]), even_one=True)
+            objective = current_objective([status])
+            finished = retention.finished_runs(place[0], str(place[1]), objective, even_one=True, outdone=outdone)
             judged[place] = {os.path.realpath(one.run.path): why for one, why in finished}
         if not force and (why := judged[place].get(os.path.realpath(run.path), "it has been copied or renamed")):
             findings.add(f"{run.label} is kept, since {why}. --force removes it.")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from containerrun.errors import Error, Unreachable
 from containerrun.finish import finalize
 from containerrun.log import passed_over
+from containerrun.nodes.stop_order import tasks_to_stop
 from containerrun.nodes.task import active_tasks
 from containerrun.operations.follow import follow
 from containerrun.operations.save import SaveBeforeStop
@@ -17,7 +18,7 @@ from containerrun.record.history import read_history
 from containerrun.record.journal import StopDeadline, read_journal
 from containerrun.record.layout import RunDir
 from containerrun.record.provenance import original_of
-from containerrun.record.states import STOPPED
+from containerrun.record.states import STOPPED, State
 from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
@@ -25,8 +26,8 @@ _MARGIN_SECONDS = 20
 _THAW_SECONDS = 2
 
 
-def _stop_tasks(status: Status) -> None:
-    for task in active_tasks(status.run, status.history):
+def _stop_tasks(status: Status, *, at_once: bool) -> None:
+    for task in tasks_to_stop(status.run, status.history, at_once=at_once):
         with passed_over(OSError):
             requests.ask_to_stop(task.folder.stop)
         if requests.is_asked_to_hurry(status.run.stop_request):
@@ -102,8 +103,9 @@ def _await_stop(observer: Observer, run: RunDir, say: Callable[[str], None]) -> 
             _thaw(status)
             continue
         deadline = deadline or StopDeadline(max(stage.grace for stage in run.plan.stages) + _MARGIN_SECONDS)
-        _stop_tasks(status)
         journals = [read_journal(task.folder) for task in active_tasks(run, status.history)]
+        overdue = deadline.has_passed(journals)
+        _stop_tasks(status, at_once=overdue or status.state == State.UNREACHABLE)
         saving = [journal.saving for journal in journals if journal.saving]
         if saving and not has_told and not requests.is_asked_to_hurry(run.stop_request):
             has_told = True
@@ -113,7 +115,7 @@ def _await_stop(observer: Observer, run: RunDir, say: Callable[[str], None]) -> 
         history = (
             replace(status.history, driver=None) if heartbeat.driver_is_frozen(run, status.history) else status.history
         )
-        if observer.scheduler(run).cancel(run, history, status.state, overdue=deadline.has_passed(journals)):
+        if observer.scheduler(run).cancel(run, history, status.state, overdue=overdue):
             finalize.complete(Status(run, status.history, STOPPED))
             raise Unreachable(f"{run.label} is recorded as stopped, but part of it may still run: {status.reason}")
     return status

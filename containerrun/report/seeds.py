@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from containerrun.config.placeholders import as_text
 from containerrun.errors import Error
 from containerrun.record.states import State
+from containerrun.report.differences import all_versions
 from containerrun.report.ranking import RankedRun, Ranking, figure_text
 from containerrun.text import some, suggestion
 
@@ -95,19 +96,30 @@ def _with_derived(over: list[str], ranking: Ranking) -> set[str]:
     return set(found)
 
 
+def _version_labels(ranking: Ranking) -> dict[str, list[str]]:
+    """Label the runs by their code and packages, where those differ. Data may well go with the seed or the fold."""
+    found = all_versions([entry.status for entry in ranking.entries])
+    known = (own for own in found if own.what == "code" or (own.what == "packages" and not own.unknown))
+    return {own.what: own.labels for own in known if own.files and own.what not in ranking.params}
+
+
 def mean_over(ranking: Ranking, typed: Sequence[str]) -> Means:
     over = [name.strip().removeprefix("params.") for text in typed for name in text.split(",")]
-    for name in (name for name in over if name not in ranking.params):
+    versions = _version_labels(ranking)
+    for name in (name for name in over if name not in (*ranking.params, "code", "packages")):
         have = f"They differ in: {', '.join(ranking.params)}." if ranking.params else "They differ in no param."
         raise Error(f"--mean-over: these runs do not differ in {name}. {suggestion(name, ranking.params, have)}")
     if ranking.by in ranking.params:
         raise Error(f"--mean-over needs a figure to average, and {ranking.by} is a param. Give --sort a metric.")
     averaged = _with_derived(over, ranking)
-    params = [name for name in ranking.params if name not in averaged]
+    params = [name for name in (*ranking.params, *versions) if name not in averaged]
     has_several_names = len({entry.status.run.plan.name for entry in ranking.entries}) > 1
     groups: dict[tuple[str, ...], Group] = {}
-    for entry in (entry for entry in ranking.entries if not entry.status.history.is_undecided):
-        name, own = entry.status.run.plan.name * has_several_names, {key: entry.params[key] for key in params}
+    for at, entry in enumerate(ranking.entries):
+        if entry.status.history.is_undecided:
+            continue
+        values = entry.params | {what: labels[at] for what, labels in versions.items()}
+        name, own = entry.status.run.plan.name * has_several_names, {key: values[key] for key in params}
         group = groups.setdefault((name, *map(as_text, own.values())), Group(name, own))
         if entry.status.state == State.SUCCEEDED and (value := entry.value(ranking.by)) is not None:
             group.counted.append(entry)

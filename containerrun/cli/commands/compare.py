@@ -110,3 +110,5 @@ def command(runs: tuple[str, ...], sort: str | None, over: tuple[str, ...], as_j
         (messages.say if as_json or as_csv else result)(printable(means.verdict))
     if versions:
         messages.say(f"{' '.join(own.text for own in versions)} To see how: `containerrun diff RUN RUN`.")
+    if means and (apart := [name for name in means.params if name not in ranking.params]):
+        messages.say(f"Such runs are averaged apart. To pool them, add --mean-over {','.join(apart)}.")

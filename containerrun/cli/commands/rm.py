@@ -16,6 +16,8 @@ from containerrun.text import size
 def command(runs: tuple[str, ...], force: bool) -> None:
     """Remove finished runs with all their files, unless `prune` would spare them. A live run is never removed.
 
+    A finished trial that a success of its sweep has beaten is not spared for being the last of its own tag.
+
     RUN is NAME, NAME:TAG, NAME:PATTERN, NAME/ID or a run directory.
     """
     observer, findings = Observer(), Findings()
