@@ -97,6 +97,13 @@ def test_no_winner_is_called_within_the_spread(project):
     assert "lr=3 leads lr=1 by 2, which is within the spread" in page and 'class="best"' not in page
     assert "They differ in: lr, seed" in project.run("compare", "--mean-over", "fold").expect(2).stderr
 
+    project.write("model.py", "changed = True")
+    project.ok("up", "job", "--tag", "later", "--set", "lr=1")
+    for over, numbers in (("seed", [2, 2, 2, 1]), ("seed,code", [2, 2, 3])):
+        assert [row["n"] for row in project.ok("compare", "job:*", "--mean-over", over, "--json").json()] == numbers
+    assert "job:sweep.6/" in project.run("rm", "job:sweep.*").expect(2).stderr
+    assert [run.name[16:] for run in project.run_dirs()] == ["sweep.6", "later"]
+
 
 @pytest.mark.cluster
 def test_every_point_is_exported_and_other_data_is_told(project):

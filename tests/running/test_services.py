@@ -1,6 +1,7 @@
 """Services, and evaluation at each checkpoint."""
 
 import pytest
+from support import wait_until
 from support.ranks import AWAIT
 
 from containerrun.logs.results import results_in
@@ -21,6 +22,25 @@ def test_a_service_is_ready_first_is_restarted_by_a_retry_and_is_stopped_last(pr
     project.add_run("job", prelude=AWAIT, retries=1, retry_delay=0, stages=stages)
     assert "service server exited with code 0 while later stages needed it; retrying" in project.ok("up", "job").stderr
     assert project.output("stopped").exists()
+    project.assert_nothing_left()
+
+
+def test_down_stops_a_service_last_and_a_result_of_an_overwritten_checkpoint_is_left_out(project):
+    serve = "trap 'test -e left && touch last' TERM; touch up1; sleep infinity & wait"
+    train = """trap 'sleep 0.5; touch left; exit' TERM; save() { echo "step $1/3 loss 1.0"; echo $1 >model.bin; }
+        save 1; await began; save 2; sleep infinity & wait"""
+    evaluate = """touch began; until [ $(grep -c '"checkpoint", ' ${run_dir}/events.jsonl) -gt 1 ]; do sleep 0.05; done
+        echo accuracy 0.$(cat ${checkpoint})"""
+    score = {"name": "score", "on_checkpoint": True, "shell": evaluate}
+    stages = [SERVER | {"shell": serve}, {"name": "train", "shell": train}, score]
+    project.add_run("job", prelude=AWAIT, checkpoint_glob="model.bin", stages=stages)
+    project.ok("up", "job", "-d")
+    [measured] = wait_until(lambda: project.events("evaluated"))
+    assert measured["metrics"] == {"accuracy": 0.2}
+    assert "the trainer has saved over it meanwhile" in said(project)
+    project.ok("down", "job")
+    assert project.output("last").exists()
+    assert "accuracy 0.2" in project.ok("status").stdout
     project.assert_nothing_left()
 
 

@@ -27,7 +27,9 @@ _TIME_OPTION = re.compile(r"--time[= ]|-t")
 
 def _progress_text(status: Status) -> str:
     progress, parts = status.progress or {}, [f"step {step}" for step in [step_text(status)] if step]
-    metrics = progress.get("metrics") or {}
+    evaluated = {name: value for event in status.history.evaluations for name, value in event.metrics.items()}
+    progress = progress | {"val_loss": evaluated.pop("val_loss", progress.get("val_loss"))}
+    metrics = (progress.get("metrics") or {}) | evaluated
     parts += [
         f"{name.replace('_', ' ')} {progress[name]:.4f}"
         for name in ("loss", "val_loss")
