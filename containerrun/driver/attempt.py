@@ -69,6 +69,7 @@ class Attempt:
         """The stages under a launcher, and when each one's first worker was seen."""
         self._evaluations: dict[str, Evaluations] = {}
         """Those of the stage that is training."""
+        self._evaluated: set[str] = set()
 
     def make(self, cause: str) -> Outcome:
         outcome: Outcome | None = SUCCEEDED
@@ -248,6 +249,9 @@ class Attempt:
         known = plan.stage_checkpoints | {trainer_for(plan.stages, stage).name: taken.checkpoint}
         facts = facts._replace(checkpoint=taken.checkpoint, checkpoint_step=taken.step or 0)
         binding = Binding(replace(plan, stage_checkpoints=known), stage, facts)
+        if stage.name not in self._evaluated:
+            self._evaluated.add(stage.name)
+            self._packages.begin(binding, self._executor)
         [task] = self._tasks(binding)
         clear_last_round(self._executor, task)
         task.files[str(reading_file(task))] = binding.view.inside(taken.checkpoint)
