@@ -19,6 +19,7 @@ def launcher_process(
     start = len(binding.with_prelude(["torchrun"])) - 1
     lines = [
         _SCRIPT,
+        f"cr_has_prelude={'1' if start else ''}",
         f"cr_torchrun() {{ exec {shell_words(whole[start:])}; }}",
         f"cr_torchrun_variables() {{ export {join(f'{name}={value}' for name, value in variables.items())}; }}",
     ]

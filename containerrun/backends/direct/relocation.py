@@ -178,8 +178,11 @@ class Relocation:
             self.left_behind.append(old)
 
     def can_replace(self, node: Node) -> bool:
+        return Fence(self._run, self._nodes, node, set()).would_hold() and self._has_spare_for(node)
+
+    def _has_spare_for(self, node: Node) -> bool:
         plan, saved = self._nodes.plan, last_saved(self._run, read_history(self._run))
-        if (plan.config.master_addr and node.rank == 0) or not Fence(self._run, self._nodes, node, set()).would_hold():
+        if plan.config.master_addr and node.rank == 0:
             return False
 
         def is_ready(host: str) -> bool:
@@ -205,6 +208,8 @@ class Relocation:
                 fence.put_up()
                 break
             if not has_told:
+                if not self._has_spare_for(node):  # the retry itself waits for the node
+                    raise Error("no spare host is ready to take its place")
                 has_told, why = True, "it may still be writing a checkpoint"
                 event_log.append(self._run, events.Warned(f"waiting out node_timeout for {node.host_name}: {why}"))
             time.sleep(1)

@@ -11,6 +11,7 @@ from containerrun.backends.base import Allocation, made_headway, may_requeue_aft
 from containerrun.backends.slurm import commands as slurm
 from containerrun.backends.slurm.batch_script import overriding_variables
 from containerrun.backends.slurm.step import wait_for_controller
+from containerrun.checkpoints.asking import Listeners
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.blame import because
 from containerrun.errors import Error, Refusal, Unreachable
@@ -22,6 +23,7 @@ from containerrun.record.history import History, read_history
 from containerrun.record.layout import RunDir, size_of, text_of
 from containerrun.record.processes import ProcessId
 from containerrun.record.states import STOPPED, Failure, Outcome, State, failed
+from containerrun.trainers.in_rank.asked import STOP
 from containerrun.trainers.in_rank.shield import NOTICE, SHIELDED
 
 REQUEUED = Outcome(State.REQUEUED)
@@ -225,9 +227,17 @@ class SlurmAllocation(Allocation):
             return failed(self.time_limit_failure(stage))
         return outcome
 
+    def _goes_on_by_retries(self, failure: Failure) -> bool:
+        """Tell whether ranks with `retries` have acted on the request to save. With no key, a limit may be a budget."""
+        run = self._run
+        stage = run.plan.stage(failure.stage) if failure.stage else run.plan.main_stage
+        if not (self._may_requeue and stage.retries):
+            return False
+        return STOP in Listeners(run, read_history(run).attempt, stage.name).look().latest
+
     def _is_cured_by_requeue(self, failure: Failure) -> bool:
         if failure.cause == hints.TIME_LIMIT:
-            return self._requeue_at_limit and made_headway(self._run)
+            return (self._requeue_at_limit or self._goes_on_by_retries(failure)) and made_headway(self._run)
         if failure.kind == "node_lost":
             return self._may_requeue and may_requeue_after_loss(self._run, self.restarts)
         return failure.kind == "preempted" and self._may_requeue

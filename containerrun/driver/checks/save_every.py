@@ -19,7 +19,9 @@ _MINUTE = float(os.environ.get(MINUTE_VARIABLE) or 60)
 _SHARE_OF_TIME = 0.01
 _LIKELY_BYTES_A_SECOND = 1e9
 _SPARE_CHECKPOINTS = 10
-"""A plain loop's checkpoints are its own and are never removed, so the timer leaves room for this many more."""
+"""A plain loop's checkpoints are its own and are never removed, so the timer leaves room for up to this many more."""
+_FEW_CHECKPOINTS = 3
+"""For the same reason the default interval grows with their number beyond this. A quota does not show as a full disk."""
 
 
 def default_interval(save_seconds: float | None, state_bytes: int) -> float:
@@ -27,6 +29,15 @@ def default_interval(save_seconds: float | None, state_bytes: int) -> float:
     if save_seconds is None:
         return max(_MINUTE, state_bytes / _LIKELY_BYTES_A_SECOND / _SHARE_OF_TIME)
     return max(_MINUTE / 2, save_seconds / _SHARE_OF_TIME)
+
+
+def _lack_of_room(checkpoints: list[str]) -> str:
+    with suppress(OSError):
+        for last in checkpoints[-1:]:
+            folder = os.path.dirname(last)
+            if shutil.disk_usage(folder).free < min(_SPARE_CHECKPOINTS, 2 * len(checkpoints)) * extra.size_on_disk(last):
+                return f"no checkpoint was asked for, since {folder} is nearly full"
+    return ""
 
 
 class _Timer:
@@ -43,16 +54,13 @@ class _Timer:
             event_log.append(self._stage.run, events.Warned(f"save_every: {why}"))
         self._has_warned = True
 
-    def _lack_of_room(self) -> str:
+    def _never_removed(self) -> list[str]:
+        """List a plain loop's checkpoints, oldest first. A trainer's hook looks after its own."""
         checkpoints = self._stage.checkpoints
-        if self._state_bytes or not (checkpoints and checkpoints.are_local):  # a trainer's hook sees to it
-            return ""
         with suppress(OSError, Error):
-            for last in checkpoints.own()[-1:]:
-                folder = os.path.dirname(last.path)
-                if shutil.disk_usage(folder).free < _SPARE_CHECKPOINTS * extra.size_on_disk(last.path):
-                    return f"no checkpoint was asked for, since {folder} is nearly full"
-        return ""
+            if checkpoints and checkpoints.are_local and not self._state_bytes:
+                return [checkpoint.path for checkpoint in checkpoints.own()]
+        return []
 
     def look(self, now: float) -> None:
         stage, wanted = self._stage, self._stage.stage.save_every
@@ -79,7 +87,11 @@ class _Timer:
         if not listeners.is_listening:
             if wanted and not listeners.latest and now > self._since + _MINUTE:
                 self._warn("this trainer cannot be asked to save. A loop of your own can test $CR_SAVE_REQUEST.")
-        elif problem := self._lack_of_room():
+            return
+        piled = self._never_removed()
+        if not wanted and now < (later := self._since + interval * len(piled) / _FEW_CHECKPOINTS):
+            self._not_before = later
+        elif problem := _lack_of_room(piled):
             self._since = now
             self._warn(problem)
         else:

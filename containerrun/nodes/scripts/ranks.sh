@@ -23,11 +23,35 @@ cr_find_torch_python() {
 # These ask for something that only torchrun's own process does.
 cr_wants_agent() { env | grep -qE '^(PET_[A-Z_]*|TORCHELASTIC_(ENABLE_FILE_TIMER|HEALTH_CHECK_PORT))='; }
 
+# torchrun holds the ranks back until each node has run its prelude, which may prepare what all of them read.
+# The nodes meet at the master's port. After an error or torchrun's ten minutes the ranks start, and meet it themselves.
+cr_await_preludes() {
+    "$cr_python" -IS -c '
+import signal, socket, sys, time
+node, nodes, host, port = sys.argv[1:]
+signal.alarm(600)
+if node == "0":
+    both = {"family": socket.AF_INET6, "dualstack_ipv6": True} if socket.has_dualstack_ipv6() else {}
+    with socket.create_server(("", int(port)), backlog=int(nodes), **both) as server:
+        others = [server.accept() for _ in range(1, int(nodes))]
+else:
+    while True:
+        try:
+            first = socket.create_connection((host, port), 5)
+            break
+        except OSError:
+            time.sleep(0.05)
+    first.settimeout(None)
+    first.recv(1)
+' "$GROUP_RANK" "$GROUP_WORLD_SIZE" "$MASTER_ADDR" "$MASTER_PORT"
+} 2>/dev/null
+
 cr_start_ranks() {
     if cr_wants_agent || ! cr_find_torch_python; then cr_torchrun; fi
+    cr_torchrun_variables
+    [ -z "$cr_has_prelude" ] || [ "$GROUP_WORLD_SIZE" = 1 ] || cr_await_preludes
     if [ -n "$cr_own_python" ]; then cr_python=${PYTHON_EXEC:-$cr_python}; else cr_python=; fi
     cr_own_python='' cr_wrappers='' cr_local=0
-    cr_torchrun_variables
     export TORCHELASTIC_RUN_ID="${TORCHELASTIC_RUN_ID:-$cr_name}"
     export TORCH_NCCL_ASYNC_ERROR_HANDLING="${TORCH_NCCL_ASYNC_ERROR_HANDLING-1}"
     [ "$LOCAL_WORLD_SIZE" = 1 ] || export OMP_NUM_THREADS="${OMP_NUM_THREADS-1}"

@@ -33,6 +33,11 @@ def _length(loader: Any) -> int | None:
         return None
 
 
+def _drops_short_step() -> bool:
+    """Tells whether the trainer, as it resumes, leaves an epoch's short last step out of the epoch's length."""
+    return [int(part) for part in sys.modules["transformers"].__version__.split(".")[:2]] < [4, 52]
+
+
 class TrainerSaver:
     """Follows one call of `train`."""
 
@@ -86,10 +91,14 @@ class TrainerSaver:
         group = self.trainer.args.gradient_accumulation_steps
         if self.trainer.args.ignore_data_skip:
             return False
+        if self._length and self._length % group and _drops_short_step():
+            replay.say_once("transformers before 4.52 miscounts an epoch whose last step has fewer batches")
+            return False
         return not self._length or taken == self.trainer.state.global_step % -(-self._length // group) * group
 
     def begin_training(self) -> None:
         trainer = self.trainer
+        self._folder()  # where a release lacks what this needs, the hook steps aside here and not in a save
         self.place.loaders, self._epoch = [trainer.callback_handler.train_dataloader], -1
         self._length = _length(self.place.loaders[0])
         asked.listen()
@@ -271,7 +280,8 @@ def attach(module: Any) -> None:
     def skip_first_batches(loader: Any, *args: Any, **kwargs: Any) -> Any:
         return loader if current and current.pending else skip(loader, *args, **kwargs)  # type: ignore[misc]
 
-    module.skip_first_batches = skip_first_batches
+    if skip:
+        module.skip_first_batches = skip_first_batches
 
     @_around(trainer, "get_batch_samples")
     def take(saver: TrainerSaver, method: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -92,6 +92,9 @@ class FitSaver:
         # A scheduler or a callback may watch one that is not logged again before the epoch ends.
         metrics = {name: sys.modules["torch"].tensor(value) for name, value in record["metrics"].items()}
         trainer._logger_connector._callback_metrics.update(metrics)
+        if not hasattr(self._epoch, "update_restart_stage"):  # before 2.5, the batch that saved does not count
+            for batches in (self._epoch.batch_progress.total, self._epoch.batch_progress.current):
+                batches.completed = batches.processed
         if record["is_epoch_over"]:
             for epochs in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
                 if epochs is self._fit.epoch_progress.current and epochs.completed < epochs.processed:

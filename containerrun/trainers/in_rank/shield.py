@@ -9,9 +9,11 @@ from __future__ import annotations
 import _thread
 import os
 import signal
+import stat
 import time
 from contextlib import suppress
 
+from . import channel
 from .rank import after, harmless
 
 TYPE_CHECKING = False
@@ -43,6 +45,16 @@ def _is_slurms() -> bool:
     return False
 
 
+def _bypass_pipes() -> None:
+    """Slurm's SIGTERM has ended a `tee` after the rank, and the next line that it printed would end the rank too."""
+    for number in (1, 2):
+        with suppress(OSError):
+            if stat.S_ISFIFO(os.fstat(number).st_mode):
+                log = os.open(channel._LOG, os.O_WRONLY | os.O_APPEND)
+                os.dup2(log, number)
+                os.close(log)
+
+
 class _Shield:
     """Handles SIGTERM in the place of an earlier handler or, with none, of an exit with that code."""
 
@@ -55,6 +67,7 @@ class _Shield:
     def __call__(self, number: int, frame: object) -> None:
         is_up = signal.getsignal(signal.SIGTERM) is self  # otherwise a later handler has passed the signal on
         if is_up and _is_slurms():
+            _bypass_pipes()
             return
         if callable(self.earlier):
             self.earlier(number, frame)
