@@ -13,6 +13,7 @@ from containerrun.gpu.cards import GpuRequest, GpusBusy, Wanted
 from containerrun.log import passed_over
 from containerrun.nodes import waiting_room
 from containerrun.nodes.node import Node
+from containerrun.nodes.stop_order import tasks_to_stop
 from containerrun.nodes.task import Task, active_tasks
 from containerrun.plan.data.shards import Scan
 from containerrun.plan.model import Plan
@@ -32,7 +33,7 @@ class DirectScheduler(Scheduler):
         self.gpus: DirectGpus = DirectGpus(self._nodes)
         self.known_hosts = DirectHosts(self._nodes)
         self.terminal = DirectTerminal(self._nodes)
-        self._stopped_in_a_hurry: bool | None = None
+        self._last_stop: tuple[int, bool] | None = None
 
     def check(self, gpus: Wanted, scans: dict[str, Scan], findings: Findings, *, lenient: bool) -> None:
         check_nodes(self._nodes, gpus, scans, findings, lenient=lenient)
@@ -87,7 +88,7 @@ class DirectScheduler(Scheduler):
             return False
         if history.waiting:
             return False
-        tasks = active_tasks(run, history)
+        tasks = tasks_to_stop(run, history, at_once=overdue or state == State.UNREACHABLE)
 
         def stop_on(node: Node) -> None:
             for task in (task for task in tasks if task.node == node.rank):
@@ -95,8 +96,8 @@ class DirectScheduler(Scheduler):
                     if self._is_running(node, task):
                         node.stop(task)
 
-        if (in_a_hurry := requests.is_asked_to_hurry(run.stop_request)) != self._stopped_in_a_hurry:
-            self._stopped_in_a_hurry = in_a_hurry
+        if (stop := (len(tasks), requests.is_asked_to_hurry(run.stop_request))) != self._last_stop:
+            self._last_stop = stop
             self._nodes.on_each(stop_on)
         return state == State.UNREACHABLE and (overdue or bool(self.plan.config.hosts))
 

@@ -21,7 +21,7 @@ _LIKELY_BYTES_A_SECOND = 1e9
 _SPARE_CHECKPOINTS = 10
 """A plain loop's checkpoints are its own and are never removed, so the timer leaves room for up to this many more."""
 _FEW_CHECKPOINTS = 3
-"""For the same reason the default interval grows with their number beyond this. A quota does not show as a full disk."""
+"""The default interval grows with their number beyond this, since a quota does not show as a full disk."""
 
 
 def default_interval(save_seconds: float | None, state_bytes: int) -> float:
@@ -34,8 +34,8 @@ def default_interval(save_seconds: float | None, state_bytes: int) -> float:
 def _lack_of_room(checkpoints: list[str]) -> str:
     with suppress(OSError):
         for last in checkpoints[-1:]:
-            folder = os.path.dirname(last)
-            if shutil.disk_usage(folder).free < min(_SPARE_CHECKPOINTS, 2 * len(checkpoints)) * extra.size_on_disk(last):
+            folder, count = os.path.dirname(last), min(_SPARE_CHECKPOINTS, 2 * len(checkpoints))
+            if shutil.disk_usage(folder).free < count * extra.size_on_disk(last):
                 return f"no checkpoint was asked for, since {folder} is nearly full"
     return ""
 

@@ -187,6 +187,8 @@ class TrainerSaver:
             self._extra_step = step
             if trainer.args.should_save:
                 training.note_saved(os.path.join(folder, "trainer_state.json"))
+        if asked.is_for_stop() and trainer.is_world_process_zero():  # steps are reported only once a second
+            training.Progress().tell(step, trainer.state.max_steps, {}, trainer.model)
         if is_asked:
             asked.decline(problem) if problem else asked.answer(folder, step)
 

@@ -190,6 +190,8 @@ class FitSaver:
 
     def _answer(self) -> None:
         path, problem = self._save()
+        if asked.is_for_stop():  # steps are reported only once a second, and this is the last
+            self.callback.on_train_end(self.trainer, self.trainer.lightning_module)
         asked.decline(problem) if problem else asked.answer(path, self.trainer.global_step)
         if self.trainer.received_sigterm:  # Lightning would take one more step before it looked
             raise sys.modules[type(self._fit).__module__].SIGTERMException
