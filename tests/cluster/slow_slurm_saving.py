@@ -36,7 +36,7 @@ def log_of(project, name):
 def test_time_limit(project):
     project.write("train.py", LOOP)
     project.defaults |= KEYS | {"command": "python3 train.py", "gpus": 1}
-    project.add_run("requeued", nodes=2, slurm={"time": "1", "requeue": True}, env={"SAVE_SECONDS": "12"})
+    project.add_run("requeued", nodes=2, slurm={"time": "1"}, retries=1, env={"SAVE_SECONDS": "12"})
     project.add_run("signalled", slurm={"time": "1", "requeue": True, "signal": "USR2"})
     project.add_run("once", slurm={"time": "1"})
     *logs, once = (log_of(project, name) for name in ("requeued", "signalled", "once"))

@@ -10,12 +10,12 @@ pytestmark = pytest.mark.on("login")
 
 
 def test_a_preemption_waits_for_a_save(project):
-    """Slurm's SIGTERM reaches every process, with a notice or without, and ends a shell and a background stage."""
+    """Slurm's SIGTERM reaches every process, with a notice or not, and ends a shell, a tee and a background stage."""
     project.write("train.py", LOOP)
     project.add_run("sudden", nodes=2, gpus=1, slurm={"partition": "main"}, command="python3 train.py", **KEYS)
     stages = [
         {"name": "watch", "command": "sleep 1000", "background": True},
-        {"name": "train", "shell": "python3 train.py; echo finished", **KEYS},
+        {"name": "train", "shell": "python3 train.py | tee out.txt; echo finished", **KEYS},
     ]
     project.add_run("warned", gpus=1, slurm={"partition": "warning"}, stages=stages)
     logs = []

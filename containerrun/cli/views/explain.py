@@ -3,12 +3,15 @@
 import math
 import os
 import re
+from contextlib import suppress
 
+from containerrun.checkpoints.choosing import Checkpoints
 from containerrun.cli.views import step_text
 from containerrun.code import outputs
 from containerrun.code.model import CODE_CHANGED
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.training import NOT_RESUMED
+from containerrun.errors import Error
 from containerrun.gpu import samples
 from containerrun.logs.files import read_end
 from containerrun.plan.suggested import start_command
@@ -23,6 +26,16 @@ from containerrun.text import counted, duration, pace_text, printable, some
 
 _SAMPLING_ROUND_SECONDS = 5
 _TIME_OPTION = re.compile(r"--time[= ]|-t")
+
+
+def _gets_checkpoint(status: Status) -> bool:
+    """Tell whether a key, or the hook of a trainer that the ranks were seen to use, passes the checkpoint on."""
+    run = status.run
+    if any(can_resume(run.plan, stage) for stage in run.plan.stages):
+        return True
+    with suppress(Error, OSError):
+        return any(Checkpoints(run, status.history, stage).can_resume() for stage in run.plan.stages)
+    return False
 
 
 def _progress_text(status: Status) -> str:
@@ -213,7 +226,7 @@ def explain(status: Status) -> str:
     is_known = status.checkpoint or history.checkpoint or run.plan.from_checkpoint
     if ways_on and step_text(status) and not (is_known or any(stage.resumes_itself for stage in run.plan.stages)):
         rows.append(("checkpoint", "none is known, so the training would start from its beginning"))
-    elif ways_on and history.checkpoint and not any(can_resume(run.plan, stage) for stage in run.plan.stages):
+    elif ways_on and history.checkpoint and not _gets_checkpoint(status):
         rows.append(("note", "nothing gives the script its checkpoint. Set resume_args, or resumes_itself"))
     rows += ways_on
     lines = [headline, *(f"  {label + ':' if label else '':15}{value}" for label, value in rows if value)]
