@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import wait_until
+from support import CHECKOUT, wait_until
 from support.ranks import UNTIL_GO, assert_failure, kill_driver
 
 HIDES = """
@@ -64,9 +64,12 @@ def test_the_cards_are_given_up_when_no_stage_that_is_left_uses_them(project, be
 
 def test_a_full_tmp_is_refused(project, bed):
     project.add_run("job", gpus=1, shell="true")
-    # The project is itself below /tmp, so it is mounted again inside the small one.
-    script = 'mount -t tmpfs -o size=4k full /tmp; mkdir -p "$1"; mount --no-canonicalize --bind /proc/self/fd/3 "$1"'
-    script += '; shift; echo >/tmp/filler; exec "$@"'
-    within = ["unshare", "--mount", "sh", "-ec", f'exec 3<"$1"; {script}', "sh", project.root]
+    # The project is itself below /tmp, as the checkout may be, so both are mounted again over the small one.
+    script = """
+        exec 3<"$1" 4<"$2"; mount -t tmpfs -o size=4k full /tmp; mkdir -p "$1" "$2"
+        mount --no-canonicalize --bind /proc/self/fd/3 "$1"; mount --no-canonicalize --bind /proc/self/fd/4 "$2"
+        shift 2; echo >/tmp/filler; exec "$@"
+    """
+    within = ["unshare", "--mount", "sh", "-ec", script, "sh", project.root, CHECKOUT]
     done = project.spawn(*within, "containerrun", "up", "job").wait().expect(2)
     assert "/tmp is full. Make room there" in done.stderr
