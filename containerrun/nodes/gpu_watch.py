@@ -146,6 +146,8 @@ class CardWatch:
                 self._tell(Noticed.WARNING, f"it is lastingly slowed by {card.slowdown}, {fix}", gpu)
 
     def _look_at_other_cards(self) -> None:
+        if not self._run.plan.rules.detects_placement:
+            return
         taken = read_history(self._run).gpus.get(self._node)  # a service has some of them
         held = self._gpus + (taken_gpus(taken) if taken else [])
         for gpu in gpu_health.used_without_claim(self._machine, held, f"{RUN_VARIABLE}={self._run.plan.uid}"):

@@ -25,7 +25,8 @@ def card_lines(binding: Binding, gpus: list[Gpu]) -> list[str]:
     """Make shell lines that name the cards: a runtime may find only on the node that it cannot hide the others."""
     plan, stage = binding.plan, binding.stage
     uuids = of_machine = of_own = ",".join(gpu.uuid for gpu in gpus)
-    if (stage.gpu_id_format or "index") == "index":
+    default = "index" if plan.rules.detects_placement else plan.assumed_for(stage).gpu_id_format
+    if (stage.gpu_id_format or default) == "index":
         of_own = ",".join(str(sorted(gpus).index(gpu)) for gpu in gpus)
         # A job's numbers may count only its own cards, and would name others in a container outside its cgroup.
         if stage.gpu_id_format or not (plan.is_batch_job and stage.runtime_kind.has_engine):

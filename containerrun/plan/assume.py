@@ -67,6 +67,7 @@ def _assumed(plan: Plan, stage: Stage, command: Command) -> Assumed:
         resume_args=[] if asks_for_checkpoint(plan, stage) else assumed.resume_args,
         reads_checkpoint_variable="CR_CHECKPOINT" in command.source,
         likely_trainer=likely,
+        gpu_id_format=plan.assumed_for(stage).gpu_id_format,
     )
 
 

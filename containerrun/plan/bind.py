@@ -126,7 +126,7 @@ class Binding:
     def _patterns_to_pin(self) -> dict[str, str]:
         """Returns [data]'s patterns by split, for a main stage that may find its shards without `${train_pattern}`."""
         data, is_main = self.plan.config.data, self.stage.name == self.plan.main_stage.name
-        if not (data and is_pinned(data) and is_main):
+        if not (data and is_pinned(data) and is_main and self.plan.rules.pins_named_shards):
             return {}
         has_started = not isinstance(self.facts.run_dir, Late)
         return {split: pattern for split in SPLITS if has_started and (pattern := getattr(data, split))}

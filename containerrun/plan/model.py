@@ -45,9 +45,11 @@ class Rules(Struct, frozen=True, omit_defaults=True):
     """`gpus` and `launcher` are worked out where they are not set, and a rank is kept to its cards."""
     keeps_to_its_code: bool = True
     """Paths into the workspace lead to the frozen copy, and a run without one stops at changed code."""
+    pins_named_shards: bool = True
     words_as_typed: bool = True
     """Numbers keep their spelling, and a command's words mean what they do in a shell."""
     chooses_python: bool = True
+    tries_entrypoint: bool = True
     refuses_mistakes: bool = True
     """Pre-flight refuses settings that reach no command, and containers that would outlive the run."""
     promotes_without_model: bool = True

@@ -49,6 +49,8 @@ class Assumed(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """False for a command that cannot resume, though others of its trainer can."""
     reads_checkpoint_variable: bool = False
     """Whether the script names $CR_CHECKPOINT."""
+    gpu_id_format: str = ""
+    """Only in a run that was started while UUIDs were the default."""
     likely_trainer: str = ""
     """With no `trainer` key, the one that the script seems to use. Only the ranks can show that it does."""
 

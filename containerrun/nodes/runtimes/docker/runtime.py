@@ -161,7 +161,8 @@ class DockerRuntime(Runtime):
         settings = self.plan.config.docker
         if image_id not in self._skipped:
             words = [] if "entrypoint" in settings.options else self.engine.entrypoint(image_id)
-            if settings.use_entrypoint and "use_entrypoint" in self.plan.table.get("docker", {}):
+            is_asked_for = not self.plan.rules.tries_entrypoint or "use_entrypoint" in self.plan.table.get("docker", {})
+            if settings.use_entrypoint and is_asked_for:
                 words = []
             elif settings.use_entrypoint and words:
                 request = self.request_for("", image_id, view_of(self.plan.config, stage).mounts, [])
