@@ -14,7 +14,8 @@ cr_words_of() { cr_words=$(tr '\0\n' '  ' <"/proc/$1/cmdline"); } 2>/dev/null
 
 # Set cr_pids to the ranks and all that they started: what has their variable or mark, or is in a session of theirs.
 cr_find_processes() {
-    cr_pattern="CONTAINERRUN_RANK=$cr_name:|^Max file locks +$cr_mark " cr_pids=' '
+    # An empty mark would match every process.
+    cr_pattern="CONTAINERRUN_RANK=$cr_name:|^Max file locks +${cr_mark:-none} " cr_pids=' '
     for cr_entry in $cr_running $cr_ended; do
         case "$cr_running " in *" $cr_entry "*) ;; *) [ ! -e "/proc/${cr_entry#*:}" ] || continue ;; esac
         cr_pattern="$cr_pattern|^[0-9]+ \(.*\) [A-Y] [0-9]+ [0-9]+ ${cr_entry#*:} "

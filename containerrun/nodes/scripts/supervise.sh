@@ -141,7 +141,7 @@ cr_find_oom_files() {
 cr_sweep() {
     for _ in 1 2 3 4 5 6 7 8 9 10; do
         cr_any=''
-        cr_left=$(grep -lsF -e "CONTAINERRUN_JOB=$cr_name" -e "Max file locks            $cr_mark " /proc/[0-9]*/environ /proc/[0-9]*/limits)
+        cr_left=$(grep -lsF -e "CONTAINERRUN_JOB=$cr_name" -e "Max file locks            ${cr_mark:-none} " /proc/[0-9]*/environ /proc/[0-9]*/limits)
         for cr_file in $cr_left; do
             cr_file=${cr_file#/proc/} cr_file=${cr_file%/*}
             cr_lives "$cr_file" && kill -KILL "$cr_file" 2>/dev/null && cr_any=1
