@@ -15,6 +15,8 @@ from .rank import before, harmless
 
 _FIRST_STEPS = 100
 """Each of these is reported, and later ones only as `least_gap` allows."""
+_STEP_GAP_SECONDS = 0.25
+"""A report costs up to 0.3 ms. Saves and scalars report their own step, so this delays only what is shown."""
 _began = monotonic()
 
 
@@ -89,7 +91,8 @@ class _Count:
         if not self.pid:
             self._begin(optimizer)
         now = monotonic()
-        if self.taken <= _FIRST_STEPS or now - self._reported_at >= (1 if self._rank else least_gap(now)):
+        gap = 1 if self._rank else max(_STEP_GAP_SECONDS, least_gap(now))
+        if self.taken <= _FIRST_STEPS or now - self._reported_at >= gap:
             self._reported_at = now
             self.tell()
 
