@@ -81,6 +81,7 @@ cr_gpu_users() {
 
 # cr_held_seats FOLDER UUID: print the seats that this user's runs hold on the card. The caller has the turn.
 cr_held_seats() {
+    # shellcheck disable=SC2231 # the UUID may be a pattern
     for seat in "$1"/$2+"$(id -u)"+*+*; do
         [ ! -d "$seat" ] || flock -n 6 6<"$seat" || echo "${seat##*/}"
     done

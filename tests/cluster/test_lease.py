@@ -10,6 +10,7 @@ SUPERVISOR = CHECKOUT / "containerrun/nodes/scripts/supervise.sh"
 # It runs as root, so a supervisor that takes other processes for its own must be able to see none.
 APART = ["unshare", "--pid", "--mount-proc", "--kill-child"]
 
+
 @pytest.fixture
 def job(tmp_path):
     (job := tmp_path / "node0").mkdir()
