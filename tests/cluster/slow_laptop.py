@@ -16,14 +16,23 @@ def test_codegpt_on_a_login_node(laptop):
     laptop.codegpt()
     box = laptop.root / "box"
     laptop.write("runs.toml", (laptop.dir / "runs.toml").read_text() + '[runs.codegpt.slurm]\npartition = "main"\n')
-    up = ["--on", "login", "up", "codegpt", "--set", "gpus=2", "--set", "data.epochs=1"]
+    up = ["--on", "login", "up", "codegpt", "--set", "data.epochs=1"]
     assert "login does not have dev/data/code_messages/" in laptop.run(*up).expect(2).stderr
     for name in ("dev", "codegpt_multilingual.bin", "gpt2_tokenizer.bin"):
         shutil.move(laptop.dir / name, box)
-    assert "step" in laptop.ok(*up, "--set", f"remote_workspace={box}").stdout
+    keys = ["nodes=2", "gpus=1", "retries=1", "checkpoint_every=5", "env.DEMO_STEP_MS=500", f"remote_workspace={box}"]
+    laptop.ok(*up, "-d", *(f"--set={key}" for key in keys))
+    wait_until(lambda: laptop.status("codegpt")["checkpoint"], "a checkpoint")
+    kill = "kill -KILL $(grep -l train_gpt2cu /proc/[0-9]*/comm | cut -d/ -f3)"
+    laptop.run("exec", "codegpt", "--node", "1", "--", "sh", "-c", kill)
+    laptop.ok("wait", "codegpt")
     status = laptop.status("codegpt")
-    assert status["state"] == "succeeded" and status["slurm_job"] and status["run_dir"].startswith(str(box))
-    laptop.ok("logs", "--rank", "1")
+    assert (status["state"], status["attempt"]) == ("succeeded", 2)
+    assert status["slurm_job"] and status["run_dir"].startswith(str(box))
+    assert "rank 1 of 2: done" in laptop.ok("logs", "--rank", "1").stdout
+    laptop.ok("fetch", "codegpt", "--to", "got")
+    (model,) = (laptop.dir / "got").glob("model_*.bin")
+    assert model.read_bytes() == next(box.rglob(model.name)).read_bytes()
 
 
 @pytest.mark.on("login", user="alice")
