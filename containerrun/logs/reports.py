@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from containerrun.logs.files import Follower, read_end
+from containerrun.logs.files import Follower
 
 Message = dict[str, Any]
 """Each has `kind`, `time` by its node's clock, `pid`, and `at`, the size of the rank's log at that time."""
 _START = b'{"kind":'
-_TAIL_BYTES = 1 << 16
 
 
 def message_in(line: bytes) -> Message | None:
@@ -39,8 +38,3 @@ class Reports:
         while data := self._follower.read():
             messages += _messages(self._follower.whole_lines(data), self._kind)
         return messages
-
-
-def last_of(path: Path, kind: str) -> Message | None:
-    """Return the latest message of a kind, if it is near the end of the file."""
-    return next(reversed(_messages(read_end(path, _TAIL_BYTES), kind)), None)
