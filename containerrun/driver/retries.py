@@ -10,15 +10,10 @@ _PAUSE_SECONDS = 10.0
 
 
 def retries_used(history: History) -> int:
-    """Count them since the run last got further: a new checkpoint, a finished stage, or a resume."""
-    used = 0
-    for event in history.events:
-        match event:
-            case events.Resumed() | events.CheckpointSaved(further=True) | events.StageEnded(succeeded=True):
-                used = 0
-            case events.AttemptEnded() if event.retry_in is not None:
-                used += 1
-    return used
+    """Count them since the run last got further."""
+    return sum(
+        isinstance(event, events.AttemptEnded) and event.retry_in is not None for event in history.since_headway()
+    )
 
 
 def _failed_at_once(stage: Stage, history: History) -> bool:

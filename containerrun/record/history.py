@@ -68,6 +68,14 @@ class History:
         """Whether it is a trial that has yet to choose its values."""
         return bool(not self.attempt and (trial := self.last(kinds.Trial)) and trial.question)
 
+    def since_headway(self) -> list[Event]:
+        """List the events since the run last got further: a new checkpoint, a finished stage, or a resume."""
+        for index in reversed(range(len(self.events))):
+            match self.events[index]:
+                case kinds.Resumed() | kinds.CheckpointSaved(further=True) | kinds.StageEnded(succeeded=True):
+                    return self.events[index + 1 :]
+        return self.events
+
     def of_kind(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
 

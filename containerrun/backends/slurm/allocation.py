@@ -65,14 +65,7 @@ def slurm_ending(log: str, job: str, state: str, stage: str | None) -> Outcome |
 
 def _nodes_left(history: History) -> int:
     """How many nodes the run has left since it last got further."""
-    left = 0
-    for event in history.events:
-        match event:
-            case events.Resumed() | events.CheckpointSaved(further=True) | events.StageEnded(succeeded=True):
-                left = 0
-            case events.Requeued() if event.excluded:
-                left += 1
-    return left
+    return sum(isinstance(event, events.Requeued) and bool(event.excluded) for event in history.since_headway())
 
 
 def _names(nodes: str) -> list[str]:
