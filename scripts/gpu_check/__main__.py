@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gpu_check.supplies import Missing, load_containerrun
+from gpu_check.supplies import CONTAINER_RUNTIMES, Missing, load_containerrun
 from gpu_check.workspace import Workspace
 
 
@@ -19,6 +19,8 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("--nvcc", metavar="PATH", help="the compiler, if it is in none of the usual places")
     parser.add_argument("--torch", metavar="PYTHON", help="a Python that has torch, if it is not on the PATH")
+    for runtime in CONTAINER_RUNTIMES:
+        parser.add_argument(f"--{runtime}", metavar="IMAGE", help=f"a local image, to check the cards under {runtime}")
     parser.add_argument("--wheels", metavar="FOLDER", type=Path, help="containerrun's dependencies, if not installed")
     parser.add_argument(
         "--keep", metavar="FOLDER", type=Path, help="a new folder for a copy of the runs and their logs"

@@ -1,10 +1,12 @@
 """Choosing the cards, and running every check on them."""
 
 import os
+import shutil
 import time
 import traceback
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 
 from containerrun.gpu import nvml
 from containerrun.gpu.cards import visible
@@ -12,7 +14,7 @@ from gpu_check import reading_checks, smi
 from gpu_check.program_checks import ProgramChecks
 from gpu_check.results import Failed, Row, Skipped, format_row, shown, verdict
 from gpu_check.smi import Card
-from gpu_check.supplies import Missing
+from gpu_check.supplies import CONTAINER_RUNTIMES, Missing
 from gpu_check.torch_checks import TorchChecks
 from gpu_check.workspace import Workspace
 
@@ -55,11 +57,18 @@ def run_all(workspace: Workspace, options: Namespace) -> list[Row]:
         "the build's architecture": lambda: program.architecture(options.nvcc, cuda),
         'gpu_id_format = "uuid"': lambda: program.cards_of_ranks("uuid"),
         'gpu_id_format = "index"': lambda: program.cards_of_ranks("index"),
+        **{
+            f"indexes in {runtime}": partial(program.cards_in_container, runtime, getattr(options, runtime))
+            for runtime in CONTAINER_RUNTIMES
+            if shutil.which(runtime) or getattr(options, runtime)
+        },
         "samples": lambda: reading_checks.samples(cards, program.working),
         "out of memory": program.out_of_memory,
         "an illegal address": program.illegal_address,
         "its Xid": program.xid,
         "out of memory in torch": torch.out_of_memory,
+        "blame under NCCL": torch.blame,
+        "a save on request": torch.save_on_request,
         "a hang under NCCL": lambda: torch.hang(options.stall_timeout),
         "the cards afterwards": lambda: reading_checks.left_as_found(workspace, cards),
     }

@@ -78,6 +78,7 @@ int main(int count, char **words) {
     CHECK(cudaSetDevice(device));
     CHECK(cudaGetDeviceProperties(&card, device));
     if (!strcmp(mode, "where")) {
+        printf("program=%s\n", words[0]);
         where(card);
     } else if (!strcmp(mode, "work") && count > 2) {
         work(card, words[2]);

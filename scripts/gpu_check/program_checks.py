@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -88,21 +89,39 @@ class ProgramChecks:
             with self.up("build", "where", self._cards, seconds=120) as run:
                 self._skip_if_the_toolkit_is_at_fault(run, nvcc)
                 ran = {answer["architecture"] for answer in self._answers(run)}
+                shutil.copy(self._answers(run)[0]["program"], self._workspace.folder / "built-probe")
         except Exception:
             self._nvcc = ""
             raise
         require(ran == {str(expected)}, f"expected code for sm_{expected}, and the kernel that ran was for {ran}")
         return f"the card is sm_{capability}, and nvcc {release} built the kernel for sm_{expected}"
 
-    def cards_of_ranks(self, form: str) -> str:
-        with self.up(form, "where", self._cards, gpu_id_format=form) as run:
-            answers = self._answers(run)
-        variable = ",".join(card.uuid if form == "uuid" else str(card.number) for card in self._cards)
+    def _own_cards(self, answers: list[dict[str, str]], **also: str) -> str:
         for rank, (card, answer) in enumerate(zip(self._cards, answers, strict=True)):
-            expected = {"uuid": card.uuid, "visible": str(len(self._cards)), "variable": variable}
+            expected = {"uuid": card.uuid, "visible": str(len(self._cards)), **also}
             require(answer.items() >= expected.items(), f"rank {rank} should have {expected}, and has {answer}")
         found = ", ".join(f"rank {rank} has GPU {card.number}" for rank, card in enumerate(self._cards))
         return f"by CUDA's own UUIDs, {found}, and no other card is visible"
+
+    def cards_of_ranks(self, form: str) -> str:
+        variable = ",".join(card.uuid if form == "uuid" else str(card.number) for card in self._cards)
+        with self.up(form, "where", self._cards, gpu_id_format=form) as run:
+            return self._own_cards(self._answers(run), variable=variable)
+
+    def cards_in_container(self, runtime: str, image: str | None) -> str:
+        """A container may number the cards anew, so only CUDA's UUIDs tell whether a rank's index is right."""
+        if not self._nvcc:
+            raise Skipped("it needs the CUDA program: see the build's row")
+        if not image:
+            raise Skipped(f"give --{runtime} IMAGE: any image that is here already, and no older than this system")
+        keys: dict[str, Any] = {"runtime": runtime, "image": image, "command": "./built-probe where"}
+        if self._simulated:
+            keys["mounts"] = ["/etc/testbed-gpus:/etc/testbed-gpus:ro"]
+        with self._workspace.up(runtime, self._cards, **keys) as run:
+            if run.status()["failure"] and re.search(r"version `(GLIBC|CXXABI)", run.text("rank0.log")):
+                raise Skipped(f"{image} is older than this system, on which the program was built. Give a newer one")
+            answers = self._answers(run)
+        return f"with CUDA_VISIBLE_DEVICES={answers[0]['variable']} in {image}, {self._own_cards(answers)}"
 
     def out_of_memory(self) -> str:
         with self.up("memory", "out-of-memory", self._cards[:1]) as run:

@@ -11,9 +11,13 @@ static int visible_card(int place, char uuid[96]) {
     snprintf(entries, sizeof entries, "%s", getenv("CUDA_VISIBLE_DEVICES"));
     for (entry = strtok(entries, ","); entry && place--;) entry = strtok(NULL, ",");
     FILE *cards = fopen("/etc/testbed-gpus", "r");
+    // A container has only the cards that it was given, and counts those from 0.
+    const char *given = getenv("NVIDIA_VISIBLE_DEVICES");
     int found = -1;
-    for (int index = 0; entry && found < 0 && fscanf(cards, "%95s%*[^\n]", uuid) == 1; index++)
-        if (*entry == 'G' ? !strcmp(entry, uuid) : atoi(entry) == index) found = index;
+    for (int index = 0, number = 0; entry && found < 0 && fscanf(cards, "%95s%*[^\n]", uuid) == 1; index++) {
+        if (given && !strstr(given, uuid)) continue;
+        if (*entry == 'G' ? !strcmp(entry, uuid) : atoi(entry) == number++) found = index;
+    }
     fclose(cards);
     return found;
 }

@@ -16,6 +16,7 @@ from pathlib import Path
 from gpu_check.results import Skipped
 
 CHECKOUT = Path(__file__).parents[2]
+CONTAINER_RUNTIMES = ("docker", "apptainer", "enroot")
 _MODULES = ("click", "cronsim", "docker", "dotenv", "msgspec", "pynvml", "rich", "simpleeval")
 _ABOUT_TORCH = """
 import torch, torch.distributed as dist

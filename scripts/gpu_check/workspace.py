@@ -40,6 +40,7 @@ class Workspace:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("CONTAINERRUN_")}
         self.env.pop("GPU_COMPUTE_CAPABILITY", None)
         self.env |= {"XDG_STATE_HOME": f"{root}/state", "TMPDIR": f"{root}/tmp", "CUDA_CACHE_PATH": f"{root}/tmp"}
+        self.env["APPTAINER_CONFIGDIR"] = f"{root}/tmp/apptainer"
         # Not by PYTHONPATH, which would put containerrun's dependencies before torch's own in the ranks.
         start = f"import sys; sys.path[:1] = {search_path!r}; from containerrun.cli.main import main; main()"
         self.program = [sys.executable, "-c", start]
@@ -70,7 +71,7 @@ class Workspace:
         """Start a run on these cards. Whatever happens in the block, it is over afterwards."""
         seconds = self.at_most(seconds)
         # With `timeout`, the cards are given back even if this process is killed.
-        keys |= {"runtime": "host", "gpus": [card.uuid for card in cards], "timeout": seconds + 30, "grace": 3}
+        keys = {"runtime": "host", **keys, "gpus": [card.uuid for card in cards], "timeout": seconds + 30, "grace": 3}
         keys |= {"run_root": f"runs/{name}", "metrics_interval": 0.5}
         with (self.folder / "runs.toml").open("a", encoding="utf-8") as file:
             file.writelines([f"[runs.{name}]\n", *(f"{key} = {_toml(value)}\n" for key, value in keys.items())])

@@ -42,11 +42,12 @@ def test_every_check_runs_on_free_simulated_cards_and_none_passes(project, bed):
     bed.gpus("node1").set(7, pid=1, used_mib=5000)
     bed.gpus("node1").set(6, util=97, used_mib=1234, power_mw=-1)
     supplies = ("--nvcc", provide("nvcc") / "bin/nvcc", "--torch", bed.torch / "bin/python")
+    supplies += ("--docker", bed.image("gcc"), "--apptainer", bed.apptainer())
     output = start(project, *supplies, "--stall-timeout", "5s").wait(480).expect(0).stdout
     assert output.startswith("GPU 6 and GPU 5: Simulated A100")
     found = results(output)
     assert found.pop("out of memory in torch") == "skipped"
-    assert list(found.values()) == ["simulated"] * 10
+    assert list(found.values()) == ["simulated"] * 14
     assert "97 %, 1234 MiB, 81920 MiB, [N/A], 30" in output and "names Xid 31" in output
     assert output.splitlines()[-1].startswith("SIMULATED") and "passed" not in output.lower()
     assert_nothing_left(project)
