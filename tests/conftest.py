@@ -15,10 +15,12 @@ CLUSTER_TESTS = Path(__file__).parent / "cluster"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--cluster", action="store_true", help="also run the tests on the test bed; needs root")
+    parser.addoption("--long", action="store_true", help="also run the long tests, as --cluster does")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "on(host, user='root'): the test-bed host that `project` is on")
+    config.addinivalue_line("markers", "long: needs no root, but runs only with --long or --cluster")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
@@ -27,8 +29,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if CLUSTER_TESTS in item.path.parents or "bed" in item.fixturenames or item.get_closest_marker("on"):
             item.add_marker("cluster")
     if not config.option.cluster:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cluster")])
-        items[:] = [item for item in items if not item.get_closest_marker("cluster")]
+        marks = ["cluster"] if config.option.long else ["cluster", "long"]
+        config.hook.pytest_deselected(items=[item for item in items if any(map(item.get_closest_marker, marks))])
+        items[:] = [item for item in items if not any(map(item.get_closest_marker, marks))]
 
 
 def forbid_skip(config: pytest.Config, report: pytest.TestReport | pytest.CollectReport) -> None:

@@ -115,6 +115,7 @@ def test_a_flat_loss_is_measured_again_but_a_bar_only_shows_it_until_the_next_ep
     assert [point[0] for reading in readings if (point := losses.add(reading, in_bar=in_bar))] == steps
 
 
+@pytest.mark.long
 def test_a_sweep_goes_on_where_it_was_left(project, tmp_path):
     project.script("train.sh", f'echo "$CR_LR$1" >>{tmp_path}/ran; [ $CR_LR != 2 ] || [ -e {tmp_path}/mended ]')
     project.add_run("job", command="./train.sh", params={"lr": 0}, keep=1, timeout="1h")
@@ -133,6 +134,7 @@ def test_a_sweep_goes_on_where_it_was_left(project, tmp_path):
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_no_trial_or_rerun_writes_over_anothers_model_or_settings(project):
     project.write("out/old.pt", bytes(2 << 20))
     project.write(".gitignore", "out")
@@ -152,6 +154,7 @@ def test_no_trial_or_rerun_writes_over_anothers_model_or_settings(project):
     assert [(folder / "code/train.sh").read_text().count("\n") for folder in trials] == [3, 3]
 
 
+@pytest.mark.long
 def test_each_trial_runs_the_code_that_its_own_settings_freeze(project):
     for name in ("main", "branch"):
         project.write(f"{name}/train.sh", f"echo {name}; echo $CR_TAG >>cache/seen")

@@ -47,6 +47,7 @@ def literal(text):
     suppress_health_check=list(HealthCheck),
 )
 @given(st.lists(texts, min_size=6, max_size=6).map(lambda drawn: [*drawn, "".join(NASTY)]), texts)
+@pytest.mark.long
 def test_text_stays_text(project, road, words, folder):
     folder = "r" + folder.replace("/", "") + "r"
     params = {f"p{number}": literal(word) for number, word in enumerate(words)}

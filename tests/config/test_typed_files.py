@@ -118,6 +118,7 @@ def test_a_bad_env_file_line_is_named_and_not_shown(project):
 
 
 @pytest.mark.parametrize("pin", [False, True])
+@pytest.mark.long
 def test_the_demo_trains_in_a_folder_with_an_awkward_name(project, runtime, pin):
     project.dir /= "caf\u00e9 [v2] *? 'q' $x"
     project.dir.mkdir()

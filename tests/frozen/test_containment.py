@@ -154,6 +154,7 @@ def test_source_outside_the_workspace_is_frozen_and_new_code_may_reach_further(p
     assert (project.run_dir() / "code/output").read_text() == "kept\n" * 3
 
 
+@pytest.mark.long
 def test_shared_is_suggested_once_and_hinted_at(project):
     project.add_run("prepare", shell="mkdir -p corpus; head -c 9000000 /dev/zero >corpus/train.bin")
     project.add_run("train", command="cat corpus/train.bin")

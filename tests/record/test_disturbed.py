@@ -67,6 +67,7 @@ def test_resume_never_starts_from_scratch_beside_a_run_that_it_cannot_continue(p
     shutil.rmtree(run)
 
 
+@pytest.mark.long
 def test_a_run_started_from_inside_a_rank_outlives_it(project):
     project.add_run("outer", command=[str(project.program), "up", "inner", "-d"])
     project.add_run("inner", shell=HOLD)

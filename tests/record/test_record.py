@@ -2,6 +2,7 @@
 
 import shlex
 
+import pytest
 from support import wait_until
 from support.ranks import HOLD
 
@@ -33,6 +34,7 @@ def test_the_files_of_a_run(project):
     assert [(project.dir / name).read_text() for name in ("tracked.py", "untracked.py")] == ["new\n", "no newline"]
 
 
+@pytest.mark.long
 def test_every_way_of_naming_a_run(project):
     project.add_run("job", command="echo ${word}", params={"word": "first"})
     project.ok("up", "job")

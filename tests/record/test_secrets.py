@@ -53,6 +53,7 @@ def test_they_reach_other_machines(project, bed, place):
     check_a_retry_and_a_later_reader(project, adopted=place == "hosts", **keys)
 
 
+@pytest.mark.long
 def test_a_resume_and_a_rerun_ask_for_what_they_lack(project):
     shell = f'echo "$2 $A_TOKEN $PASSED"; exit 3 # --password {IN_FILE}'
     project.add_run("job", shell=shell, env={"A_TOKEN": IN_FILE}, pass_env=["PASSED"])
@@ -76,6 +77,7 @@ def test_a_resume_and_a_rerun_ask_for_what_they_lack(project):
     assert_nowhere(project)
 
 
+@pytest.mark.long
 def test_a_sweeps_trials_keep_theirs_through_the_queue(project):
     project.write("keys", f"FROM_FILE={IN_FILE}\n")
     shell = f'echo "${{n}} ${{hub_token}} $FROM_FILE"; {UNTIL_GO}'

@@ -32,6 +32,7 @@ cp message away; exit 1
 """
 
 
+@pytest.mark.long
 def test_falling_back_goes_two_back_and_is_then_undone(project):
     project.write("message", "something else is wrong\n")
     project.add_run("job", shell=SAVES_FIVE, retries=6, **RESUMES)
@@ -142,6 +143,7 @@ def test_a_later_stage_gets_an_earlier_ones_checkpoint(project):
     assert "known only after stage pre-train" in project.run("plan", "wrong").expect(2).stderr
 
 
+@pytest.mark.long
 def test_nodes_started_by_hand_resume_together_or_not_at_all(project):
     shell = '[ $# = 0 ] || exit 0; mkdir -p "$CR_OUT"; [ $RANK = 1 ] || echo >"$CR_OUT/ckpt_1"; touch "$CR_NAME$RANK"'
     shell += '; until [ -e "${CR_NAME}0" ] && [ -e "${CR_NAME}1" ]; do sleep 0.02; done; exit 1'

@@ -31,6 +31,7 @@ SAVER = """
 """
 
 
+@pytest.mark.long
 def test_a_save_at_an_absolute_path_is_stopped_before_it_changes_anothers_model(project):
     project.write("save.py", SAVER)
     project.add_run("train", command="python3 save.py", retries=1, retry_delay=0)

@@ -107,6 +107,7 @@ def test_resume_refuses_other_settings_and_changed_shards(project):
     assert len(project.run_dirs()) == 1
 
 
+@pytest.mark.long
 def test_the_demo_ends_with_the_same_weights_however_it_is_interrupted(project):
     project.copy_demo()
     short = ["--set", "params.max_steps=60", "--set", "checkpoint_every=10", "--set", "sample_every=0"]

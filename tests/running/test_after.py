@@ -1,5 +1,6 @@
 """`up --after` and `continue`: one run from another's checkpoint."""
 
+import pytest
 from support import wait_until
 from support.ranks import WORKSPACE
 
@@ -7,6 +8,7 @@ UNTIL_GO = f"until [ -e {WORKSPACE}/go ]; do sleep 0.1; done"
 SAVING = {"checkpoint_glob": "${run_dir}/step_*.txt", "keep": 1}
 
 
+@pytest.mark.long
 def test_a_run_waits_for_another_and_gets_its_checkpoint(project):
     save = 'echo "weights $CR_RUN_ID" >"$CR_RUN_DIR/step_7.txt"'
     project.add_run("train", shell=f'{UNTIL_GO}; [ "$CR_TAG" != bad ]; {save}', **SAVING)

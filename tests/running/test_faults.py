@@ -246,6 +246,7 @@ def test_a_python_without_pidfd_sees_the_failure(project):
     assert_failed(project, rank=1, exit_code=7)
 
 
+@pytest.mark.long
 def test_a_run_whose_directory_is_taken_away_stops(project):
     add_patient_ranks(project)
     up = project.start("up", "job")

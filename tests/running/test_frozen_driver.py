@@ -2,9 +2,11 @@
 
 import signal
 
+import pytest
 from support.ranks import HOLD
 
 
+@pytest.mark.long
 def test_the_status_is_true_and_down_returns(project):
     project.add_run("job", shell=f"{HOLD}; exit 3", on_failure="touch hooked")
     project.add_run("endless", shell="echo up; sleep infinity")

@@ -4,6 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 from support import wait_until
 
 # The ranks wait for each other at each step and in each save, as collectives do. So a save that only some enter hangs.
@@ -81,6 +82,7 @@ def test_a_planned_stop_loses_no_step(project):
 
 
 # CL
+@pytest.mark.long
 def test_a_stop_does_not_always_wait(project):
     start(project)
     assert "save" not in project.ok("down", "--now").stderr

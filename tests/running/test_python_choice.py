@@ -129,6 +129,7 @@ def test_uv_never_changes_the_users_environment(package):
     assert up(command="python train.py") == "RUN/code/.venv" and not theirs.exists()
 
 
+@pytest.mark.long
 def test_pip_installs_in_a_copy(package):
     project, theirs = package, package.dir / ".venv"
     venv.create(theirs, symlinks=True)

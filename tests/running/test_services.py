@@ -25,6 +25,7 @@ def test_a_service_is_ready_first_is_restarted_by_a_retry_and_is_stopped_last(pr
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_down_stops_a_service_last_and_a_result_of_an_overwritten_checkpoint_is_left_out(project):
     serve = "trap 'test -e left && touch last' TERM; touch up1; sleep infinity & wait"
     train = """trap 'sleep 0.5; touch left; exit' TERM; save() { echo "step $1/3 loss 1.0"; echo $1 >model.bin; }

@@ -88,6 +88,7 @@ def test_a_trainer_in_the_background_fails_the_run(project):
     project.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_last_save_is_waited_for_and_helpers_are_ended(project):
     project.script("tensorboard", "while :; do sleep 0.1; done")
     helpers = "./tensorboard --logdir train & tail -f /dev/null & (while :; do date >> gpu.csv; sleep 0.2; done) &"

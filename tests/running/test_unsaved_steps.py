@@ -18,6 +18,7 @@ done
 """
 
 
+@pytest.mark.long
 def test_a_stop_says_what_it_loses_or_waits_for_the_next_checkpoint(project):
     project.script("train.sh", TRAINER)
     project.add_run("job", command="./train.sh", checkpoint_glob="${run_dir}/step_*.ckpt", resumes_itself=True)

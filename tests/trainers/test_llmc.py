@@ -47,6 +47,7 @@ def accepted(setup):
     return sorted(step for step, found in by_step(setup).items() if not Llmc().refusal(found, setup))
 
 
+@pytest.mark.long
 def test_the_demo_trainer_rejects_what_llmc_does(saved, trainer):  # noqa: F811
     for step in range(60, 0, -1):
         if step in (38, 37, 34, 33, 4, 3):
@@ -92,6 +93,7 @@ def test_a_file_that_is_cut_short_is_torn_and_a_strange_one_is_not(saved, traine
 
 
 @pytest.mark.parametrize("pinned", [True, False])
+@pytest.mark.long
 def test_each_resume_on_unequal_shards_goes_on_from_the_newest_checkpoint(project, pinned):
     """The later ones start from what a resumed attempt has saved."""
     project.copy_demo()
@@ -119,6 +121,7 @@ def test_each_resume_on_unequal_shards_goes_on_from_the_newest_checkpoint(projec
     assert not list(project.run_dir().glob("*99999999*"))
 
 
+@pytest.mark.long
 def test_from_checkpoint_is_checked_against_the_state_file(project):
     project.copy_demo()
     project.ok("up", "demo", "--set=params.max_steps=8")
@@ -196,6 +199,7 @@ TRAPS = [
 ]
 
 
+@pytest.mark.long
 def test_each_trap_is_refused_by_name_and_can_be_let_through(plan):
     for flags, check, message in TRAPS:
         said = plan(flags).expect(2).stderr

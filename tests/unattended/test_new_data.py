@@ -28,6 +28,7 @@ def learned(project, link="promoted_model.txt"):
     return (project.dir / "log_job_runs" / link).read_text().replace(".bin", "").split()
 
 
+@pytest.mark.long
 def test_over_more_nights_than_keep_each_shard_is_trained_on_once(project):
     add_learner(project, keep=1, promote_if="val_loss < 2", if_changed=["data"])
 
@@ -61,6 +62,7 @@ def test_over_more_nights_than_keep_each_shard_is_trained_on_once(project):
     assert len(project.run_dirs()) == 1
 
 
+@pytest.mark.long
 def test_only_new_goes_on_from_an_older_run_and_resumes_with_its_own_shards(project):
     add_learner(project, timeout="${1000 + train_tokens}")
     project.shard("data/a.bin", 100)

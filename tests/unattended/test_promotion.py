@@ -36,6 +36,7 @@ def test_the_default_rule(own, theirs, warm, early, why):
     assert why in found if why else found is None
 
 
+@pytest.mark.long
 def test_only_a_total_that_is_certain_shows_an_early_end(project):
     bar = "\r{}{}%|#| {}/100 [00:01<00:09, 1it/s, loss=2]"
     logs = {
@@ -86,6 +87,7 @@ def test_keep_spares_a_run_whose_upload_failed(project):
     assert [(run / "code/model.pt").read_text() for run in project.run_dirs()] == ["3\n", "1\n"]
 
 
+@pytest.mark.long
 def test_training_the_promoted_run_again_leaves_its_model_until_it_is_judged(project):
     loss = project.root / "loss"
     fit = f'echo "val_loss $(cat {loss})"; cp {loss} "$CR_RUN_DIR/model.pt"'

@@ -5,6 +5,7 @@ import random
 import shutil
 import zipfile
 
+import pytest
 from support.ranks import UNTIL_GO
 
 SAVES = 'for n in 1 2 3; do echo $n > "$CR_RUN_DIR/ckpt_$n"; done; echo > "$CR_RUN_DIR/ckpt_best"; [ ! -e broken ]'
@@ -22,6 +23,7 @@ def add_key(project, line):
     project.write("runs.toml", (project.dir / "runs.toml").read_text() + line + "\n")
 
 
+@pytest.mark.long
 def test_prune_removes_only_our_own_surplus_runs(project):
     project.add_run("other", command="true", run_root="runs")
     project.add_run("job", command="true", run_root="runs")
@@ -43,6 +45,7 @@ def test_prune_removes_only_our_own_surplus_runs(project):
     assert "Did you mean job?" in project.run("prune", "jbo").expect(2).stderr
 
 
+@pytest.mark.long
 def test_prune_checkpoints_keeps_each_runs_last_and_all_that_a_run_may_need(project):
     project.add_run("job", shell=f'[ -z "$CR_TAG" ] || exec sleep 600; {SAVES}', **KEYS)
     source, old, promoted = (up(project, "job") for _ in range(3))
@@ -133,6 +136,7 @@ def generated_folder(folder, chance):
     return stay
 
 
+@pytest.mark.long
 def test_prune_checkpoints_never_removes_what_cannot_be_spared(project):
     project.add_run("job", shell="[ ! -e broken ]", checkpoint_glob="${run_dir}/out/*")
     models = [up(project, "job"), project.write("broken") and up(project, "job", code=1)]
@@ -149,6 +153,7 @@ def test_prune_checkpoints_never_removes_what_cannot_be_spared(project):
     assert sum(not os.path.lexists(path) for path in made) > 200
 
 
+@pytest.mark.long
 def test_keep_spares_what_a_live_run_names_and_what_a_resumable_one_started_from(project):
     project.add_run("train", shell='[ ! -e broken ]; echo x >"$CR_RUN_DIR/ckpt_1"', keep=1, **KEYS)
     project.add_run("test", params={"model": ""}, shell=f'{UNTIL_GO}; cat "$CR_MODEL"', snapshot=False)

@@ -104,6 +104,7 @@ def test_a_renamed_promoted_run_is_never_taken_for_a_first_night(project):
     assert (link / "ckpt_1").read_text() == f"from [{renamed}/ckpt_1]\n"
 
 
+@pytest.mark.long
 def test_five_failed_nights_leave_the_promoted_model(project):
     project.add_run("job", shell=TRAINER, checkpoint_glob="${run_dir}/ckpt_*", keep=2, on_failure=TELL)
     project.write("loss", "2.0")

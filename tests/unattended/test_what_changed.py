@@ -129,6 +129,7 @@ def test_a_warning_is_not_new_for_its_figures_but_is_for_its_files():
     assert gist("data.train: 1.bin: changed") != gist("data.train: 2.bin: changed")
 
 
+@pytest.mark.long
 def test_diff_compare_and_report_tell_what_differs(project):
     project.write("model.py", "LOSS = 2\n")
     project.write("data/a.txt")
