@@ -21,11 +21,11 @@ from containerrun.record.history import History, read_history
 from containerrun.record.layout import PRIVATE, RunDir, text_of
 from containerrun.trainers.files import File, Files
 from containerrun.trainers.in_rank import written
-from containerrun.trainers.in_rank.model_files import could_be_model, looks_like_model
+from containerrun.trainers.in_rank.model_files import UNFINISHED_FOLDER, could_be_model, looks_like_model
 from containerrun.trainers.in_rank.saves import read_list
 from containerrun.trainers.wholeness import is_whole
 
-_NEVER_ENTERED = (PRIVATE, ".git", "site-packages", "node_modules", "__pycache__")
+_NEVER_ENTERED = (PRIVATE, ".git", "site-packages", "node_modules", "__pycache__", f"{UNFINISHED_FOLDER}*")
 _PATIENCE_SECONDS = 600
 
 

@@ -4,6 +4,7 @@ A pickle is only scanned: nothing in it is imported or called.
 """
 
 import json
+import math
 import pickletools
 import re
 import zipfile
@@ -13,6 +14,7 @@ from itertools import islice
 from typing import BinaryIO
 
 from containerrun.trainers.files import File, Files, inside
+from containerrun.trainers.in_rank.model_files import UNFINISHED_FOLDER
 
 # Such as Orbax's 200.orbax-checkpoint-tmp-123, transformers' tmp-checkpoint-200 and TensorFlow's ckpt-2_temp.
 _UNFINISHED = re.compile(
@@ -28,6 +30,7 @@ _LARGEST_JSON = 1 << 20
 _ZIP_END_BYTES = 22 + 0xFFFF  # the end record, and the longest comment after it
 _LONGEST_HEADER = 100 << 20
 _LARGEST_PICKLE = 16 << 20  # the tensors are not in it
+_NUMPY_HEADER_BYTES = 1024
 _MOST_OPCODES = 1_000_000
 _PLAIN = (pickletools.pyint, pickletools.pyinteger_or_bool, pickletools.pyunicode)
 _sound: set[File] = set()
@@ -36,6 +39,8 @@ _sound: set[File] = set()
 
 def _is_torn_folder(folder: File, files: Files) -> bool:
     parts = [file for file in inside(files, folder.path, "**/*").values() if not file.is_folder]
+    if inside(files, folder.path, f"{UNFINISHED_FOLDER}*"):  # some of its files may be of the save before
+        return True
     # torch.distributed.checkpoint writes its index last.
     for shards in {file.path.rpartition("/")[0] for file in parts if file.path.endswith(".distcp")}:
         if not inside(files, shards, ".metadata"):
@@ -66,12 +71,24 @@ def is_whole(file: File, files: Files) -> bool | None:
                 return bool(mark) and len(end) == 18 + int.from_bytes(end[16:18], "little")
             if file.path.endswith(".json") and head[:1] == b"{" and file.size < _LARGEST_JSON:
                 return None if (head + stream.read()).rstrip().endswith(b"}") else False
+            if file.path.endswith((".pkl", ".pickle")) and re.match(b"\x80[\3-\5]", head):
+                stream.seek(file.size - 1)
+                return None if stream.read(1) == b"." else False  # any byte of data may be that mark too
+            if head.startswith(b"\x93NUMPY\1"):
+                return None if file.size >= _least_array_size(head + stream.read(_NUMPY_HEADER_BYTES)) else False
             length = int.from_bytes(head[:8], "little")
             if file.path.endswith(".safetensors") and head[8:] == b"{" and length < _LONGEST_HEADER:
                 return _safetensors_size(head[8:] + stream.read(max(0, length - 1))) == file.size
     except OSError:
         return None
     return None
+
+
+def _least_array_size(head: bytes) -> int:
+    """Returns the size of a .npy file of plain numbers, or else that of its header."""
+    plain = re.search(rb"'descr': '[<>|][biufc](\d+)'.*?'shape': \(([\d, ]*)\)", head)
+    data = int(plain[1]) * math.prod(map(int, re.findall(rb"\d+", plain[2]))) if plain else 0
+    return 10 + int.from_bytes(head[8:10], "little") + data
 
 
 def _safetensors_size(header: bytes) -> int | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+UNFINISHED_FOLDER = ".saving-"
+"""Starts the name of a folder in which a save waits until it may replace the file beside that folder."""
 _MODEL_ENDING = (
     r"\.(pt|pth|ckpt|safetensors|keras|gguf|onnx|joblib|msgpack|distcp|nemo|pdparams|tflite|model|weights|checkpoint"
     r"|data-\d+-of-\d+)"

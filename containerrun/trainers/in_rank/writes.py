@@ -1,4 +1,4 @@
-"""Sees each write of a Python rank before it begins, and tells own_copy.py, written.py, saves.py and saved.py.
+"""Sees each write of a Python rank before it begins, and tells the hooks that guard, list and replace files.
 
 Python's audit events show what is written from Python. What is written from native code has to be wrapped.
 """
@@ -45,9 +45,30 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 _busy: set[int] = set()
 """The threads that are inside this hook, whose own writes must not come back to it."""
 _told: set[str] = set()
+SAVES_BY_OPEN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "saves-by-open")
+"""Is there once a rank of the stage has opened what may be a model itself."""
+has_wrapped_open = False
+unfinished: dict[str, tuple[str, int]] = {}
+"""By the file that it is to replace, each that replacing.py has open, and the process that opened it."""
 
 
-def _tell(hook: str, function: str, *args: Any) -> Any:
+def is_watched() -> bool:
+    return get_ident() not in _busy
+
+
+class unwatched:
+    """Keeps our own writes from coming back to this hook."""
+
+    def __enter__(self) -> None:
+        self._was_watched = is_watched()
+        _busy.add(get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_watched:
+            _busy.discard(get_ident())
+
+
+def tell(hook: str, function: str, *args: Any) -> Any:
     if get_ident() in _busy:
         return None
     _busy.add(get_ident())
@@ -64,7 +85,7 @@ def _tell(hook: str, function: str, *args: Any) -> Any:
         _busy.discard(get_ident())
 
 
-def _path(given: Any, folder: int | None = None) -> str:
+def absolute(given: Any, folder: int | None = None) -> str:
     """Makes a path absolute, following no link. Empty for a descriptor, a buffer, and what is never an output."""
     try:
         path = os.fsdecode(given)
@@ -76,12 +97,17 @@ def _path(given: Any, folder: int | None = None) -> str:
     return "" if "/__pycache__/" in path or path.startswith(("/proc/", "/dev/null")) else path
 
 
-def _before_open(path: str, flags: int) -> None:
+def _before_use(*names: Any) -> None:
+    for path in filter(None, map(absolute, names)) if unfinished else ():
+        tell("replacing", "reveal", path)
+
+
+def before_open(path: str, flags: int) -> None:
     if path:
         if not flags & os.O_EXCL:  # that fails on a link, as it would on the file
-            _tell("own_copy", "before_write", path, not flags & os.O_TRUNC)
-        _tell("written", "note", path)
-        _tell("saves", "before_open", path, flags)
+            tell("own_copy", "before_write", path, not flags & os.O_TRUNC)
+        tell("written", "note", path)
+        tell("saves", "before_open", path, flags)
 
 
 def _before_database(name: Any) -> None:
@@ -89,8 +115,8 @@ def _before_database(name: Any) -> None:
     options = ""
     if isinstance(name, str) and name.startswith("file:"):
         name, _, options = name[len("file:") :].partition("?")
-    if "mode=ro" not in options and "immutable=1" not in options and os.path.isfile(path := _path(name)):
-        _tell("own_copy", "before_write", path, True)
+    if "mode=ro" not in options and "immutable=1" not in options and os.path.isfile(path := absolute(name)):
+        tell("own_copy", "before_write", path, True)
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
@@ -100,49 +126,49 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 
 def _before(event: str, args: tuple[Any, ...]) -> None:
+    if unfinished:
+        _before_use(*args[: 1 if event == "open" else 2])
     if event == "open":
         if args[2] & _WRITING:
-            _before_open(_path(args[0]), args[2])
+            before_open(path := absolute(args[0]), args[2])
+            if path and args[1] and args[2] & os.O_TRUNC and not has_wrapped_open:
+                tell("replacing", "before_first_open", path)
     elif event == "sys.excepthook":  # a second audit hook would slow down every call of id()
-        _tell("fatal", "on_excepthook", *args)
+        tell("fatal", "on_excepthook", *args)
     elif event == "os.truncate":
-        _before_open(_path(args[0]), os.O_WRONLY)
+        before_open(absolute(args[0]), os.O_WRONLY)
     elif event == "sqlite3.connect":
         _before_database(args[0])
     elif event == "tempfile.mkdtemp":
-        _tell("saves", "before_temporary_folder", _path(args[0]))
-    elif all(paths := [_path(args[name], *args[folder : folder + 1]) for name, folder in _EVENTS[event]]):
+        tell("saves", "before_temporary_folder", absolute(args[0]))
+    elif all(paths := [absolute(args[name], *args[folder : folder + 1]) for name, folder in _EVENTS[event]]):
         if event in ("os.chmod", "os.utime"):
-            _tell("own_copy", "before_write", *paths, True)
+            tell("own_copy", "before_write", *paths, True)
             return
         for path in paths:
-            _tell("own_copy", "before_change", path)
-            _tell("written", "note", path)
+            tell("own_copy", "before_change", path)
+            tell("written", "note", path)
         if event == "shutil.rmtree":  # it refuses a link
-            _tell("own_copy", "before_write", *paths, True)
+            tell("own_copy", "before_write", *paths, True)
         if event == "os.rename":
-            _tell("saves", "before_rename", *paths)
+            tell("saves", "before_rename", *paths)
             if f"{__package__}.saved" in sys.modules:
-                _tell("saved", "before_rename", *paths)
+                tell("saved", "before_rename", *paths)
         elif event in ("os.remove", "shutil.rmtree"):
-            _tell("saves", "before_remove", *paths)
+            tell("saves", "before_remove", *paths)
 
 
-def _replace_whole(path: str, save_to: Any) -> Any:
-    """Saves beside a file and then replaces it, since a save that we have asked for may be cut short."""
-    folder, name = os.path.split(path)
-    beside = f"{folder}/.saving{os.environ.get('RANK', '')}-{name}"
-    if not os.access(folder, os.W_OK) or get_ident() in _busy:
-        return save_to(path)
-    _busy.add(get_ident())
-    try:
-        result = save_to(beside)
-        os.replace(beside, path)
+def _replace_whole(path: str, save_to: Any, beside: str) -> Any:
+    from . import replacing
+
+    with unwatched():
+        try:
+            result = save_to(beside)
+        except BaseException:
+            replacing.end(beside, path, is_whole=False)
+            raise
+        replacing.end(beside, path, is_whole=True)
         return result
-    finally:
-        if os.path.exists(beside):
-            os.remove(beside)
-        _busy.discard(get_ident())
 
 
 def _watch_saver(original: Any, position: int, keyword: str) -> Any:
@@ -155,30 +181,30 @@ def _watch_saver(original: Any, position: int, keyword: str) -> Any:
             return original(*args, **{**kwargs, keyword: other})
 
         def save_there() -> Any:
-            plain_loop = sys.modules.get(f"{__package__}.plain_loop")
-            if plain_loop and plain_loop.is_open() and os.path.isfile(path):
-                result = _replace_whole(os.path.realpath(path), save_to)
+            if os.path.isfile(path) and (beside := tell("replacing", "begin", real := os.path.realpath(path))):
+                result = _replace_whole(real, save_to, beside)
             else:
                 result = original(*args, **kwargs)
-            _tell("saved", "note", place)
+                _before_use(getattr(place, "name", None))
+            tell("saved", "note", place)
             return result
 
-        if not (path := _path(place)):
+        if not (path := absolute(place)):
             return save_there()
         is_folder = keyword == "save_directory"
         if not is_folder:
-            _tell("own_copy", "before_write", path, False)
-        _tell("written", "note", path)
-        if not (refusal := _tell("saves", "before_save", path, is_folder)):
+            tell("own_copy", "before_write", path, False)
+        tell("written", "note", path)
+        if not (refusal := tell("saves", "before_save", path, is_folder)):
             try:
                 return save_there()
             finally:
-                _tell("saves", "after_save", path)
+                tell("saves", "after_save", path)
         taken, instead = refusal
         try:  # what has been trained is kept, in the run's own place
             save_to(instead)
         finally:
-            _tell("saves", "refuse", taken, "saved over", instead)
+            tell("saves", "refuse", taken, "saved over", instead)
 
     return save
 
@@ -187,7 +213,7 @@ def _watch_hdf5(original: Any) -> Any:
     def init(self: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
         flags = {"w": os.O_CREAT | os.O_TRUNC, "a": 0, "r+": 0, "x": os.O_EXCL, "w-": os.O_EXCL}
         if mode in flags:
-            _before_open(_path(name), os.O_RDWR | flags[mode])
+            before_open(absolute(name), os.O_RDWR | flags[mode])
         original(self, name, mode, *args, **kwargs)
 
     return init
@@ -211,3 +237,5 @@ MODULES = (*SAVERS, _OPENED_NATIVELY)
 
 def start() -> None:
     sys.addaudithook(_audit)
+    if os.path.exists(SAVES_BY_OPEN):
+        tell("replacing", "wrap_open")
