@@ -115,7 +115,7 @@ common = _all(
         expose_value=False,
         is_eager=True,
         callback=_remember,
-        help="The runs.toml to use.",
+        help="Use this file, and not $CONTAINERRUN_CONFIG or the nearest runs.toml upwards.",
     ),
     click.option("--on", metavar="HOST", expose_value=False, callback=_remember, help="Run it on that ssh host."),
     click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks, and errors that are passed over."),
@@ -154,7 +154,9 @@ start_options = _all(
     click.option("--after", metavar="RUN", shell_complete=complete_run, help="Queue it until that run has succeeded."),
     click.option("--wait-gpus", metavar="DURATION", callback=_duration, help="Stand in line this long for busy GPUs."),
     busy_gpus_option,
-    click.option("--cron", is_flag=True, help="--if-changed --wait-gpus 1h, silent unless something fails."),
+    click.option(
+        "--cron", is_flag=True, help="Imply `--if-changed --wait-gpus 1h`, and print only failures and new warnings."
+    ),
     click.option("--node-rank", metavar="K", type=int, help="Start only this node's share of the run."),
     common,
 )

@@ -42,12 +42,12 @@ class Key(NamedTuple):
 
 
 class Data(Struct, frozen=True, kw_only=True):
-    train: Annotated[str, Key(k.TEXT, "Glob of the training shards.")] = ""
-    val: Annotated[str, Key(k.TEXT, "Glob of the validation shards.")] = ""
-    total_batch_size: Annotated[int | None, Key(k.whole(1), "Tokens a step, over all ranks.")] = None
-    epochs: Annotated[int, Key(k.whole(1), "Passes over the training tokens.")] = 1
+    train: Annotated[str, Key(k.TEXT, "A glob of the training shards: llm.c's, `.npy` or Megatron's.")] = ""
+    val: Annotated[str, Key(k.TEXT, "A glob of the validation shards.")] = ""
+    total_batch_size: Annotated[int | None, Key(k.whole(1), "The tokens in one step, over all ranks.")] = None
+    epochs: Annotated[int, Key(k.whole(1), "How often to pass over the training tokens.")] = 1
     format: Annotated[str, Key(k.choice("auto", "uint16", "uint32"), "The token type of headerless shards.")] = "auto"
-    pin: Annotated[bool, Key(k.FLAG, "Point the patterns at per-run links, which later shards cannot join.")] = True
+    pin: Annotated[bool, Key(k.FLAG, "Keep shards that arrive later out of this run.")] = True
     settle: Annotated[float, Key(k.LIMIT, "Leave out shards modified more recently than this.")] = 0.0
     only_new: Annotated[bool, Key(k.FLAG, "Train only on shards that the promoted model has not seen.")] = False
     after: Annotated[str, Key(k.TEXT, "Read the data when this stage has made it.")] = ""
@@ -57,15 +57,15 @@ class Build(Struct, frozen=True, kw_only=True):
     command: Annotated[list[str], Key(k.WORDS, "The words that build, run in the workspace and the image.")] = []
     shell: Annotated[str, Key(k.SCRIPT, "A script that builds, instead of `command`.")] = ""
     outputs: Annotated[list[str], Key(k.TEXTS, "What the build makes; each is copied to `${build_dir}`.")] = []
-    inputs: Annotated[list[str], Key(k.TEXTS, "Globs (`**` too) of what it reads. Without them it always runs.")] = []
+    inputs: Annotated[list[str], Key(k.TEXTS, "Globs of what it reads. Without them it is never cached.")] = []
 
 
 class Docker(Struct, frozen=True, kw_only=True):
     context: Annotated[str, Key(k.LINE, "The Docker context to use, instead of the current one.")] = ""
-    options: Annotated[dict[str, Any], Key(k.TABLE, "docker-py create arguments, such as `shm_size`.")] = {}
+    options: Annotated[dict[str, Any], Key(k.TABLE, "Arguments for docker-py's create, such as `shm_size`.")] = {}
     build_context: Annotated[str, Key(k.TEXT, "The folder that `COPY` reads. Default: the Dockerfile's.")] = ""
     build_args: Annotated[dict[str, Any], Key(k.TABLE, "Values for the Dockerfile's `ARG`s.")] = {}
-    use_entrypoint: Annotated[bool, Key(k.FLAG, "Start through the image's own `ENTRYPOINT`.")] = True
+    use_entrypoint: Annotated[bool, Key(k.FLAG, "Start through the image's `ENTRYPOINT`, if it runs commands.")] = True
 
 
 class Apptainer(Struct, frozen=True, kw_only=True):
@@ -91,12 +91,14 @@ class Slurm(Cluster, frozen=True, kw_only=True):
     partition: Annotated[str, Key(k.LINE, "sbatch's `--partition`.")] = ""
     account: Annotated[str, Key(k.LINE, "sbatch's `--account`.")] = ""
     qos: Annotated[str, Key(k.LINE, "sbatch's `--qos`.")] = ""
-    time: Annotated[str, Key(k.SLURM_TIME, "sbatch's `--time`. A bare number is minutes, as in Slurm.")] = ""
-    cpus_per_node: Annotated[int | None, Key(k.whole(1), "CPUs on each node, shared by its ranks.")] = None
+    time: Annotated[str, Key(k.SLURM_TIME, 'The limit: "3-00:00:00", "36h", or a number of minutes.')] = ""
+    cpus_per_node: Annotated[
+        int | None, Key(k.whole(1), "The CPUs that a node's ranks share. Raise it for data loaders.")
+    ] = None
     memory: Annotated[str, Key(k.LINE, "sbatch's `--mem`: memory on each node.")] = ""
     constraint: Annotated[str, Key(k.LINE, "sbatch's `--constraint`.")] = ""
     requeue: Annotated[bool | None, Key(k.FLAG, "Allow requeueing, and requeue before the time limit.")] = None
-    signal: Annotated[str, Key(k.SLURM_SIGNAL, 'Sent to the ranks before the time limit: "USR2", "USR2@5m".')] = ""
+    signal: Annotated[str, Key(k.SLURM_SIGNAL, 'Signal the ranks before the time limit, as in "USR2@5m".')] = ""
     options: Annotated[list[str], Key(k.LINES, "Any other sbatch flags. They win over ours.")] = []
 
 
@@ -122,15 +124,15 @@ class Kubernetes(Cluster, frozen=True, kw_only=True):
 
 class Sweep(Struct, frozen=True, kw_only=True):
     grid: Annotated[
-        dict[str, Any], Key(k.TABLE, "By key or param, a list of values. Each combination is a trial.")
+        dict[str, Any], Key(k.TABLE, "A list of values for each key or param. Each combination is a trial.")
     ] = {}
     trials: Annotated[list[dict[str, Any]], Key(k.TABLES, "The overrides of each trial.")] = []
     search: Annotated[str, Key(k.choice("random", "tpe"), "How `space` is searched, in place of a grid.")] = ""
     space: Annotated[
-        dict[str, Any], Key(k.TABLE, 'By key or param: "log(A, B)", "uniform(A, B)", "int(A, B)" or a list.')
+        dict[str, Any], Key(k.TABLE, 'For each key, "log(A, B)", "uniform(A, B)", "int(A, B[, STEP])" or a list.')
     ] = {}
-    count: Annotated[int, Key(k.whole(1), "The trials of a search.")] = 20
-    seed: Annotated[int | None, Key(k.whole(0), "Makes a search repeatable, even with trials in parallel.")] = None
+    count: Annotated[int, Key(k.whole(1), "How many trials a search has.")] = 20
+    seed: Annotated[int | None, Key(k.whole(0), "The same seed repeats a search's trials.")] = None
 
 
 _RUNTIME = k.choice(*(name for name, kind in RUNTIMES.items() if not kind.is_made_by_cluster))
@@ -144,33 +146,45 @@ _Stall = float | Literal["auto"] | None
 class Work(Struct, frozen=True, kw_only=True):
     """The keys that a run has, and that each of its stages may set for itself."""
 
-    runtime: Annotated[str, Key(_RUNTIME, "What the commands run in. It never falls back by itself.")] = "docker"
-    image: Annotated[str, Key(k.LINE, "Pulled only if missing. Apptainer, enroot: a file or `docker://` name.")] = ""
-    dockerfile: Annotated[str, Key(k.TEXT, "Instead of `image`: a file that is built if it has changed.")] = ""
-    gpus: Annotated[list[int | str] | int | str, Key(k.GPUS, "On each node: these, so many, all, or 0 for none.")] = 0
-    gpu_id_format: Annotated[str, Key(_GPU_IDS, "In CUDA_VISIBLE_DEVICES. Default: index.")] = ""
-    ranks_per_node: Annotated[int, Key(_RANKS, "Default: one rank a GPU, else 1.")] = 0
-    command: Annotated[list[str], Key(k.WORDS, "Words, as a string or an array, that no shell interprets.")] = []
-    shell: Annotated[str, Key(k.SCRIPT, "Instead of `command`: a script for `bash -eo pipefail`.")] = ""
-    launcher: Annotated[str, Key(_LAUNCHER, "How the command is started. A stage's default: per-node.")] = "per-rank"
-    trainer: Annotated[str, Key(_TRAINER, "Which program trains. The llmc launcher implies llmc.")] = ""
+    runtime: Annotated[str, Key(_RUNTIME, "What the commands run in.")] = "docker"
+    image: Annotated[
+        str,
+        Key(k.LINE, "The image, which is pulled if missing. Apptainer and enroot take a file or a `docker://` name."),
+    ] = ""
+    dockerfile: Annotated[str, Key(k.TEXT, "Build the image from this file, whenever it has changed.")] = ""
+    gpus: Annotated[list[int | str] | int | str, Key(k.GPUS, "The cards on each node. 0 means none.")] = 0
+    gpu_id_format: Annotated[str, Key(_GPU_IDS, "How CUDA_VISIBLE_DEVICES names cards. Default: index.")] = ""
+    ranks_per_node: Annotated[int, Key(_RANKS, "The ranks on each node. Default: one for each GPU, or 1.")] = 0
+    command: Annotated[list[str], Key(k.WORDS, "What to run, as a string or an array. No shell reads it.")] = []
+    shell: Annotated[str, Key(k.SCRIPT, "A script for `bash -eo pipefail`, instead of `command`.")] = ""
+    launcher: Annotated[str, Key(_LAUNCHER, "How the command is started.")] = "per-rank"
+    trainer: Annotated[str, Key(_TRAINER, "Which program trains. `generic` turns detection off.")] = ""
     skip_checks: Annotated[list[str], Key(k.NAMES, "The trainer's pre-flight checks to let through, by name.")] = []
     launcher_args: Annotated[list[str], Key(k.WORDS, "Words for torchrun or accelerate. They win over ours.")] = []
-    env: Annotated[dict[str, str], Key(k.ENVIRONMENT, "Environment variables. All but secrets are recorded.")] = {}
-    prelude: Annotated[str, Key(k.SCRIPT, "Shell lines run before each command, such as `module load`.")] = ""
+    env: Annotated[dict[str, str], Key(k.ENVIRONMENT, "Environment variables, which are recorded unless secret.")] = {}
+    prelude: Annotated[str, Key(k.SCRIPT, "What to run before each command, such as `module load`.")] = ""
     grace: Annotated[float, Key(k.DURATION, "The time between SIGTERM and SIGKILL. A save is waited for.")] = 10.0
-    timeout: Annotated[float, Key(k.LIMIT, "Fail when an attempt (on a stage: that stage) takes longer.")] = 0.0
-    stall_timeout: Annotated[_Stall, Key(k.STALL, "End it if nothing moves this long: 30m, for llmc 15m.")] = None
-    stacks: Annotated[bool | None, Key(k.FLAG, "Python ranks give their stacks. On by default.")] = None
-    progress_regex: Annotated[str, Key(k.REGEX, "Groups: `step`, `total`, `loss`, `val_loss`, any metric.")] = ""
+    timeout: Annotated[float, Key(k.LIMIT, "Fail when an attempt, or this stage, takes longer.")] = 0.0
+    stall_timeout: Annotated[
+        _Stall, Key(k.STALL, "End the attempt when nothing moves for this long. Default: 30m, or 15m for llm.c.")
+    ] = None
+    stacks: Annotated[bool | None, Key(k.FLAG, "Turn it off if your program uses SIGURG, which asks for stacks.")] = (
+        None
+    )
+    progress_regex: Annotated[
+        str,
+        Key(k.REGEX, "Read log lines by its groups `step`, `total`, `loss` and `val_loss`. Other groups are metrics."),
+    ] = ""
     fail_on_nan: Annotated[bool, Key(k.FLAG, "Fail when training diverges.")] = True
-    retries: Annotated[int, Key(k.whole(0), "New attempts after a failure. Headway resets the count.")] = 0
-    save_every: Annotated[float | None, Key(k.LIMIT, "Ask for checkpoints. On with `retries` or a cluster.")] = None
-    retry_delay: Annotated[float | None, Key(k.DURATION, "The pause before a retry: 10s, the first time none.")] = None
+    retries: Annotated[int, Key(k.whole(0), "How often to try again after a failure.")] = 0
+    save_every: Annotated[float | None, Key(k.LIMIT, "Ask the ranks for a checkpoint this often.")] = None
+    retry_delay: Annotated[
+        float | None, Key(k.DURATION, "The pause before a retry. Default: none at first, then 10s.")
+    ] = None
     checkpoint_glob: Annotated[str, Key(k.TEMPLATE, "Where checkpoints appear. A `trainer` does not need it.")] = ""
     checkpoint_requires: Annotated[list[str], Key(k.TEXTS, "Globs that a folder must hold to be a checkpoint.")] = []
     resumes_itself: Annotated[bool, Key(k.FLAG, "The script finds its own checkpoint.")] = False
-    resume_args: Annotated[list[str], Key(k.WORDS, "Words added when there is a `${checkpoint}`.")] = []
+    resume_args: Annotated[list[str], Key(k.WORDS, "Words to add when there is a `${checkpoint}`.")] = []
 
 
 class Stage(Work, frozen=True, kw_only=True):
@@ -210,8 +224,8 @@ class Stage(Work, frozen=True, kw_only=True):
 
 
 class Run(Work, frozen=True, kw_only=True):
-    extends: Annotated[str, Key(k.NAME, "Another run, whose keys lie under this one's.")] = ""
-    workspace: Annotated[str, Key(k.TEXT, "The working directory. Default: this file's folder.")] = ""
+    extends: Annotated[str, Key(k.NAME, "Another run, whose keys this one inherits.")] = ""
+    workspace: Annotated[str, Key(k.TEXT, "The project's folder. Default: this file's.")] = ""
     on: Annotated[str, Key(k.HOST, "Run this run's commands on that ssh host, as `--on` does.")] = ""
     remote_workspace: Annotated[str, Key(k.TEXT, "The project's folder on that host, which has its data.")] = ""
     workspace_mount: Annotated[str, Key(k.TEXT, "Where a container sees the workspace.")] = "/workspace"
@@ -221,13 +235,13 @@ class Run(Work, frozen=True, kw_only=True):
     mounts: Annotated[list[str], Key(k.TEXTS, 'More host paths for the container: "src:dst[:ro]".')] = []
     gpu_pool: Annotated[list[int | str], Key(k.GPU_LIST, 'The GPUs that a count or "all" picks from.')] = []
     allow_busy_gpus: Annotated[bool, Key(k.FLAG, "Share GPUs that are in use, as `--allow-busy-gpus` does.")] = False
-    runs_per_gpu: Annotated[int, Key(k.whole(1, 64), "So many of your runs that have this key share a card.")] = 1
+    runs_per_gpu: Annotated[int, Key(k.whole(1, 64), "How many of your runs with this key may share a card.")] = 1
     gpu_health: Annotated[bool, Key(k.FLAG, "Keep off bad cards, and end an attempt whose card fails.")] = True
-    nodes: Annotated[int, Key(k.whole(1, limits.RANKS), "How many machines. Default: one, or all `hosts`.")] = 0
+    nodes: Annotated[int, Key(k.whole(1, limits.RANKS), "The number of machines. Default: one, or all `hosts`.")] = 0
     hosts: Annotated[list[str], Key(k.HOSTS, "Machines to reach over ssh. The first is node 0.")] = []
-    spare_hosts: Annotated[list[str], Key(k.HOSTS, "They replace a host that is lost or has a bad card.")] = []
+    spare_hosts: Annotated[list[str], Key(k.HOSTS, "Machines to replace one that is lost or has a bad card.")] = []
     master_addr: Annotated[str, Key(k.LINE, "Where the ranks meet. Default: node 0's address.")] = ""
-    master_port: Annotated[int | None, Key(k.whole(1, 65535), "Default: a free port.")] = None
+    master_port: Annotated[int | None, Key(k.whole(1, 65535), "Their port. Default: a free one.")] = None
     node_timeout: Annotated[float, Key(k.DURATION, "How long a node may be unreachable before it is lost.")] = 300.0
     pass_env: Annotated[list[str], Key(k.VARIABLES, "Names of secrets to pass on from your environment.")] = []
     env_file: Annotated[str, Key(k.TEXT, "A file of NAME=value secrets.")] = ""
@@ -236,22 +250,28 @@ class Run(Work, frozen=True, kw_only=True):
     min_free_disk: Annotated[int, Key(k.SIZE, "Refuse to start with less space under `run_root`.")] = 0
     schedule: Annotated[str, Key(k.CRON, "When `schedule install` has cron start the run.")] = ""
     if_changed: Annotated[list[str], Key(k.CHANGES, "What `--if-changed` and `--cron` count. Default: all.")] = []
-    objective: Annotated[str, Key(k.OBJECTIVE, "Such as `max accuracy`. Default: `min val_loss`.")] = ""
-    promote_if: Annotated[str, Key(k.TEXT, "When a success becomes `promoted`. Default: unless it is worse.")] = ""
-    keep: Annotated[int | None, Key(k.whole(0), "Finished runs to keep. Default: all.")] = None
-    on_success: Annotated[str | list[str], Key(k.HOOK, "A host command, given the status JSON on stdin.")] = ""
+    objective: Annotated[
+        str, Key(k.OBJECTIVE, "What makes a run good, such as `max accuracy`. Default: `min val_loss`.")
+    ] = ""
+    promote_if: Annotated[str, Key(k.TEXT, "The condition on which a success is promoted.")] = ""
+    keep: Annotated[int | None, Key(k.whole(0), "How many finished runs to keep. Default: all.")] = None
+    on_success: Annotated[
+        str | list[str], Key(k.HOOK, "A host command to run after a success. It gets the status JSON on stdin.")
+    ] = ""
     on_failure: Annotated[str | list[str], Key(k.HOOK, "The same, for a failed, lost or refused run.")] = ""
-    notify: Annotated[list[str], Key(k.VARIABLES, "Names of secrets that hold Apprise URLs to tell.")] = []
+    notify: Annotated[
+        list[str], Key(k.VARIABLES, "Secrets that hold Apprise URLs, which are told of endings, retries and hangs.")
+    ] = []
     hook_timeout: Annotated[float, Key(k.INTERVAL, "How long a hook may take.")] = 60.0
     metrics_interval: Annotated[float, Key(k.INTERVAL, "The time between GPU samples.")] = 30.0
-    data: Annotated[Data | None, Key(Data, "Token shards, from which the steps are worked out.")] = None
-    build: Annotated[Build | None, Key(Build, "What to compile before the ranks start.")] = None
-    docker: Annotated[Docker, Key(Docker, "Settings of the docker runtime.")] = Docker()
-    apptainer: Annotated[Apptainer, Key(Apptainer, "Settings of the apptainer runtime.")] = Apptainer()
-    slurm: Annotated[Slurm | None, Key(Slurm, "Run under Slurm, with these settings.")] = None
-    kubernetes: Annotated[Kubernetes | None, Key(Kubernetes, "Run on Kubernetes, with these settings.")] = None
-    sweep: Annotated[Sweep | None, Key(Sweep, "The trials of `sweep`. `up` ignores them.")] = None
-    stages: Annotated[list[Stage], Key(Stage, "A pipeline: stages that run in order.")] = []
+    data: Annotated[Data | None, Key(Data, "The steps are worked out from these token shards.")] = None
+    build: Annotated[Build | None, Key(Build, "This is compiled before the ranks start.")] = None
+    docker: Annotated[Docker, Key(Docker, "These settings are for the docker runtime.")] = Docker()
+    apptainer: Annotated[Apptainer, Key(Apptainer, "These settings are for the apptainer runtime.")] = Apptainer()
+    slurm: Annotated[Slurm | None, Key(Slurm, "With this table, the run is a Slurm job.")] = None
+    kubernetes: Annotated[Kubernetes | None, Key(Kubernetes, "With this table, the run is a Kubernetes Job.")] = None
+    sweep: Annotated[Sweep | None, Key(Sweep, "These are the trials of `sweep`, which `up` ignores.")] = None
+    stages: Annotated[list[Stage], Key(Stage, "A pipeline's stages run in order.")] = []
 
     @property
     def cluster(self) -> str:

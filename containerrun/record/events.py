@@ -152,6 +152,8 @@ class Note(Event, tag="note"):
 
 
 class Warned(Event, tag="warning"):
+    """Something was amiss, and the run went on."""
+
     message: str
 
 
@@ -197,6 +199,8 @@ class GpusTaken(Event, tag="gpus"):
 
 
 class ImageUsed(Event, tag="image"):
+    """An attempt uses this image."""
+
     name: str
     id: str
     digest: str | None

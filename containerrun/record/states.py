@@ -8,13 +8,21 @@ from msgspec import Struct
 
 class State(str, Enum):
     QUEUED = "queued"
+    """It waits for cards, a cluster or another run."""
     BUILDING = "building"
+    """Its build is running."""
     RUNNING = "running"
+    """Its stages are running."""
     UNREACHABLE = "unreachable"
+    """A node or the cluster does not answer. The ranks may still be training."""
     SUCCEEDED = "succeeded"
+    """Every process exited 0, or hung with its work done."""
     FAILED = "failed"
+    """`failure` says why."""
     STOPPED = "stopped"
+    """It was ended by `down`, Ctrl-C, SIGTERM, `docker stop`, `scancel` or its sweep."""
     LOST = "lost"
+    """It has no outcome and nothing of it is alive, as after a reboot."""
     REQUEUED = "requeued"
     """Only of an attempt: the run is then queued."""
 
@@ -28,7 +36,7 @@ class State(str, Enum):
 
 class Failure(Struct, frozen=True):
     kind: str
-    """One of those in docs/run-directory.md, or one that a later release has added."""
+    """How it ended. messages.md in the reference lists the kinds and the causes."""
     message: str
     stage: str | None = None
     node: int | None = None
@@ -37,11 +45,11 @@ class Failure(Struct, frozen=True):
     signal: str | None = None
     hint: str | None = None
     cause: str | None = None
-    """The name of the signature that gave the hint."""
+    """The name of the known error that gave the hint."""
     log: str | None = None
     """The log that shows it, relative to the run directory."""
     where: str | None = None
-    """After a hang: the `file:line` of the rank that the others waited for."""
+    """After a hang, the `file:line` of `rank`, which the others waited for."""
     gpu: str | None = None
     """The UUID of the card that failed."""
 

@@ -59,11 +59,31 @@ def failure_lines(run: RunDir, history: History, failure: Failure | None) -> lis
     return _read(run, history, failure)
 
 
-JSON_KEYS = (
-    *("format", "name", "tag", "id", "run_dir", "stage", "attempt", "state", "reason", "started_at", "ended_at"),
-    *("failure", "progress", "eta_seconds", "silent_seconds", "checkpoint", "promoted", "slurm_job"),
-    *("rescued", "ended_early", "stalled", "unsaved_steps"),
-)
+JSON_KEYS = {
+    "format": "The version of this JSON, which is 1.",
+    "name": "The run's name in `runs.toml`.",
+    "tag": "Its tag.",
+    "id": "Its directory's name.",
+    "run_dir": "Its directory. A hook gets null for a start that was refused.",
+    "stage": "The stage that is running, failed or ran last.",
+    "attempt": "The attempt's number, from 1.",
+    "state": "How it is.",
+    "reason": "Why it is queued, unreachable, stalled or stopped, or why a success had to be ended.",
+    "started_at": "When it started, in ISO 8601.",
+    "ended_at": "When it ended.",
+    "failure": "Why it failed.",
+    "progress": "The latest `step`, `total`, `loss` and `val_loss`, and any other `metrics`.",
+    "eta_seconds": "How long its remaining steps will take.",
+    "silent_seconds": "How long ago a rank last printed.",
+    "checkpoint": "The one that the next attempt would take or, after a success, the last.",
+    "promoted": "Whether it is the promoted run.",
+    "slurm_job": "The id of its Slurm job.",
+    "rescued": "The models that were copied out of its containers.",
+    "ended_early": "Whether it succeeded over a tenth short of its total.",
+    "stalled": "The `rank`, `where` and `since` of an idle rank that the others wait for.",
+    "unsaved_steps": "The steps since `checkpoint`.",
+}
+"""The fields of `status --json`, each with what the reference says of it."""
 _EXIT_CODES = {State.SUCCEEDED: 0, State.STOPPED: errors.STOPPED, State.UNREACHABLE: errors.UNREACHABLE}
 
 

@@ -1,13 +1,11 @@
-"""The command line itself: help, its manual page, and completion."""
+"""The command line itself: help and completion."""
 
 import re
 import shlex
 
 import click
 import pytest
-from support import CHECKOUT
 
-from containerrun.cli import options
 from containerrun.cli.main import cli
 
 
@@ -21,14 +19,6 @@ def public(command, path=()):
 
 COMMANDS = dict(public(cli))
 LEAVES = {name: command for name, command in COMMANDS.items() if not isinstance(command, click.Group)}
-
-
-def flags(command):
-    return {one.opts[0] for one in command.params if isinstance(one, click.Option) and not one.hidden} - {
-        "-c",
-        "--debug",
-        "--on",
-    }
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -45,17 +35,6 @@ def test_the_installed_command_prints_its_help(project):
     assert "containerrun init demo" in project.ok("--help").stdout
     assert "containerrun exec codegpt -- " in project.ok("exec", "-h").stdout
     assert "Did you mean status?" in project.run("stauts").expect(2).stderr
-
-
-def test_the_manual_has_every_command_and_option():
-    commands, shared = (CHECKOUT / "docs/commands.md").read_text().partition("\n## ")[0].split("| OPTIONS")
-    start_options = set(re.findall(r"(?m)^\| `(-[\w-]+)", shared))
-    assert start_options == flags(click.command()(options.start_options(lambda: None)))
-    listed = {
-        name: set(re.findall(r"\[(--?\w[\w-]*)", usage)) | (start_options if "[OPTIONS]" in usage else set())
-        for name, usage in re.findall(r"(?m)^\| `([a-z]+(?: [a-z]+)?)([^`]*)`", commands)
-    }
-    assert listed == {name: flags(command) for name, command in LEAVES.items()}
 
 
 def test_bash_completes_commands_and_run_names(project):

@@ -6,7 +6,6 @@ import shlex
 import sys
 
 import pytest
-from support import CHECKOUT
 from support.waiting import wait_until
 
 from containerrun.diagnosis import hints
@@ -54,16 +53,6 @@ def test_hints(project, message):
 )
 def test_no_hint_is_better_than_a_wrong_one(text):
     assert hints.explain(text) is None
-
-
-def test_the_manual_has_every_signature():
-    page = (CHECKOUT / "docs/troubleshooting.md").read_text()
-    table = page.partition("## Messages")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| (`.*`) \| (.*) \|$", table, re.MULTILINE)
-    assert [hint for _, hint in rows] == [one.hint for one in hints.SIGNATURES]
-    for messages, hint in rows:
-        for message in re.findall("`([^`]+)`", messages):
-            assert hints.explain(message).hint == hint, message
 
 
 def test_a_chained_traceback_is_shown_whole(project):

@@ -75,7 +75,7 @@ def _means_csv_rows(means: Means) -> list[list[Any]]:
     epilog=options.example("compare 'gpt:sweep.*' --mean-over seed", "compare gpt gpt:wide --sort hellaswag"),
 )
 @click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
-@click.option("--sort", metavar="METRIC", help="A figure or a param; add :min or :max. Default: the objective.")
+@click.option("--sort", metavar="METRIC", help="Rank by this figure or param, with :min or :max if need be.")
 @mean_over_option
 @options.json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")

@@ -13,8 +13,8 @@ from containerrun.operations.terminal.debug import DebugOptions, debug
 @options.name_argument
 @options.args_argument
 @options.setting_options
-@click.option("--stage", metavar="S", help="Of a pipeline. Default: the last stage that starts ranks.")
-@click.option("--under", metavar="WORDS", default="", help="Put these words before the command, such as 'gdb --args'.")
+@click.option("--stage", metavar="S", help="Run this stage. Default: the last that starts ranks.")
+@click.option("--under", metavar="WORDS", default="", help="Put these words before the command, such as `gdb --args`.")
 @options.busy_gpus_option
 @options.common
 def command(

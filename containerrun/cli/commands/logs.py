@@ -53,10 +53,10 @@ def _marked(stream: LogStream, chunks: Iterator[bytes], told: dict[str, Any], **
 
 @click.command("logs", epilog=options.example("logs --rank 1", "logs nanochat --stage pretrain --all -f"))
 @options.run_argument
-@click.option("--rank", "ranks", metavar="R", type=int, multiple=True, help="A global rank. Default: the first.")
-@click.option("--all", "every_rank", is_flag=True, help="Every rank.")
-@click.option("--stage", metavar="S", help="Default: the stage that is running, or that failed.")
-@click.option("--build", is_flag=True, help="The build's output instead.")
+@click.option("--rank", "ranks", metavar="R", type=int, multiple=True, help="Print this rank. Default: the first.")
+@click.option("--all", "every_rank", is_flag=True, help="Print every rank.")
+@click.option("--stage", metavar="S", help="Print this stage, and not the one that is running or failed.")
+@click.option("--build", is_flag=True, help="Print the build's output.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends, from one stage into the next.")
 @click.option("--tail", metavar="N", type=click.IntRange(min=0), help="Start at the last N lines.")
 @click.option("--marks", hidden=True)

@@ -46,7 +46,7 @@ def _elsewhere(*, everything: bool, as_json: bool) -> list[tuple[str, Any]]:
 
 @click.command("ps", epilog=options.example("ps", "ps -a --json", "ps 'gpt:sweep.*'"))
 @click.argument("named", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
-@click.option("-a", "--all", "everything", is_flag=True, help="Finished runs too.")
+@click.option("-a", "--all", "everything", is_flag=True, help="List finished runs too.")
 @options.json_option
 @click.option("--rows", is_flag=True, hidden=True)
 @options.common

@@ -45,7 +45,7 @@ def write_page(page: str, output: str) -> None:
     ),
 )
 @click.argument("runs", nargs=-1, metavar="[RUN]...", shell_complete=options.complete_run)
-@click.option("-o", "--output", metavar="FILE", help="Or - for stdout. Default: report.html in the run's directory.")
+@click.option("-o", "--output", metavar="FILE", help="Write here, or to stdout for -. Default: RUN_DIR/report.html.")
 @click.option("--sort", metavar="METRIC", help="Rank the runs by this, as `compare` does.")
 @mean_over_option
 @options.common

@@ -11,7 +11,7 @@ from containerrun.text import size
 
 @click.command("rm", epilog=options.example("rm gpt/20260301_030000", "rm 'gpt:sweep.*' --force"))
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...", shell_complete=options.complete_run)
-@click.option("--force", "-f", is_flag=True, help="Also those that `prune` would spare.")
+@click.option("--force", "-f", is_flag=True, help="Remove even those that `prune` would spare.")
 @options.common
 def command(runs: tuple[str, ...], force: bool) -> None:
     """Remove finished runs with all their files, unless `prune` would spare them. A live run is never removed.

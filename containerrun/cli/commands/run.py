@@ -19,7 +19,7 @@ from containerrun.record import index
     context_settings={"allow_interspersed_args": False},
 )
 @click.argument("cmd", nargs=-1, metavar="-- CMD...")
-@click.option("--gpus", metavar="N", help='So many free GPUs, "all", or a list such as [0,2]. Default: none.')
+@click.option("--gpus", metavar="N", help='Take so many free GPUs, "all", or a list such as [0,2].')
 @click.option("--image", metavar="I", help="Run in this Docker image, and not on the host.")
 @click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Set any key of runs.toml.")
 @click.option("-d", "--detach", is_flag=True, help="Return once the command has started, or is queued.")
@@ -37,7 +37,8 @@ def command(
 ) -> int:
     """Run CMD in this folder as a recorded run, with no runs.toml, and exit with its outcome.
 
-    It is one process, named `run`, with a fresh tag each time. No shell reads CMD, and it has no placeholders.
+    It is one process, named `run`, with a fresh tag each time, in log_run_runs/. No shell reads CMD, and it has no
+    placeholders.
     """
     if not cmd:
         raise Error("give the command after --, as in `containerrun run -- python train.py`.")

@@ -127,8 +127,10 @@ def _watch(sweep: Identity, runs: list[RunDir], messages: Messages, *, stop_lose
 @click.option(
     "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Override a key or a param in every trial."
 )
-@click.option("--count", metavar="N", type=click.IntRange(1), help="The trials of a search, in place of sweep.count.")
-@click.option("--parallel", metavar="N", type=click.IntRange(1), help="At most so many at a time. Without GPUs: 1.")
+@click.option("--count", metavar="N", type=click.IntRange(1), help="Give a search this many trials.")
+@click.option(
+    "--parallel", metavar="N", type=click.IntRange(1), help="Run at most N at a time. Default without GPUs: 1."
+)
 @click.option("--stop-losers", is_flag=True, help="Stop trials whose objective is worse than the median.")
 @click.option("--dry-run", is_flag=True, help="Check and list the trials, and start none.")
 @click.option("-d", "--detach", is_flag=True, help="Return once the trials are queued.")
