@@ -1,4 +1,8 @@
-"""Records the state of the workspace's git checkout: its commit, and what is not committed."""
+"""Records the state of the workspace's git checkout: its commit, and what is not committed.
+
+git.diff has the changes to tracked files, binary ones too, and the untracked source files that git does not ignore,
+also in submodules. The plan's `left_out_of_diff` names each changed file that it lacks, with the reason.
+"""
 
 import ast
 import os

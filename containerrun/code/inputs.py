@@ -1,4 +1,12 @@
-"""Records the data that a run had beside its code, and finds what has changed in either since."""
+"""Records the data that a run had beside its code, and finds what has changed in either since.
+
+A small file of code counts by its content, and any other file by its size and time. Logs, reports and editors' backups
+do not count, nor does runs.toml apart from its settings. What cannot be looked at always counts as changed.
+
+A file is taken for the run's own output if it changed while the run or its hook was running, and also: a Python rank
+was seen to write it, it is named as a log or a cache is, its place was named for outputs or held no input at the
+start, or it changed during the run before as well.
+"""
 
 import json
 import os

@@ -65,7 +65,7 @@ class Docker(Struct, frozen=True, kw_only=True):
     options: Annotated[dict[str, Any], Key(k.TABLE, "Arguments for docker-py's create, such as `shm_size`.")] = {}
     build_context: Annotated[str, Key(k.TEXT, "The folder that `COPY` reads. Default: the Dockerfile's.")] = ""
     build_args: Annotated[dict[str, Any], Key(k.TABLE, "Values for the Dockerfile's `ARG`s.")] = {}
-    use_entrypoint: Annotated[bool, Key(k.FLAG, "Start through the image's `ENTRYPOINT`, if it runs commands.")] = True
+    use_entrypoint: Annotated[bool, Key(k.FLAG, "Use the image's `ENTRYPOINT`. Unless set, it is tried first.")] = True
 
 
 class Apptainer(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,9 @@
-"""Finds the error in a log: which lines show it, and which one line says it."""
+"""Finds the error in a log: which lines show it, and which one line says it.
+
+Only what follows the last step line is read, so an error that the script trained past gives no hint. The error is
+Python's last traceback with those chained to it, the message above a C++ stack, a C assertion or llm.c's error line,
+or a compiler's first error. In a log that ranks share, it is the first exception that is not a lost peer.
+"""
 
 import copy
 import re

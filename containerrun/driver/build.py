@@ -1,4 +1,9 @@
-"""The build: from the cache, or as a task on the first node under the workspace's lock."""
+"""The build: from the cache, or as a task on the first node under the workspace's lock.
+
+A build runs in the snapshot and the image, as the user. It is used again if its command, its inputs' contents, the
+image, the GPU architecture and the variables that it inherits are the same. Those that describe a login or only tune a
+run, such as NCCL_DEBUG, do not count unless the build names them.
+"""
 
 import json
 import os

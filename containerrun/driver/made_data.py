@@ -1,4 +1,9 @@
-"""Reads the shards that a stage has made, for a run with `data.after`."""
+"""Reads the shards that a stage has made, for a run with `data.after`.
+
+If that stage is in the background, the first later stage that starts ranks or names a value such as `${max_steps}`
+waits for it. With `hosts`, the shards are counted on the driver's machine, and then looked for on each host. With
+`data.only_new` and too little that is new, the later stages are left out, and the run succeeds unpromoted.
+"""
 
 from functools import partial
 

@@ -1,4 +1,8 @@
-"""Runs `on_success` and `on_failure`, which are host commands that get the status on stdin."""
+"""Runs `on_success` and `on_failure`, which are host commands that get the status on stdin.
+
+Text is run by sh, and an array as it is, in the workspace. If runs.toml cannot be read, the last run's `on_failure` is
+used.
+"""
 
 import json
 import os

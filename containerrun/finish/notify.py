@@ -1,4 +1,8 @@
-"""Tells the Apprise URLs of `notify` of endings, retries and hangs. The URLs are secrets, and are never recorded."""
+"""Tells the Apprise URLs of `notify` of endings, retries and hangs. The URLs are secrets, and are never recorded.
+
+A message has the run, the cause and its hint, the host and the run directory, but no log lines. The URLs reach the
+ranks only if `pass_env` names them too. A service that fails earns a warning, and changes no outcome.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Decides which successful run becomes `promoted`, the one that the next run starts from, and links its model."""
+"""Decides which successful run becomes `promoted`, the one that the next run starts from, and links its model.
+
+`promoted_model` is a relative link, and is replaced in one step. A file of the user's with that name is left alone.
+History belongs to the path of runs.toml, so moving that file starts afresh.
+"""
 
 import os
 import re

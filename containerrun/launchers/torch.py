@@ -1,6 +1,9 @@
 """torchrun and accelerate. Each starts our rank wrapper as its worker, which then starts the user's script.
 
 Where torchrun's options allow it, nodes/scripts/ranks.sh takes its place.
+
+The script's arguments never pass through the launcher. The first worker that fails ends the attempt, whatever
+`--max-restarts` says. `--rdzv-backend=static` in `launcher_args` asks for torchrun's own process.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Tells which numbers of a log line are its step, its losses and its metrics, by the words before each."""
+"""Tells which numbers of a log line are its step, its losses and its metrics, by the words before each.
+
+That covers llm.c, nanoGPT, nanochat, llama2.c, torchtitan, litgpt, Megatron, timm, MMEngine, fairseq, tqdm's bars,
+`key=value` pairs, JSON and Python's dicts. Other losses and settings, such as `best_loss` and `loss scale`, a test
+set's loss, and lines that only recall a loss are passed over.
+"""
 
 import re
 from functools import lru_cache

@@ -1,4 +1,8 @@
-"""Tells whether this machine's own network is down. It asks only the kernel, and sends nothing."""
+"""Tells whether this machine's own network is down. It asks only the kernel, and sends nothing.
+
+While it is, a host's silence does not count towards `node_timeout`. A break further along the path looks the same as a
+lost host.
+"""
 
 import fcntl
 import math

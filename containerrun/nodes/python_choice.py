@@ -1,4 +1,11 @@
-"""Makes the lines that choose a stage's Python on the host. scripts/python.sh chooses on the node, by its files."""
+"""Makes the lines that choose a stage's Python on the host. scripts/python.sh chooses on the node, by its files.
+
+The first of these wins: one that the file names, by its path, `prelude` or `env.PATH`; one that the user has
+activated; the project's; one that `uv sync --frozen` makes from a uv.lock; the one on the PATH.
+
+A run that installs gets a copy of the environment in its snapshot, for all its stages. Installs are looked for in the
+run's own lines and the shell scripts that they name.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""Chooses what a host gets of a workspace, and sends what it lacks. Data and secrets are never among the files."""
+"""Chooses what a host gets of a workspace, and sends what it lacks. Data and secrets are never among the files.
+
+Data is `[data]`, `shared`, and the files other than code that git does not track and that are ignored, large, models
+or archives, or lie in a folder such as `data` or `out`. A start is refused if the run names such a path and the host
+lacks it.
+"""
 
 import glob
 import hashlib

@@ -1,4 +1,17 @@
-"""Works out how long each attempt held its GPUs, and what for. docs/metrics.md says what each part means."""
+"""Works out how long each attempt held its GPUs, and what for.
+
+The held time is that of the attempts and of the pauses between them. Its parts add up to it:
+
+    training   steps that were kept
+    build      compiling
+    startup    in each attempt, the time until the first step began
+    redone     steps beyond the point from which a later attempt started
+    stalled    from the last step until a hang was ended
+    restart    stopping the ranks of an attempt that another followed, and `retry_delay`
+    other      stages with no steps, the time after the last step, and pauses such as saves and evaluations
+
+Steps are timed as the driver sees them, so a pause of under about a second counts as training.
+"""
 
 import math
 import re

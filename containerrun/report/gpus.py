@@ -1,4 +1,8 @@
-"""Sums up a run's GPU samples."""
+"""Sums up a run's GPU samples.
+
+Use is the share of time in which a kernel ran, and is not MFU. Energy is each card's mean power times the time that
+its samples cover. The samples are of the whole card, and miss a peak that falls between two of them.
+"""
 
 import math
 from collections.abc import Iterator

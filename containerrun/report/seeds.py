@@ -1,4 +1,8 @@
-"""Averages a ranking over seeds, and calls a winner only where its lead is larger than the spread."""
+"""Averages a ranking over seeds, and calls a winner only where its lead is larger than the spread.
+
+The winner must lead each other row by more than their two spreads together, with all its runs succeeded and none live.
+Runs whose code or packages differ get rows of their own, unless `code` or `packages` is averaged over too.
+"""
 
 import re
 import statistics

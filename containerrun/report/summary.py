@@ -1,4 +1,4 @@
-"""Gives a run's figures as JSON and in words. docs/metrics.md says what each means."""
+"""Gives a run's figures as JSON and in words. The reference's run-directory.md says what each means."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,8 @@
-"""Knows nanoGPT's train.py. It writes its one checkpoint in place, so we keep a copy beside it."""
+"""Knows nanoGPT's train.py. It writes its one checkpoint in place, so we keep a copy beside it.
+
+The copy is put back after a kill in mid-save. `--from-checkpoint` trains on a copy too, in the new run's directory.
+nanoGPT saves only every `eval_interval` steps, and not at its end.
+"""
 
 import ast
 import operator

@@ -169,8 +169,8 @@ def test_the_next_night_tells_once_of_a_lost_run(project, hook):
 
 
 def test_the_manuals_mail_hook_works(project):
-    blocks = re.findall(r"```toml\n(.*?)```", (CHECKOUT / "docs/retraining.md").read_text(), re.DOTALL)
-    project.config(next(block for block in blocks if "runs.mailed" in block))
+    (hook,) = re.findall(r"(?m)^on_failure = '(.*)'", (CHECKOUT / "docs/guide/5-unattended.md").read_text())
+    project.add_run("mailed", command="true", on_failure=hook)
     project.script(project.bin / "mail", 'echo "$@" > mail.args; cat > mail.body')
     project.run("up", "mailed", "--cron", "--set", "command=sh -c 'exit 7'").expect(1)
 

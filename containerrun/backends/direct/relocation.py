@@ -1,4 +1,8 @@
-"""Finds other cards for those that are bad, and a spare for a host that is lost or has too few."""
+"""Finds other cards for those that are bad, and a spare for a host that is lost or has too few.
+
+A spare must pass pre-flight, have free cards and see the newest checkpoint. It cannot replace node 0 when
+`master_addr` is set. A run stays on its spare when it is resumed, unless `hosts` has been changed.
+"""
 
 import time
 from functools import partial

@@ -1,4 +1,12 @@
-"""Follows the Slurm job that the driver runs in: its time limit, and the ways in which Slurm ends it."""
+"""Follows the Slurm job that the driver runs in: its time limit, and the ways in which Slurm ends it.
+
+Ranks that can be asked save before the limit. With `requeue` or `signal`, the ranks are also stopped ahead of it: by
+`grace` and 20 seconds, or a quarter of the limit if that is less. `signal` comes two minutes before that, unless it
+gives its own time. A save that is under way has until 10 seconds before the limit.
+
+The job requeues itself at its limit only if it has got further. A requeue after a limit or a pre-emption uses no
+retry.
+"""
 
 import math
 import os

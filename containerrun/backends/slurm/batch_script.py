@@ -1,4 +1,8 @@
-"""Writes the batch script, which has sbatch's directives and starts the driver."""
+"""Writes the batch script, which has sbatch's directives and starts the driver.
+
+A value reaches sbatch as one value, exactly as it was written. Flags that would make the job something other than one
+that can be followed, such as `--wrap` and `--array`, are refused.
+"""
 
 import os
 import re

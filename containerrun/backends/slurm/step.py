@@ -1,4 +1,7 @@
-"""Runs one srun, and waits out a controller that is down."""
+"""Runs one srun, and waits out a controller that is down.
+
+The ranks run on meanwhile. The wait uses no retry, but counts towards `timeout`.
+"""
 
 import os
 import re

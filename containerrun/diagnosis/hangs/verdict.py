@@ -1,4 +1,7 @@
-"""Finds in the ranks' stacks which rank the others wait for, and shows that as text and as JSON."""
+"""Finds in the ranks' stacks which rank the others wait for, and shows that as text and as JSON.
+
+In a healthy run some rank is always the last to arrive, so a verdict means something only if it stays the same.
+"""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""Keeps a run from going on with other code than it started with."""
+"""Keeps a run from going on with other code than it started with.
+
+This matters only without a snapshot. The files are compared before the build and before each stage, on each host. What
+the run itself wrote is left out, and a new file is not noticed. Where the run goes on with a warning,
+git_attemptN.diff holds the changes that did run.
+"""
 
 from shlex import quote
 

@@ -1,4 +1,8 @@
-"""Ends an attempt when a node has been out of reach for `node_timeout`, or sooner where a spare is the better bet."""
+"""Ends an attempt when a node has been out of reach for `node_timeout`, or sooner where a spare is the better bet.
+
+With a retry and a ready spare, and no `node_timeout` key, a silent node is left once the steps have stopped and it has
+touched no shared file for ten seconds. If the steps since the last checkpoint took longer than that, it gets as long.
+"""
 
 import time
 

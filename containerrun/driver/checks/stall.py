@@ -1,4 +1,9 @@
-"""Reports, retries or ends an attempt whose foreground stage hangs. docs/hangs.md has the rules."""
+"""Reports, retries or ends an attempt whose foreground stage hangs.
+
+The reference's limits.md gives the rules. What other threads, loggers and background stages print is not movement. GPU
+use is, but only for a lone rank on cards of its own, since a card that waits in a collective is busy too. llm.c's CPU
+use does not count.
+"""
 
 from concurrent.futures import Future
 from datetime import datetime, timedelta

@@ -1,4 +1,8 @@
-"""Runs tasks in Apptainer containers."""
+"""Runs tasks in Apptainer containers.
+
+A container gets `--cleanenv`, and with cards `--nv`. Only Slurm's device cgroups hide the other cards from it.
+`apptainer` must be on the PATH of `up`, since `prelude` runs inside the container.
+"""
 
 import os
 from collections.abc import Iterator

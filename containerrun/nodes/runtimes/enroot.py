@@ -2,6 +2,9 @@
 
 An image is unpacked before it is started, as pyxis does. Started as a file, it would be served by FUSE processes
 that end at the SIGCONT and SIGTERM with which Slurm resumes or pre-empts a job, while the ranks still need them.
+
+Each node unpacks an image once, in ENROOT_DATA_PATH, and later runs use that copy. Its entry point is skipped. The
+user's home is mounted unless ENROOT_MOUNT_HOME=n is set.
 """
 
 import os

@@ -1,4 +1,9 @@
-"""Plans a run as cron would, and compares that with what it means in the user's shell."""
+"""Plans a run as cron would, and compares that with what it means in the user's shell.
+
+What would make it another run is refused: a placeholder's value, the Docker engine, the program that `command` finds,
+or a secret that only the shell has. What only may do so is a warning: the programs of a hook or a `shell` script,
+PYTHONPATH and LD_LIBRARY_PATH.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Reports an unattended start that made no run, and remembers it for `schedule list`."""
+"""Reports an unattended start that made no run, and remembers it for `schedule list`.
+
+A night with no change, too little data or a run that is still live is silent, and exits 0. A refusal, an engine that
+does not answer and cards that stay busy are printed, and run `on_failure`.
+"""
 
 import json
 import sys

@@ -1,4 +1,9 @@
-"""Gives a new driver to a live run whose own has died. The ranks are not touched."""
+"""Gives a new driver to a live run whose own has died. The ranks are not touched.
+
+`wait`, `attach` and `up --cron` do this, on any machine that sees the run directory and reaches its hosts. The attempt
+goes on, and its time limits count from its real start. If the stage ends first, no later one starts, and the run is
+left to `--resume`. Under Slurm the ranks end with their driver, so there is nothing to adopt.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,8 @@
-"""Works out the plan that a resumed run is to have, and puts its changes in the record."""
+"""Works out the plan that a resumed run is to have, and puts its changes in the record.
+
+runs.toml is read again, with the run's earlier `--set` values and the new ones over it. A change holds for later
+resumes too. A stage that has started cannot be removed. A resume that is refused changes nothing.
+"""
 
 import os
 import shutil

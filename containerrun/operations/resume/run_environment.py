@@ -1,4 +1,8 @@
-"""Restores the environment that a run was started in, for a resume or a new driver."""
+"""Restores the environment that a run was started in, for a resume or a new driver.
+
+A new driver takes the whole environment from a supervisor that runs on this machine with no container. Otherwise only
+the search paths are known, and the other variables are those of the command that adopts the run.
+"""
 
 import base64
 import os

@@ -1,4 +1,8 @@
-"""Checks `--after`: that the other run can still succeed, and that this one can wait for it."""
+"""Checks `--after`: that the other run can still succeed, and that this one can wait for it.
+
+The waiting run holds no card and no place in line. It ends `stopped` if the other fails or is stopped. Under Slurm the
+wait is the job's `--dependency`, so a job cannot wait for a run outside Slurm.
+"""
 
 from msgspec.structs import replace
 

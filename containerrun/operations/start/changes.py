@@ -1,4 +1,9 @@
-"""Finds what has changed since an earlier run, for `--if-changed`, `plan` and `--resume`."""
+"""Finds what has changed since an earlier run, for `--if-changed`, `plan` and `--resume`.
+
+The comparison is with the last success, so a night that failed is tried again. The choice of cards, secrets, hooks,
+`schedule`, `keep` and `previous_checkpoint` are no change of the settings. Under Slurm, images are found inside the
+job, so a new one is not noticed.
+"""
 
 import os
 

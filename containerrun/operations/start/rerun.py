@@ -1,4 +1,8 @@
-"""Plans a `rerun` or a `continue`: a new run of an earlier run's plan, code and images."""
+"""Plans a `rerun` or a `continue`: a new run of an earlier run's plan, code and images.
+
+The code comes from the run's snapshot, or else from its commit and git.diff. With neither, it is the workspace's. An
+image whose recorded id is gone gives way to the one that has its name now. Each such stand-in is named in a warning.
+"""
 
 import os
 

@@ -1,4 +1,8 @@
-"""Runs a run's own command as one rank on the user's terminal, for `debug`. It records no run."""
+"""Runs a run's own command as one rank on the user's terminal, for `debug`. It records no run.
+
+It is rank 0 of 1 with one GPU, and leaves out torchrun or accelerate. Shards are not pinned, and no hook runs. For a
+Slurm run it asks srun for one node, unless it is inside an allocation already.
+"""
 
 import os
 from collections.abc import Iterator

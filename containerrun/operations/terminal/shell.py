@@ -1,4 +1,8 @@
-"""Runs the user's own command in a fresh container like a run's, for `shell`."""
+"""Runs the user's own command in a fresh container like a run's, for `shell`.
+
+It holds its cards as a run does, and neither builds nor needs the data. It gets no RANK, so that a script cannot join
+live ranks by accident. For a Slurm run it must be started inside an allocation.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,9 @@
-"""Chooses a run's training shards, leaving out those that the model has seen and those that are too small."""
+"""Chooses a run's training shards, leaving out those that the model has seen and those that are too small.
+
+A seen shard stays seen when it is touched, renamed or moved. A copy under a second name is new, and so is all of one
+whose content has changed. A small edit that keeps the size can go unnoticed. Each run lists all that its model has
+seen, so pointing `promoted` at an older run makes the later shards new again.
+"""
 
 import dataclasses
 import glob

@@ -1,4 +1,8 @@
-"""A rank fails when it asks for a GPU and the run says nothing of GPUs, or when it takes one that is not the run's."""
+"""A rank fails when it asks for a GPU and the run says nothing of GPUs, or when it takes one that is not the run's.
+
+torch asks when the script, or a library that it calls, looks for a card or uses one. JAX and TensorFlow ask when they
+first compute, unless they were told to use the CPU. nodes/rank_cards.py sees to compiled programs.
+"""
 
 from __future__ import annotations
 

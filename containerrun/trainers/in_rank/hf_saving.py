@@ -1,4 +1,8 @@
-"""Has the Hugging Face Trainer save when asked, and go on from any of its checkpoints as if it had not stopped."""
+"""Has the Hugging Face Trainer save when asked, and go on from any of its checkpoints as if it had not stopped.
+
+A checkpoint on request has the optimizer's state whatever the script says. One of the script's own that comes before
+its step's evaluation resumes without that evaluation, and so with other random numbers.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Has Lightning save when it is asked, and go on from a checkpoint as if it had not stopped, in mid-epoch too."""
+"""Has Lightning save when it is asked, and go on from a checkpoint as if it had not stopped, in mid-epoch too.
+
+`on_train_epoch_start` is then called again, and that epoch's averages cover only the rest of it. Before Lightning 2.5,
+the script's own checkpoint from mid-epoch does not resume exactly.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Notes a rank's place in an epoch, and brings a new process to it: the same batches, and the same random numbers."""
+"""Notes a rank's place in an epoch, and brings a new process to it: the same batches, and the same random numbers.
+
+That fails where the loader gives other batches, as with a shuffle that is not seeded, or random augmentation in
+persistent workers. The log then says so once. A dataset with no length is read again up to its place.
+"""
 
 from __future__ import annotations
 

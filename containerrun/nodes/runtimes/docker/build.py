@@ -1,4 +1,8 @@
-"""Builds a Dockerfile: with BuildKit through the docker command, or else with the engine's old builder."""
+"""Builds a Dockerfile: with BuildKit through the docker command, or else with the engine's old builder.
+
+An image is built again only when the Dockerfile, `build_args` or a file that it uses has changed. A secret's new value
+alone builds none. `run_root` and the `env_file` are never sent. `--secret`, `--ssh` and `--target` have no keys.
+"""
 
 import json
 import os

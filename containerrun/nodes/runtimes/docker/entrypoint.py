@@ -1,4 +1,8 @@
-"""Finds out whether an image's entry point runs the command that it is given, by a trial that can do no harm."""
+"""Finds out whether an image's entry point runs the command that it is given, by a trial that can do no harm.
+
+The trial is made once for each image, and an entry point that fails it is skipped. Setting `docker.use_entrypoint`, to
+either value, does away with the trial, as one that needs the network or a GPU requires.
+"""
 
 import json
 import os
