@@ -1,4 +1,4 @@
-"""Time containerrun beside its peers on a test bed, and print a Markdown table. Use an idle machine."""
+"""Time containerrun beside its peers on a test bed, and print the tables of docs/figures.md. Use an idle machine."""
 
 import argparse
 import os
@@ -8,91 +8,81 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from support import Bed
 from support.paths import provide
 
-from bench_suite import (
-    experiments,
-    goodput,
-    goodput_tables,
-    healing,
-    in_ranks,
-    phases,
-    reading,
-    starting,
-    stops,
-    stops_tables,
-    watching,
-)
-from bench_suite.fault_trace import short_trace, trace
+from bench_suite import experiments, faults, growth, in_ranks, starting, stops, stops_tables, watching
 from bench_suite.figures import TABLE_HEAD, as_row
 from bench_suite.search import search
 from bench_suite.workspace import Workspace
 
-ROWS = {
-    "restart": healing.restart,
-    "blame": healing.blame,
-    "step-time": healing.step_time,
-    "hooks": in_ranks.hooks,
-    "sweep": experiments.sweep,
-    "search": search,
-    "queue": experiments.queue,
-    "snapshot": experiments.snapshot,
+SPEED = {
     "launch": starting.launch,
-    "profile": phases.profile,
-    "crash": starting.crash,
+    "sweep": experiments.sweep,
+    "hooks": in_ranks.hooks,
+    "snapshot": experiments.snapshot,
+    "driver": watching.driver,
     "nodes": starting.nodes,
-    "retry": starting.retry,
-    "memory": watching.memory,
-    "cpu": watching.cpu,
-    "throughput": watching.throughput,
-    "shards": starting.shards,
-    "big-log": reading.big_log,
-    "long-log": reading.long_log,
-    "old-runs": reading.old_runs,
-    "imports": reading.imports,
+    "queue": experiments.queue,
+    "search": search,
 }
-_NEED_PEERS = {"launch", "crash", "memory"}
-_NEED_TORCH = {"restart", "blame", "step-time", "hooks", *_NEED_PEERS}
+ROWS = ["faults", "stops", *SPEED, *growth.ROWS]
+"""In the order in which they are measured: the most important first."""
+_NEED_PEERS = {"launch", "driver"}
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    add, rows, names = parser.add_argument, ["goodput", "stops", *ROWS], list(goodput.CONTENDERS)
-    add("--only", metavar="ROW", nargs="+", choices=rows, default=rows, help=f"any of {', '.join(rows)}")
-    add("--rounds", type=int, default=7, help="samples behind each median (7)")
-    add("--seed", type=int, default=1, help="of goodput's trace of faults (1)")
-    add("--contenders", metavar="NAME", nargs="+", choices=names, default=names, help=f"of goodput: {', '.join(names)}")
-    add("--quick", action="store_true", help="only goodput, with fewer faults, beside torchrun and ft_launcher")
+    add, names, usual = parser.add_argument, [*ROWS, "growth"], [name for name in ROWS if name != "search"]
+    listed = f"any of {', '.join(names)}. Default: all but search"
+    add("--only", metavar="ROW", nargs="+", choices=names, default=usual, help=listed)
+    add("--rounds", type=int, default=6, help="samples behind each median (6)")
+    peers = list(faults.CONTENDERS)
+    add("--contenders", metavar="NAME", nargs="+", choices=peers, default=peers, help=f"of faults: {', '.join(peers)}")
     add("--in-folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.quick:
-        options.only, options.contenders = ["goodput"], [n for n in goodput_tables.QUICK if n in options.contenders]
+    options.only = [name for name in ROWS if {name, name.split("-")[0]} & {*options.only}]
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return options
 
 
-def _measure(options: argparse.Namespace) -> int:
-    """Each row is printed as soon as it is measured, and one that fails does not stop the rest."""
-    code, load = 0, os.getloadavg()[0]
-    print(TABLE_HEAD, flush=True)
-    with closing(Workspace(options.in_folder)) as space:
-        for row in filter(ROWS.__contains__, dict.fromkeys(options.only)):
-            began = time.monotonic()
-            try:
-                for figure in ROWS[row](space, options.rounds):
-                    print(as_row(figure), flush=True)
-            except Exception:
-                traceback.print_exc()
-                code = 1
-            print(f"{row} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    print(f"\nMedians of {options.rounds} rounds on {os.cpu_count()} cores; load average {load:.1f} at the start.")
-    return code
+def _show(name: str, lines: Callable[[], Iterable[str]]) -> bool:
+    """Print each line as soon as it is measured. Return whether all were; an error does not stop the next row."""
+    began = time.monotonic()
+    try:
+        for line in lines():
+            print(line, flush=True)
+    except Exception:
+        traceback.print_exc()
+        print(f"{name} FAILED after {time.monotonic() - began:.0f} s", file=sys.stderr)
+        return False
+    print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    return True
+
+
+def _speed(name: str, options: argparse.Namespace) -> Iterator[str]:
+    """Each row has a workspace of its own, so that one that fails leaves no run on the cards."""
+    with closing(Workspace(options.in_folder / name)) as space:
+        yield from map(as_row, SPEED[name](space, options.rounds))
+
+
+def _measure_here(options: argparse.Namespace) -> bool:
+    shown = []
+    for head, rows in (
+        (TABLE_HEAD, {name: partial(_speed, name, options) for name in SPEED}),
+        (growth.HEAD, {name: partial(lines, options.in_folder) for name, lines in growth.ROWS.items()}),
+    ):
+        if names := [name for name in rows if name in options.only]:
+            print(head, flush=True)
+            shown += [_show(name, rows[name]) for name in names]
+            print(flush=True)
+    return all(shown)
 
 
 @contextmanager
@@ -111,53 +101,50 @@ def _bed(suffix: str = "", *nodes: str) -> Iterator[tuple[Bed, Path]]:
                 bed.testbed("down")
 
 
-def _goodput(options: argparse.Namespace) -> int:
+def _faults(options: argparse.Namespace) -> Iterator[str]:
     """From outside the nodes, since some lose their power. Its many nodes are a bed of their own."""
     contenders = list(dict.fromkeys(options.contenders))
-    faults = {name: trace(options.seed, 12) for name in contenders}
-    if options.quick:
-        faults = {name: short_trace(waits=name != goodput_tables.TUNED) for name in contenders}
-    with _bed("-goodput", str(goodput.nodes_for(contenders))) as (bed, folder):
-        results, is_whole = goodput.measure(bed, folder, faults)
-        targets = map(as_row, goodput_tables.targets(results))
-        tables = goodput_tables.measured(results), goodput_tables.projected(results), "\n".join([TABLE_HEAD, *targets])
-        print(*tables, sep="\n\n", end="\n\n", flush=True)
-    return int(not is_whole)
+    with _bed("-faults", str(faults.nodes_for(contenders))) as (bed, folder):
+        results, is_whole = faults.measure(bed, folder, contenders, options.rounds)
+        yield f"{faults.table(results)}\n"
+    assert is_whole, "a contender did not meet every fault"
 
 
-def _stops() -> None:
+def _stops() -> Iterator[str]:
     with _bed("-stops", str(stops.NODES)) as (bed, folder):
-        results = stops.measure(bed, folder)
-    targets = "\n".join([TABLE_HEAD, *map(as_row, stops_tables.targets(results))])
-    print(stops_tables.measured(results), stops_tables.projected(results), targets, sep="\n\n", end="\n\n", flush=True)
+        results, is_whole = stops.measure(bed, folder)
+        yield f"{stops_tables.measured(results)}\n"
+        yield f"{stops_tables.projected(results)}\n"
+    assert is_whole, "a contender did not meet every stop"
 
 
-def _on_a_node(options: argparse.Namespace) -> int:
-    """Start this program again on node1."""
+def _on_a_node(options: argparse.Namespace) -> bool:
+    """Start this program again on node1, so that no timing includes the way in."""
     with _bed() as (bed, folder):
-        bed.testbed("load", "gcc")
-        if _NEED_TORCH.intersection(options.only):
+        if SPEED.keys() & options.only:
+            bed.testbed("load", "gcc")
+        if {"hooks", *_NEED_PEERS}.intersection(options.only):
             provide("torch")  # here, as the node has no network
         if _NEED_PEERS.intersection(options.only):
             bed.testbed("load", "python", "node1")
             provide("compose")
         argv = [sys.executable, "-m", "bench_suite", *sys.argv[1:], "--in-folder", str(folder)]
-        return subprocess.run(bed.host("node1").wrap(argv, Path("/"))).returncode
+        return subprocess.run(bed.host("node1").wrap(argv, Path("/"))).returncode == 0
 
 
-def _main(options: argparse.Namespace) -> int:
+def _main(options: argparse.Namespace) -> bool:
     if options.in_folder:
-        return _measure(options)
-    code = _goodput(options) if "goodput" in options.only else 0
-    if "stops" in options.only:
-        _stops()
-    return (_on_a_node(options) if ROWS.keys() & options.only else 0) or code
+        return _measure_here(options)
+    print(f"{os.cpu_count()} cores; load average {os.getloadavg()[0]:.1f} at the start", file=sys.stderr)
+    own_beds = {"faults": partial(_faults, options), "stops": _stops}
+    shown = [_show(name, lines) for name, lines in own_beds.items() if name in options.only]
+    return (_on_a_node(options) if options.only - own_beds.keys() else True) and all(shown)
 
 
 if __name__ == "__main__":
     given = _options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        sys.exit(_main(given))
+        sys.exit(0 if _main(given) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -13,7 +13,7 @@ class Figure(NamedTuple):
     ours: str
     beside: str
     target: str
-    holds: bool | None
+    holds: bool
 
 
 def interleave(rounds: int, contenders: dict[K, Callable[[], T]]) -> dict[K, list[T]]:
@@ -41,13 +41,16 @@ def at_most(limit: float, what: str, seconds: float, base: str, base_seconds: fl
     return Figure(what, f"{ms(seconds)} ({ratio:.2f}x)", beside, f"at most {limit:g}x", ratio <= limit)
 
 
+def row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    return "\n".join(map(row, [header, ["---"] * len(header), *rows]))
 
 
-TABLE_HEAD = markdown(["what", "containerrun", "beside", "target", "holds"], [])
+TABLE_HEAD = markdown(["what", "containerrun", "beside", "target"], [])
 
 
 def as_row(figure: Figure) -> str:
-    holds = {True: "yes", False: "**no**", None: ""}[figure.holds]
-    return f"| {' | '.join([*figure[:-1], holds])} |"
+    return row([*figure[:3], figure.target + ": **missed**" * (not figure.holds)])

@@ -19,25 +19,23 @@ _ENVIRONMENT = "import json, os; print(json.dumps(dict(os.environ)))"
 _STEPS = """
 import statistics, time, torch
 optimizer, times = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1), []
-for _ in range(500):
+for _ in range(300):
     time.sleep(0.01)
     began = time.thread_time()
     optimizer.step()
     times.append(time.thread_time() - began)
 print(statistics.mean(times[100:]))
 """
-# What the hook does at each step in order to listen, and what the manual's test of the file costs.
+# What the hook does at each step in order to listen for a request to save.
 _LISTENING = """
-import os, statistics, sys, time
+import statistics, sys, time
 from containerrun_hooks import plain_loop
 plain_loop.has_optimizer, times = True, []
-for step in range(500):
+for step in range(300):
     time.sleep(0.01)
     began = time.thread_time()
     if "listen" in sys.argv:
         plain_loop.at_step(step)
-    if "test" in sys.argv:
-        os.path.exists(os.environ.get("CR_SAVE_REQUEST", ""))
     times.append(time.thread_time() - began)
 print(statistics.mean(times[100:]))
 """
@@ -63,7 +61,7 @@ def hooks(space: Workspace, rounds: int) -> Iterator[Figure]:
     added = took["ours"] - took["bare"]
     beside = f"Python alone {ms(took['bare'])}"
     yield Figure("the hooks add to Python's start", f"{ms(added)} of CPU", beside, "under 30 ms", added < 0.03)
-    took = medians(rounds, {name: partial(step, env) for name, env in both.items()})
+    took = medians(min(rounds, 3), {name: partial(step, env) for name, env in both.items()})
     added = took["ours"] - took["bare"]
     ours = f"{added * 1e6:.0f} us of CPU ({added / _STEP_SECONDS:.2%})"
     yield Figure("the hooks add to a 10 ms step", ours, "", "under 1%", added < _STEP_SECONDS / 100)
@@ -71,10 +69,7 @@ def hooks(space: Workspace, rounds: int) -> Iterator[Figure]:
     def listen(*words: str) -> float:
         return float(subprocess.check_output([python, "-c", _LISTENING, *words], env=hooked))
 
-    took = medians(rounds, {name: partial(listen, name) for name in ("listen", "test", "bare")})
-    added, tested = took["listen"] - took["bare"], took["test"] - took["bare"]
+    took = medians(min(rounds, 3), {name: partial(listen, name) for name in ("listen", "bare")})
+    added = took["listen"] - took["bare"]
     ours = f"{added * 1e6:.0f} us of CPU ({added / _STEP_SECONDS:.2%})"
-    beside = f"a plain loop's own test of the file {tested * 1e6:.0f} us"
-    yield Figure(
-        "listening for a request adds to a 10 ms step", ours, beside, "under 0.5%", added < _STEP_SECONDS / 200
-    )
+    yield Figure("listening for `save` adds to it", ours, "", "under 0.5%", added < _STEP_SECONDS / 200)

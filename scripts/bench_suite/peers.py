@@ -20,8 +20,8 @@ def bare(space: Workspace) -> list[Word]:
     return _docker_run(space, "-e", "RANK=0", IMAGE, _RANK)
 
 
-def shell(space: Workspace, ranks: int = RANKS) -> list[Word]:
-    return _docker_run(space, IMAGE, "bash", "launcher.sh", ranks, _RANK)
+def shell(space: Workspace) -> list[Word]:
+    return _docker_run(space, IMAGE, "bash", "launcher.sh", RANKS, _RANK)
 
 
 def torchrun(space: Workspace) -> list[Word]:

@@ -24,13 +24,11 @@ static void on_terminate(int number) {
 // As llm.c prints them, and as there, never flushed.
 static void print_steps(int lines, int pause_ms) {
     static int step;
-    stamp("printing");
     while (lines-- > 0) {
         printf("step %4d/9999999 | loss 3.141592 (+0.10z)| norm 0.2749 (+0.10z)| lr 3.00e-04 | 100.00 ms | "
                "45.0%% bf16 MFU | 44478 tok/s\n", ++step);
-        if (pause_ms) usleep(1000 * pause_ms);
+        usleep(1000 * pause_ms);
     }
-    stamp("printed");
 }
 
 int main(void) {

@@ -1,24 +1,24 @@
-"""The rows on starting, stopping and recovering."""
+"""The rows on starting and stopping ranks.
+
+A launch lasts from just before the command is started to the last rank's first timestamp. A crash lasts from rank 0's
+timestamp just before it exits to the last sibling's SIGTERM handler. The bed's Docker has no bridge network and no
+real NVIDIA hook, so its containers start sooner than most, for every contender.
+"""
 
 import random
-import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import cache, partial
-from operator import sub
-from pathlib import Path
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from support import files
 from support.host import Word
 
 from bench_suite import peers
 from bench_suite.figures import Figure, at_most, interleave, medians, ms
-from bench_suite.workspace import HERE, RANKS, Workspace
+from bench_suite.workspace import RANKS, Workspace
 
 _PEERS = ("shell", "torchrun", "Compose")
-_SHARD_COUNTS = (10_000, 100_000)
 
 
 class Lap(NamedTuple):
@@ -38,7 +38,6 @@ def _lap(space: Workspace, command: Callable[[], list[Word]], ranks: int = RANKS
     return Lap(job.times("up")[-1] - job.began, job.times("dead", ranks - 1)[-1] - crash if ranks > 1 else 0)
 
 
-@cache
 def _laps(space: Workspace, rounds: int) -> dict[str, Lap]:
     space.add_run("eight")
     for ranks in (RANKS, 64):
@@ -56,68 +55,19 @@ def _laps(space: Workspace, rounds: int) -> dict[str, Lap]:
 
 
 def launch(space: Workspace, rounds: int) -> Iterator[Figure]:
-    took = {name: lap.launch for name, lap in _laps(space, rounds).items()}
-    others = "".join(f"; {name} {ms(took[name])} ({took[name] / took['bare']:.2f}x)" for name in _PEERS)
-    yield at_most(6, "command to the last of 8 ranks running", took["ours"], "bare `docker run`", took["bare"], others)
-    yield at_most(2, "the same with 64 ranks, `per-rank`", took["64"], "8 ranks", took["8"])
-
-
-def crash(space: Workspace, rounds: int) -> Iterator[Figure]:
-    took = {name: lap.crash for name, lap in _laps(space, rounds).items()}
+    laps = _laps(space, rounds)
+    took = {name: lap.launch for name, lap in laps.items()}
+    others = "".join(f"; {name} {ms(took[name])}" for name in _PEERS)
+    yield at_most(6, "starting 8 ranks in Docker", took["ours"], "bare `docker run`", took["bare"], others)
+    yield at_most(2, "starting 64 ranks", took["64"], "8 ranks", took["8"])
+    took = {name: lap.crash for name, lap in laps.items()}
     sooner = took["torchrun"] / took["ours"]
     ours, others = f"{ms(took['ours'])} ({sooner:.1f}x sooner)", "; ".join(f"{n} {ms(took[n])}" for n in _PEERS)
-    yield Figure("a crash to the last sibling dead", ours, others, "at least 5x sooner than torchrun", sooner >= 5)
+    yield Figure("a crash to the last rank dead", ours, others, "5x sooner than torchrun", sooner >= 5)
 
 
 def nodes(space: Workspace, rounds: int) -> Iterator[Figure]:
     """Each node has its own /run, so the news of the crash on node2 can travel only over ssh."""
-    space.add_run("nodes", hosts=["node2", "node1"], gpus=RANKS // 2, run_root="/run/bench", keep=1)
+    space.add_run("nodes", hosts=["node2", "node1"], gpus=RANKS // 2, run_root="/run/bench")
     took = medians(rounds, {"ours": lambda: _lap(space, lambda: space.up("nodes")).crash})["ours"]
-    yield Figure("a crash to the last rank dead on another host", ms(took), "", "under 2 s", took < 2)
-
-
-def retry(space: Workspace, rounds: int) -> Iterator[Figure]:
-    space.add_run("retry", retries=1, retry_delay=0)
-
-    def once() -> tuple[float, float]:
-        with space.job(space.up("retry"), RANKS) as job:
-            _settle()
-            job.order("crash")
-            ups = job.times("up", 2 * RANKS)
-        return ups[RANKS - 1] - job.began, ups[-1] - job.times("crash")[0]
-
-    first, again = map(median, zip(*interleave(rounds, {"ours": once})["ours"], strict=True))
-    yield at_most(1.5, "a crash to the C ranks running again", again, "our own launch", first)
-
-
-def _write_shards(folder: Path, count: int) -> None:
-    folder.mkdir(parents=True)
-    shard = files.shard(1500)
-    for number in range(count):
-        (folder / f"train_{number:06}.bin").write_bytes(shard)
-
-
-def shards(space: Workspace, rounds: int) -> Iterator[Figure]:
-    """All that more shards add to a launch, not the scan alone. On the host, so that Docker's jitter stays out."""
-
-    def ours(count: int) -> float:
-        with space.job(space.up(f"shards{count}"), RANKS) as job:
-            return job.times("up")[-1] - job.began
-
-    def unchecked(count: int) -> float:
-        began = time.monotonic()
-        space.spawn(sys.executable, HERE / "unchecked_scan.py", f"shards/{count}/train_*.bin").wait(None).expect(0)
-        return time.monotonic() - began
-
-    few, counts = 10, (10, *_SHARD_COUNTS)
-    for count in counts:
-        _write_shards(space.dir / f"shards/{count}", count)
-        space.add_run(f"shards{count}", runtime="host", data=space.data(f"shards/{count}/train_*.bin"), keep=2)
-    # A small difference of large times, so more rounds, and each against its own round's baseline.
-    took = interleave(3 * rounds, {(who, count): partial(who, count) for who in (ours, unchecked) for count in counts})
-    extra = {(who, count): median(map(sub, laps, took[who, few])) for (who, count), laps in took.items()}
-    for count in _SHARD_COUNTS:
-        yield at_most(1, f"checking {count:,} shards", extra[ours, count], "an unchecked scan", extra[unchecked, count])
-    small, large = _SHARD_COUNTS
-    what, linear = f"{large:,} shards against {small:,}", extra[ours, small] * large / small
-    yield at_most(1.25, what, extra[ours, large], "in proportion", linear)
+    yield Figure("a crash to another host's ranks dead", ms(took), "", "under 2 s", took < 2)

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -19,7 +20,7 @@ from bench_suite.stops_tables import CRASH, DOWN, LIMIT, PREEMPTION, SAVE_SECOND
 from bench_suite.workspace import HERE
 
 NODES = 5
-_LIMIT_SECONDS, _PATIENCE_SECONDS = 60, 600
+_LIMIT_SECONDS, _PATIENCE_SECONDS = 60, 180
 _STEPS_BEFORE = {CRASH: 50, PREEMPTION: 110, DOWN: 15}
 # About the mean time that the trace leaves for training between two stops.
 _BEST_STEPS = round(tables.best_interval(SAVE_SECONDS, 20) / STEP_SECONDS)
@@ -140,7 +141,8 @@ def _count_held_time(bed: Bed, lanes: list[Lane], over: threading.Event) -> None
         last = now
 
 
-def measure(bed: Bed, folder: Path) -> dict[str, Lost]:
+def measure(bed: Bed, folder: Path) -> tuple[dict[str, Lost], bool]:
+    """And whether all met every stop. One whose lane breaks is left out."""
     trace, planned = [CRASH, LIMIT, PREEMPTION], [LIMIT, PREEMPTION, DOWN]
     contenders = {
         tables.OURS: (Ours, "with_hf.py", [*trace, DOWN]),
@@ -156,17 +158,21 @@ def measure(bed: Bed, folder: Path) -> dict[str, Lost]:
     cores, over = threading.Lock(), threading.Event()
     threading.Thread(target=_count_held_time, args=[bed, list(lanes.values()), over], daemon=True).start()
 
-    def run(name: str) -> Lost:
+    def run(name: str) -> Lost | None:
         try:
             lost = lanes[name].run(cores)
             print(f"{time.strftime('%T')} {name}: {lost}", file=sys.stderr)
             return lost
+        except Exception:
+            traceback.print_exc()
+            return None
         finally:
             bed.host("login").run("scancel", f"--nodelist={lanes[name].node}")
 
     pool = ThreadPoolExecutor(len(lanes))
     try:
-        return dict(zip(lanes, pool.map(run, lanes), strict=True))
+        results = {name: lost for name, lost in zip(lanes, pool.map(run, lanes), strict=True) if lost}
+        return results, len(results) == len(lanes)
     finally:
         over.set()
         pool.shutdown(wait=False)

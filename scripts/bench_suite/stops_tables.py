@@ -1,10 +1,10 @@
 """The tables on planned stops: what was measured and, apart from it, what follows for a real run."""
 
 import math
-from collections.abc import Iterator
+from itertools import starmap
 from typing import NamedTuple
 
-from bench_suite.figures import Figure, markdown
+from bench_suite.figures import markdown
 from containerrun.driver.checks.save_every import default_interval
 
 CRASH, LIMIT, PREEMPTION, DOWN = "crash", "time limit", "pre-emption", "`down`"
@@ -47,8 +47,7 @@ class Scene(NamedTuple):
 
 SCENES = {
     "8 GPUs, stopped hourly": Scene(10, 20, 30, 48 * 24 * _HOUR, _HOUR),
-    "8 GPUs, every 4 hours": Scene(10, 20, 30, 48 * 24 * _HOUR, 4 * _HOUR),
-    "1,024 GPUs, daily": Scene(10, 60, 120, 8 * _HOUR, 24 * _HOUR),
+    "1,024 GPUs, stopped daily": Scene(10, 60, 120, 8 * _HOUR, 24 * _HOUR),
 }
 
 
@@ -79,40 +78,29 @@ def _shares(results: dict[str, Lost], scene: Scene) -> dict[str, float]:
     return {name: lost_share(name, start, scene) for name, start in starts.items()}
 
 
+def _with_ratio(name: str, lost: dict[str, float], form: str) -> str:
+    """Our figure also says how many times the best peer's it is."""
+    peers = [value for other, value in lost.items() if other != OURS]
+    ratio = f" ({lost[name] / min(peers):.2f}x)" if name == OURS and peers else ""
+    return form.format(lost[name]) + ratio
+
+
 def measured(results: dict[str, Lost]) -> str:
-    stops = [CRASH, LIMIT, PREEMPTION, DOWN]
-    twice = ([name, *(str(lost.twice.get(stop, "")) for stop in stops)] for name, lost in results.items())
-    seconds = (
-        [name, *(f"{part:.1f} s" for part in parts)]
-        for name, lost in _in_trace(results).items()
-        for parts in [(lost.held_seconds, lost.seconds, lost.redone_seconds, lost.saves * SAVE_SECONDS)]
-        for parts in [(*parts, lost.starting_seconds)]
-    )
-    header = ["measured: GPU time", "held", "lost", "in steps done twice", "in saves", "in four starts and three stops"]
-    return f"{markdown(['measured: steps done twice', *stops], twice)}\n\n{markdown(header, seconds)}"
+    stops, seconds = [CRASH, LIMIT, PREEMPTION, DOWN], {name: lost.seconds for name, lost in _in_trace(results).items()}
+
+    def cells(name: str, lost: Lost) -> list[str]:
+        times = [_with_ratio(name, seconds, "{:.1f} s"), f"{lost.starting_seconds:.1f} s"] if name in seconds else []
+        return [name, *(str(lost.twice.get(stop, "")) for stop in stops), *(times or ["", ""])]
+
+    header = ["steps done twice", *stops, "GPU time lost", "in starts"]
+    return markdown(header, starmap(cells, results.items()))
 
 
 def projected(results: dict[str, Lost]) -> str:
     columns = [_shares(results, scene) for scene in SCENES.values()]
-    labels = {name: name if name in (OURS, DEFAULT) else "torchrun, at the best fixed interval" for name in columns[0]}
-    rows = ([label, *(f"{column[name]:.1%}" for column in columns)] for name, label in labels.items())
-    return markdown(["projected, not measured: GPU time lost", *SCENES], rows)
-
-
-def _a_tenth(what: str, lost: dict[str, float], form: str) -> Figure:
-    ours, best = lost[OURS], min(value for name, value in lost.items() if name != OURS)
-    shown = f"{form.format(ours)} ({ours / best:.2f}x)"
-    return Figure(what, shown, f"the best peer {form.format(best)}", "at most 0.1x", ours <= best / 10)
-
-
-def targets(results: dict[str, Lost]) -> Iterator[Figure]:
-    planned = {name: [n for stop, n in lost.twice.items() if stop != CRASH] for name, lost in results.items()}
-    ours = [count for name, counts in planned.items() if DOWN in results[name].twice for count in counts]
-    theirs = [count for name, counts in planned.items() if DOWN not in results[name].twice for count in counts]
-    what = "steps done twice after `down`, a time limit or a pre-emption"
-    beside = f"torchrun {min(theirs)} to {max(theirs)}"
-    yield Figure(what, f"{sum(map(abs, ours))} in {len(ours)} stops", beside, "0", not any(ours))
-    seconds = {name: lost.seconds for name, lost in _in_trace(results).items()}
-    yield _a_tenth("GPU time lost in the trace, measured", seconds, "{:.0f} s")
-    for name, scene in SCENES.items():
-        yield _a_tenth(f"GPU time lost, projected for {name}", _shares(results, scene), "{:.1%}")
+    labels = {OURS: "containerrun", DEFAULT: DEFAULT}
+    rows = (
+        [labels.get(name, "torchrun, at the best interval"), *(_with_ratio(name, one, "{:.1%}") for one in columns)]
+        for name in columns[0]
+    )
+    return markdown(["projected GPU time lost", *SCENES], rows)

@@ -1,16 +1,14 @@
-"""The real trainer under torchrun, a shell loop and NVIDIA's ft_launcher."""
+"""The real trainer under torchrun and NVIDIA's ft_launcher."""
 
 import itertools
 import re
 import subprocess
 from pathlib import Path
-from shlex import join
 
 from support import Project, Running, wait_until
 from support.paths import TESTBED, provide
 
-from bench_suite.fault_trace import NODE, Fault
-from bench_suite.training import Blame, Stamp, Training
+from bench_suite.training import NODE, Blame, Fault, Stamp, Training
 
 # Later releases have wheels only for glibc 2.39, and Debian 12 has 2.36.
 _FT_PACKAGES = ["nvidia-resiliency-ext==0.4.1", "defusedxml==0.7.1", "nvidia-ml-py"]
@@ -26,24 +24,19 @@ class Torchrun(Training):
 
     program = ("torchrun",)
 
-    def __init__(self, project: Project, hosts: list[str], timeout: float, *words: str) -> None:
+    def __init__(self, project: Project, hosts: list[str], timeout: float) -> None:
         super().__init__(project)
-        self.hosts, self._words = hosts, ["--timeout", str(timeout), *words]
+        self.hosts, self._timeout = hosts, timeout
         self.variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or gloo meets the last start's addresses
         self._agents: dict[str, Running] = {}
         self._blamed: dict[Running, int] = {}
         self._port = 0
 
-    def trainer(self) -> list[str]:
-        return ["train.py", "--out", str(self.folder), *self._words]
-
-    def command(self, host: str) -> list[str]:
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.hosts[0]}:{self._port}", "--rdzv-id=bench"]
-        return [*self.program, "--nnodes=2", *meeting, "--max-restarts=1000", *self.trainer()]
-
     def _start(self, host: str) -> None:
-        on = host if self.project.bed else None
-        self._agents[host] = self.project.spawn(*self.command(host), env=self.variables, on=on)
+        meeting = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint={self.hosts[0]}:{self._port}", "--rdzv-id=b"]
+        trainer = ["train.py", "--out", self.folder, "--timeout", self._timeout]
+        argv = [*self.program, *meeting, "--max-restarts=1000", *trainer]
+        self._agents[host] = self.project.spawn(*argv, env=self.variables, on=host)
 
     def launch(self) -> None:
         self._port, self._agents = next(_PORTS), {}
@@ -72,22 +65,6 @@ class Torchrun(Training):
         return Blame(named[0] or named[1])
 
 
-class Standalone(Torchrun):
-    """Two ranks on this machine."""
-
-    def command(self, host: str) -> list[str]:
-        return ["torchrun", "--standalone", "--nproc-per-node=2", "--max-restarts=1000", *self.trainer()]
-
-
-class Loop(Torchrun):
-    """A loop on each of two hosts. It has no way to use a spare."""
-
-    def command(self, host: str) -> list[str]:
-        meeting = [f"--node-rank={self.hosts.index(host)}", f"--master-addr={self.hosts[0]}"]
-        once = ["torchrun", "--nnodes=2", *meeting, f"--master-port={self._port}", *self.trainer()]
-        return ["sh", "-c", f"while true; do {join(once)}; done"]
-
-
 class FtLauncher(Torchrun):
     """Its heartbeats need calls in the trainer, so it has none. Its check of the cards needs none."""
 
@@ -105,7 +82,7 @@ class FtLauncher(Torchrun):
         for host in self.hosts[1:]:
             if host not in self._agents or self._agents[host].done:
                 self._start(host)
-                tables = [self._host(host).path(f"/proc/1/net/{name}") for name in ("tcp", "tcp6")]
+                tables = [self.project.bed.host(host).path(f"/proc/1/net/{name}") for name in ("tcp", "tcp6")]
                 connected = f":{self._port:04X} 01 "
                 wait_until(lambda: any(connected in table.read_text() for table in tables), self.output)  # noqa: B023
 

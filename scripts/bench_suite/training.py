@@ -1,25 +1,28 @@
 """The real trainer under one launcher: starting it, giving it a fault, and seeing whether it comes back."""
 
 import json
+import os
 import shutil
-import sys
+import signal
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support import Host, Project, wait_until
-from support.paths import CHECKOUT, provide
+from support import Project, wait_until
+from support.paths import provide
 
-from bench_suite.fault_trace import CARD, NODE, Fault
 from bench_suite.workspace import HERE
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+CARD, CRASH, NODE, HANG = "bad card", "crash", "lost node", "hang"
+_START_PATIENCE_S = 120
 
-_START_PATIENCE_S = 600
+
+class Fault(NamedTuple):
+    kind: str
+    way: str
 
 
 class Stamp(NamedTuple):
@@ -69,7 +72,11 @@ class Training(ABC):
         """Make a mended node the spare."""
 
     def stop(self) -> None:
-        self.project.close()
+        """End what it runs, and leave the nodes as they are: another contender may be waiting out a lost one."""
+        while pids := self.project.processes():
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
         for order in self.folder.glob("order*"):
             order.unlink()
 
@@ -97,14 +104,11 @@ class Training(ABC):
 
         return wait_until(latest, lambda: f"{steps} steps\n{self.output()}", _START_PATIENCE_S)
 
-    def _host(self, name: str) -> Host:
-        return self.project.bed.host(name) if self.project.bed else self.project.host
-
     def _put(self, file: Path, text: str) -> None:
         shutil.move(self.project.write(file.with_name("new"), text), file)
 
     def _set_card(self, victim: Stamp, state: str) -> None:
-        self._put(self._host(victim.host).path(f"/etc/testbed-gpu-state/{victim.card}"), f"{state}\n")
+        self._put(self.project.bed.host(victim.host).path(f"/etc/testbed-gpu-state/{victim.card}"), f"{state}\n")
 
     def strike(self, fault: Fault, victim: Stamp) -> None:
         if fault.kind == CARD:
@@ -112,7 +116,7 @@ class Training(ABC):
         elif fault.kind == NODE:
             self.project.bed.testbed("power-off", victim.host)
         else:
-            self._put(self.folder / f"order{fault.rank}", fault.way)
+            self._put(self.folder / f"order{victim.rank}", fault.way)
 
     def mend(self, fault: Fault, victim: Stamp) -> None:
         if fault.kind == CARD:
@@ -120,8 +124,8 @@ class Training(ABC):
         elif fault.kind == NODE:
             self.project.bed.testbed("power-on", victim.host)
 
-    def gap(self, since: float, patience: float, refusals: int) -> tuple[float, float] | None:
-        """From the last step to the new ranks' start, and to their first step. None if the run does not come back."""
+    def gap(self, since: float, patience: float, refusals: int) -> float:
+        """Return the seconds from the last step to the new ranks' first, or infinity if the run does not come back."""
 
         def verdict() -> list[Stamp] | str | None:
             if new := [stamp for stamp in self.stamps(since=since) if stamp.born > since and stamp.rank == 0]:
@@ -130,27 +134,29 @@ class Training(ABC):
             return "never" if self.has_ended() or refused >= refusals or time.monotonic() > since + patience else None
 
         if (new := wait_until(verdict, timeout_s=2 * patience)) == "never":
-            return None
+            return inf
         last = max(stamp.time for stamp in self.stamps() if stamp.born < since and stamp.rank == 0)
-        return new[0].born - last, new[0].time - last
-
-
-def template() -> dict[str, Any]:
-    """The torchrun template, with the lines for retries and spares that it has commented out."""
-    text = (CHECKOUT / "containerrun/templates/torchrun/runs.toml").read_text()
-    for key in ("checkpoint_glob", "resume_args", "retries"):
-        text = text.replace(f"\n# {key} = ", f"\n{key} = ")
-    keys = tomllib.loads(text)["runs"]["train"]
-    del keys["image"], keys["params"]
-    return keys | {"runtime": "host", "command": "train.py --out ${run_dir}"}  # where the peers run
+        return new[0].time - last
 
 
 class Ours(Training):
+    """It runs on the host, as the peers do. `env` is how the ranks find torch and the bench."""
+
     has_spare = True
 
-    def __init__(self, project: Project, **keys: Any) -> None:
+    def __init__(self, project: Project, hosts: list[str]) -> None:
         super().__init__(project)
-        self.keys = template() | keys | {"env": self.variables | {"PATH": project.env["PATH"]} | keys.get("env", {})}
+        self.keys = {
+            "runtime": "host",
+            "gpus": 1,
+            "launcher": "torchrun",
+            "command": "train.py --out .",
+            "hosts": hosts[:2],
+            "spare_hosts": hosts[2:],
+            "retries": 2,
+            "resumes_itself": True,
+            "env": self.variables | {"PATH": project.env["PATH"]},
+        }
         self._blamed = 0
 
     def launch(self) -> None:
@@ -171,18 +177,16 @@ class Ours(Training):
     def blame(self, hosts: list[str]) -> Blame:
         retried = [event["failure"] for event in self._recorded("attempt_ended") if "retry_in" in event]
         failures, self._blamed = retried[self._blamed :], len(retried)
-        ranks = {failure.get("rank") for failure in failures}
-        if len(set(hosts)) == len(hosts):  # a node's one rank has the node's number
-            ranks |= {failure.get("node") for failure in failures}
+        ranks = {failure.get(key) for failure in failures for key in ("rank", "node")}  # a node has one rank
         return Blame(ranks - {None}, {int(failure["gpu"][-1]) for failure in failures if failure.get("gpu")})
 
 
 def verdict(blame: Blame, fault: Fault, victim: Stamp) -> str:
     cards = {victim.card} if fault.kind == CARD else set()
     if (blame.cards or set()) - cards or (blame.ranks and victim.rank not in blame.ranks):
-        return "wrong"
+        return "a wrong rank"
     if len(blame.ranks) > 1:
-        return "both"
+        return "both ranks"
     if cards and not blame.cards:
         return "its node" if blame.ranks else "nobody"
-    return "right" if blame.ranks or blame.cards else "nobody"
+    return {CARD: "the card", NODE: "the node"}.get(fault.kind, "the rank") if blame.ranks or blame.cards else "nobody"

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from support import Host, Project, Running, wait_until
 from support.host import Word
@@ -55,6 +54,7 @@ class Workspace(Project):
         self.write(".gitignore", "*\n!rank.c\n")
         git = "git init -q; git add .; git -c user.name=bench -c user.email=bench@localhost commit -qm start"
         self.spawn("sh", "-ec", f"cc -O2 -o peer-rank rank.c; {git}").wait().expect(0)
+        # `env` and `shared` are how the ranks reach the bench. The rest is what any llm.c run has.
         self.defaults = {
             "image": IMAGE,
             "gpus": 8,
@@ -62,13 +62,9 @@ class Workspace(Project):
             "command": _TRAINER,
             "env": {"BENCH_DIR": "meeting"},
             "shared": ["meeting"],
-            "data": self.data("data/train_*.bin"),
+            "data": {"train": "data/train_*.bin", "val": "data/val_*.bin", "total_batch_size": 4096},
             "build": {"command": "cc -O2 -o rank rank.c", "inputs": ["rank.c"], "outputs": ["rank"]},
         }
-
-    @staticmethod
-    def data(train: str) -> dict[str, Any]:
-        return {"train": train, "val": "data/val_*.bin", "total_batch_size": 4096}
 
     @contextmanager
     def job(self, argv: list[Word], ranks: int) -> Iterator[Job]:

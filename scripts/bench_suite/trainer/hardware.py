@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 _FOLDER, _RANK = Path(os.environ["BENCH_DIR"]), os.environ["RANK"]
-_KERNEL_SECONDS = float(os.environ.get("BENCH_KERNEL_SECONDS", "0.1"))
+_KERNEL_SECONDS = 0.1
 _STAMPS = os.open(_FOLDER / "stamps", os.O_WRONLY | os.O_APPEND)
 
 
@@ -25,7 +25,6 @@ _FAULTS = {
     "segfault": lambda: ctypes.string_at(0),
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "sleep": lambda: time.sleep(86400),
-    "frozen": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }
 
 

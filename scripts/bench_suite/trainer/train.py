@@ -9,21 +9,18 @@ import hardware
 import torch
 import torch.distributed as dist
 
-STEPS = 1_000_000
+STEPS, SAVE_EVERY = 1_000_000, 10
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--out", type=Path, required=True)
-parser.add_argument("--resume", type=Path)
 parser.add_argument("--timeout", type=float, default=600, help="of a collective. NCCL's default; gloo's is 1,800")
-parser.add_argument("--width", type=int, default=32)
-parser.add_argument("--save-every", type=int, default=10)
 options = parser.parse_args()
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=options.timeout))
-rank, width, done = dist.get_rank(), options.width, 0
+rank, width, done = dist.get_rank(), 32, 0
 torch.manual_seed(0)
 net = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Tanh(), torch.nn.Linear(width, width))
-if checkpoint := options.resume or max(options.out.glob("checkpoint_*.pt"), default=None):
+if checkpoint := max(options.out.glob("checkpoint_*.pt"), default=None):
     weights, done = torch.load(checkpoint)
     net.load_state_dict(weights)
 model = torch.nn.parallel.DistributedDataParallel(net)
@@ -39,6 +36,6 @@ for step in range(done + 1, STEPS + 1):
     hardware.stamp("step")
     if rank == 0:
         print(f"step {step}/{STEPS} | loss {loss.item():.4f}", flush=True)
-    if rank == 0 and step % options.save_every == 0:
+    if rank == 0 and step % SAVE_EVERY == 0:
         torch.save((net.state_dict(), step), options.out / "saving")
         os.replace(options.out / "saving", options.out / f"checkpoint_{step:07}.pt")
