@@ -82,12 +82,12 @@ def clear(machine: Machine, gpu: Gpu) -> None:
     machine.sh(f"{_ENTER} && rm -f -- {quote(gpu.uuid)}")
 
 
-def readings_of(machine: Machine, gpus: list[Gpu]) -> list[CardState]:
-    """Read these cards. A fault may end a run, so it is read twice: it may be a passing error, or just be contained."""
+def readings_of(machine: Machine, gpus: list[Gpu], failed_uuid: str | None = None) -> list[CardState]:
+    """Read these cards. A new fault may end a run, so it is read twice: it may pass, or just be contained."""
     for is_last in (False, True):
         found = read_cards(machine)
         readings = [card for gpu in gpus if (card := card_of(gpu, found))]
-        if is_last or not any(card.fault for card in readings):
+        if is_last or not any(card.fault and card.gpu.uuid != failed_uuid for card in readings):
             break
         time.sleep(_CONFIRMING_SECONDS)
     return readings

@@ -1,7 +1,7 @@
 """The parts of scripts/bench that need no clock."""
 
 import importlib
-from collections import Counter
+import math
 
 import pytest
 from support import CHECKOUT
@@ -13,22 +13,24 @@ def part(monkeypatch):
     return lambda name: importlib.import_module(f"bench_suite.{name}")
 
 
-def test_it_loads_and_its_template_retries(part):
+def test_the_page_has_each_table_as_it_is_printed(part):
+    page = (CHECKOUT / "docs/figures.md").read_text()
     assert "launch" in part("__main__").ROWS
-    keys = part("training").template().keys()
-    assert {"retries", "resume_args"} <= keys and keys.isdisjoint({"retry_delay", "node_timeout"})
+    assert part("figures").TABLE_HEAD in page and part("growth").HEAD in page
 
 
-def test_a_seed_fixes_the_trace_and_keeps_the_mix(part):
-    trace = part("fault_trace").trace
-    assert trace(1, 12) == trace(1, 12) != trace(2, 12)
-    assert Counter(fault.kind for fault in trace(2, 12)) == {"bad card": 8, "crash": 2, "hang": 1, "lost node": 1}
+def test_the_table_of_faults_says_who_was_stuck_and_by_how_much_we_miss(part):
+    faults = part("faults")
+    ours = [faults.Met("crash", 5, "the rank"), faults.Met("bad card", 6, "the card")]
+    theirs = [faults.Met("crash", 4, "the rank"), faults.Met("bad card", math.inf, "nobody")]
+    assert faults.table({"containerrun": ours, "peer": theirs}).splitlines()[-2:] == [
+        "| peer | 4.0 s; the rank | **stuck**; nobody | not run | not run |",
+        "| target: no slower | **missed** by 1.0 s | holds |  |  |",
+    ]
 
 
-def test_a_stuck_run_costs_a_persons_time(part):
-    tables = part("goodput_tables")
-    kinds = {kind: [tables.Met(kind, 10, "right")] for kind in tables.LLAMA_3}
-    healed = tables.seconds_a_fault(kinds, 429)
-    kinds["bad card"] = [tables.Met("bad card", None, "nobody")]
-    assert tables.seconds_a_fault(kinds, 429) - healed == pytest.approx(268)
-    assert "**stuck** 1 of 1; nobody 1" in tables.measured({"peer": [met for mets in kinds.values() for met in mets]})
+@pytest.mark.parametrize(("power", "expected"), [(0, 1), (1, 10), (2, 100)])
+def test_a_large_start_up_hides_no_growth(part, power, expected):
+    growth = part("growth")
+    costs = {size: growth.Cost(1000 + size**power, 40) for size in (1, 100, 1000)}
+    assert growth.growth(costs) == pytest.approx(expected, rel=0.01)

@@ -19,6 +19,8 @@ from containerrun.parallel import in_parallel
 from containerrun.record import event_log, events, requests
 from containerrun.record.layout import RunDir
 
+_SHORTEST_PAUSE_SECONDS = 0.2
+
 
 class DirectHealth(GpuHealth):
     def __init__(self, run: RunDir, remote: DirectRemote, gpus: GpuRequest) -> None:
@@ -27,7 +29,8 @@ class DirectHealth(GpuHealth):
         self._samplers: list[Sampler] = []
         self._card_watches: dict[int, CardWatch] = {}
         self._memory_before: dict[str, int] = {}
-        self._is_retry = False
+        self._looked_at: float | None = None
+        """When the cards were last looked at for a retry."""
 
     def watch(self, attempt: int, node: Node, *, has_ranks: bool) -> None:
         run, before = self._run, self._memory_before
@@ -60,12 +63,13 @@ class DirectHealth(GpuHealth):
         return True
 
     def relocate(self, failed_gpu: str | None) -> None:
-        self._is_retry, before = True, {node.rank: (node, node.gpus) for node in self.nodes}
+        before = {node.rank: (node, node.gpus) for node in self.nodes}
         since = {rank: watcher.silent_since for rank, watcher in self.remote.watchers.items()}
         silent = {rank: time.monotonic() - moment for rank, moment in since.items() if moment}
         try:
             self.relocation.move(failed_gpu, silent)
         finally:
+            self._looked_at = time.monotonic()
             if moved := [node for node in self.nodes if before[node.rank] != (node, node.gpus)]:
                 self.stop_sampling()
             for node in moved:
@@ -79,10 +83,11 @@ class DirectHealth(GpuHealth):
         return self.relocation.can_replace(self.nodes[node])
 
     def check_before_retry(self, attempt: int) -> None:
-        """Look at the cards again, as one may have failed during the pause."""
-        if self._is_retry:
+        """Look at the cards again, as one may have failed during the pause, if there was one."""
+        if self._looked_at is not None:
             try:
-                self.relocate(None)
+                if time.monotonic() - self._looked_at > _SHORTEST_PAUSE_SECONDS:
+                    self.relocate(None)
             except BadGpus as error:
                 write_faults(self._run, attempt, error.node, error.bad)
                 raise Error(f"{describe_bad(error.bad)}, and {error}") from None

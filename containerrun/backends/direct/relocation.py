@@ -97,7 +97,8 @@ class Relocation:
         try:
             if node.machine.host:
                 node.machine.sh("true")
-            found = gpu_health.readings_of(node.machine, node.gpus) if node.gpus and node.plan.config.gpu_health else []
+            is_watched = node.gpus and node.plan.config.gpu_health
+            found = gpu_health.readings_of(node.machine, node.gpus, failed_uuid) if is_watched else []
         except Unreachable:
             return None
         except Error:

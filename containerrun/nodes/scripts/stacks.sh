@@ -11,7 +11,7 @@
 #
 # It ends with `left RANK OWNER JSON` for each rank that has died of an exception, and `end`.
 
-mode=$1 folder=$2
+mode=$1 folder=$2 bereft=''
 shift 2
 export LC_ALL=C
 
@@ -30,9 +30,12 @@ patiently() {
     return 1
 }
 
+# A process that is dying of a lost peer has left its stack. Python's own exit may take seconds, and gives no answer.
+has_left_its_stack() { [ -n "$is_bereft" ] && [ -s "$folder/$pid.last" ]; }
+
 # or_ended CMD...: true too once the process has ended. It will never answer, and a retry may be waiting.
 or_ended() {
-    "$@" || ! read -r stat <"/proc/$pid/stat" || case ${stat##*) } in Z*) true ;; *) false ;; esac
+    "$@" || has_left_its_stack || ! read -r stat <"/proc/$pid/stat" || case ${stat##*) } in Z*) true ;; *) false ;; esac
 }
 
 ask_the_thread() {
@@ -82,6 +85,7 @@ ask_by_signal() {
 }
 
 describe() {
+    case $bereft in *" $1 "*) is_bereft=1 ;; *) is_bereft= ;; esac
     for pid in $(family "$2"); do
         read -r stat <"/proc/$pid/stat" || continue
         state=${stat##*) }
@@ -89,7 +93,7 @@ describe() {
         [ "$state" != Z ] || continue
         printf '%s\n' "process $1 $pid" "stat $stat" "wchan $(cat "/proc/$pid/wchan")" "cwd $(readlink "/proc/$pid/cwd")"
         # The thread cannot answer while native code holds the interpreter's lock.
-        ask_the_thread || ask_by_signal
+        ask_the_thread || has_left_its_stack || ask_by_signal
     done
 }
 
@@ -112,9 +116,9 @@ has_lost_a_peer() {
     tail -q -c 16384 "$1"/rank*.log | grep -qEif "$folder/lost-peer" || return
     while read -r rank offset; do
         size=$(wc -c <"$1/rank$rank.log") || continue
-        tail -c "$((size - offset < 16384 ? size - offset : 16384))" "$1/rank$rank.log" | grep -qEif "$folder/lost-peer" && return
+        tail -c "$((size - offset < 16384 ? size - offset : 16384))" "$1/rank$rank.log" | grep -qEif "$folder/lost-peer" && bereft="$bereft $rank "
     done <"$folder/offsets"
-    return 1
+    [ -n "$bereft" ]
 }
 
 # One look at a time. The lock of one that was killed is passed by.
