@@ -1,107 +1,159 @@
-"""Drawing the cases. One depends only on the seed and its number, so it can be run again alone."""
+"""The lists that cases are drawn from, and the drawing. A case depends only on the seed and its number."""
 
 import random
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
-MOMENTS = ("start-up", "launch", "build", "training", "teardown")
-_ONCE_LAUNCHED = MOMENTS[1:]
+T = TypeVar("T")
+PROGRAMS = ("python", "sh", "torch")
+ONE_RUN = "one-run"
+MOMENTS = {"start-up": 1, "launch": 1.5, "loading": 0.7, "training": 3, "saving": 3, "ending": 1.2}
+SECOND_MOMENTS = ("in-teardown", "in-asked-save", "in-retry", "in-resume")
+_SECOND_FAULTS = 0.55
 
-# The weights keep the dear places and the faults that wait for a timeout to a part of the whole.
-PLACES = {"host": 20, "docker": 6, "ssh": 2, "ssh-unshared": 2, "slurm": 1.5}
-_SEVERAL_NODES = ("ssh", "ssh-unshared", "slurm")
-_DIRECT = ("host", "docker", "ssh", "ssh-unshared")
 
-
-class Kind(NamedTuple):
+class Place(NamedTuple):
+    trial: type
     weight: float
-    moments: tuple[str, ...] = MOMENTS
-    places: tuple[str, ...] = tuple(PLACES)
-    is_slow: bool = False
-    """It waits for a timeout or has several runs, so it comes after the others, and a short slice leaves it out."""
-    demo_only: bool = False
+    nodes: int
+    runtimes: tuple[str, ...]
+    faults: tuple[str, ...] | None
+    """Those that can strike there. None for any that does not name other places."""
+    programs: tuple[str, ...]
 
 
-_TRAINING = ("training",)
-FAULTS = {
-    "none": Kind(0.5, ("build", "training")),
-    "bad-input": Kind(0.5, ("start-up",), demo_only=True),
-    "rank": Kind(6, _ONCE_LAUNCHED),
-    "supervisor": Kind(4, _ONCE_LAUNCHED),
-    "driver": Kind(4, _ONCE_LAUNCHED),
-    "driver+rank": Kind(2, _TRAINING),
-    "cli": Kind(4),
-    "dockerd": Kind(1.5, places=("docker", *_SEVERAL_NODES)),
-    "cut": Kind(2, places=_SEVERAL_NODES),
-    "lose-node": Kind(1, ("training", "teardown"), _SEVERAL_NODES),
-    "disk": Kind(4),
-    "down": Kind(4),
-    "second-up": Kind(3),
-    "adoption": Kind(2, _TRAINING, _DIRECT, is_slow=True),
-    "frozen-driver": Kind(1, _TRAINING, _DIRECT, is_slow=True),
-    "hang": Kind(0.7, _TRAINING, is_slow=True),
-    "bad-card": Kind(2, _TRAINING, is_slow=True),
-    "truncated-log": Kind(1, _TRAINING, ("host", "docker", "ssh", "slurm"), is_slow=True),
-    "offline": Kind(0.5, _TRAINING, ("ssh", "ssh-unshared"), is_slow=True),
-    "suspend": Kind(1, _TRAINING, ("slurm",), is_slow=True),
-    "controller": Kind(1, ("training", "teardown"), ("slurm",), is_slow=True),
-    "whole-seconds": Kind(0.5, _TRAINING, ("ssh", "slurm"), is_slow=True),
-    "file-server": Kind(1, _TRAINING, ("ssh", "slurm"), is_slow=True),
-    "caching": Kind(1.5, ("launch", "training", "teardown"), ("ssh", "slurm"), is_slow=True),
-    "queue-waiter": Kind(0.2, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
-    "queue-down": Kind(0.2, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
-    "queue-driver": Kind(0.2, _TRAINING, _DIRECT, is_slow=True, demo_only=True),
-    "sweep-cli": Kind(0.4, ("launch", "training"), is_slow=True, demo_only=True),
-    "sweep-trial": Kind(0.3, _TRAINING, is_slow=True, demo_only=True),
-}
-PAIRS = [(place, fault) for place in PLACES for fault, kind in FAULTS.items() if place in kind.places]
-TRAINERS = ("demo", "torch")
+class Scenario(NamedTuple):
+    play: Callable[[Any], None]
+    weight: float
+    places: tuple[str, ...] | None
+    programs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Fault:
+    strike: Callable[[Any], None]
+    weight: float
+    moments: tuple[str, ...]
+    places: tuple[str, ...] | None
+    prepare: Callable[[Any], None]
+    """Gives the trial's setup what the fault needs."""
+    leads_to: tuple[str, ...]
+    """The second moments that follow from it."""
+    comes_second: tuple[str, ...]
+    """Those at which it may be the second fault."""
+
+    def __call__(self, trial: Any) -> None:
+        trial.note(f"fault: {self.strike.__name__}")
+        self.strike(trial)
+
+
+PLACES: dict[str, Place] = {}
+SCENARIOS: dict[str, Scenario] = {}
+FAULTS: dict[str, Fault] = {}
+
+
+def _adding(table: dict[str, Any], name: str, make: Callable[..., Any], *rest: Any) -> Callable[[T], T]:
+    def add(thing: T) -> T:
+        table[name] = make(thing, *rest)
+        return thing
+
+    return add
+
+
+def place(
+    name: str,
+    weight: float,
+    nodes: int = 1,
+    runtimes: tuple[str, ...] = ("host",),
+    faults: tuple[str, ...] | None = None,
+    programs: tuple[str, ...] = PROGRAMS,
+) -> Callable[[T], T]:
+    """Register a subclass of Trial."""
+    return _adding(PLACES, name, Place, weight, nodes, runtimes, faults, programs)
+
+
+def scenario(
+    name: str, weight: float, places: tuple[str, ...] | None = None, programs: tuple[str, ...] = PROGRAMS
+) -> Callable[[T], T]:
+    """Register a function that sets a trial up, plays it and checks it."""
+    return _adding(SCENARIOS, name, Scenario, weight, places, programs)
+
+
+def fault(
+    name: str,
+    weight: float,
+    moments: tuple[str, ...] = tuple(MOMENTS)[1:],
+    places: tuple[str, ...] | None = None,
+    prepare: Callable[[Any], None] = lambda _: None,
+    leads_to: tuple[str, ...] = (),
+    comes_second: tuple[str, ...] = (),
+) -> Callable[[T], T]:
+    """Register a function that strikes a trial's run at once."""
+    return _adding(FAULTS, name, Fault, weight, moments, places, prepare, leads_to, comes_second)
 
 
 class Case(NamedTuple):
     seed: int
     number: int
     place: str
-    fault: str
+    scenario: str
     runtime: str
-    moment: str
-    fraction: float
-    """How far into the moment the fault comes."""
-    builds: bool
-    trainer: str
+    program: str
+    fault: str = ""
+    moment: str = ""
+    second: str = ""
+    second_moment: str = ""
 
     def dice(self) -> random.Random:
-        """For the choices that a fault makes: which rank, which signal, for how long."""
-        return random.Random(f"{self.seed}/{self.number}/fault")
+        """For all further choices: the settings, the habits, the victim."""
+        return random.Random(f"{self.seed}/{self.number}/trial")
+
+    def words(self) -> set[str]:
+        return {self.place, self.scenario, self.program, self.fault, self.moment, self.second_moment} - {""}
 
     def __str__(self) -> str:
-        what = f"{self.fault} at {self.moment} +{self.fraction:.2f}, {self.place}, {self.runtime}, {self.trainer}"
-        return f"seed {self.seed} case {self.number}: {what}"
+        what = f"{self.fault} at {self.moment}" if self.fault else self.scenario
+        what += f", then {self.second} {self.second_moment}" * bool(self.second)
+        where = ", ".join(dict.fromkeys([self.place, self.runtime]))
+        return f"seed {self.seed} case {self.number}: {what}; {where}, {self.program}"
 
 
-def _every_pair(seed: int) -> list[tuple[str, str]]:
-    groups = [[pair for pair in PAIRS if FAULTS[pair[1]].is_slow == is_slow] for is_slow in (False, True)]
-    return [pair for group in groups for pair in random.Random(seed).sample(group, len(group))]
+def pick(dice: random.Random, weights: dict[T, float]) -> T:
+    return dice.choices(list(weights), list(weights.values()))[0]
 
 
-def _by_weight(dice: random.Random, pairs: list[tuple[str, str]]) -> tuple[str, str]:
-    return dice.choices(pairs, [PLACES[place] * FAULTS[fault].weight for place, fault in pairs])[0]
+def _weights(table: dict[str, Any], fits: Callable[[str, Any], bool]) -> dict[str, float]:
+    return {name: entry.weight for name, entry in sorted(table.items()) if fits(name, entry)}
+
+
+def _with_faults(dice: random.Random, case: Case) -> Case:
+    allowed = PLACES[case.place].faults
+
+    def can_strike(name: str, fault: Fault) -> bool:
+        if allowed is not None:
+            return name in allowed
+        return (fault.places is None or case.place in fault.places) and (name != "dockerd" or case.runtime == "docker")
+
+    first = pick(dice, _weights(FAULTS, can_strike))
+    moments = FAULTS[first].moments
+    case = case._replace(fault=first, moment=pick(dice, {moment: MOMENTS[moment] for moment in moments}))
+    later = [when for when in FAULTS[first].leads_to if when != "in-asked-save" or case.program != "sh"]
+    if not later or dice.random() > _SECOND_FAULTS * (0.5 if case.program == "torch" else 1):
+        return case
+    when = dice.choice(later)
+    seconds = _weights(FAULTS, lambda name, fault: can_strike(name, fault) and when in fault.comes_second)
+    # The first fault has to land, or there is nothing to handle.
+    moment = dice.choice([moment for moment in ("training", "saving") if moment in moments])
+    return case._replace(moment=moment, second=pick(dice, seconds), second_moment=when) if seconds else case
 
 
 def draw(seed: int, number: int) -> Case:
-    """Every tenth case has PyTorch. The first of the others are every pair of place and fault once."""
-    dice, trainer = random.Random(f"{seed}/{number}"), "demo" if number % 10 else "torch"
-    if trainer == "torch":
-        # The fault is drawn first, so that these few cases reach the faults that have few places too.
-        faults = {fault: kind.weight**0.5 for fault, kind in FAULTS.items() if not kind.demo_only}
-        [fault] = dice.choices(list(faults), list(faults.values()))
-        place, fault = _by_weight(dice, [(place, fault) for place in FAULTS[fault].places])
-    elif (nth := number - number // 10) <= len(PAIRS):
-        place, fault = _every_pair(seed)[nth - 1]
-    else:
-        place, fault = _by_weight(dice, PAIRS)
-    runtime = "docker" if fault == "dockerd" else dice.choice(["host", "host", "docker"])
-    runtime = runtime if place in _SEVERAL_NODES else place
-    moments = FAULTS[fault].moments
-    [moment] = dice.choices(moments, [2 if one == "training" else 1 for one in moments])
-    builds = moment == "build" or (dice.random() < 0.15 and not FAULTS[fault].demo_only)
-    return Case(seed, number, place, fault, runtime, moment, dice.random(), builds, trainer)
+    """Every tenth case has PyTorch."""
+    dice = random.Random(f"{seed}/{number}")
+    program = pick(dice, {"python": 7, "sh": 3}) if number % 10 else "torch"
+    name = pick(dice, _weights(SCENARIOS, lambda _, one: program in one.programs))
+    places = SCENARIOS[name].places or PLACES
+    where = pick(dice, _weights(PLACES, lambda key, one: key in places and program in one.programs))
+    case = Case(seed, number, where, name, dice.choice(PLACES[where].runtimes), program)
+    return _with_faults(dice, case) if name == ONE_RUN else case

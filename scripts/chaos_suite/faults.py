@@ -1,150 +1,245 @@
-"""The faults. Each strikes, and says which endings would be true after what it did.
+"""The faults that take a moment. Each strikes at once, and records a Blow: the endings that it makes true.
 
-A rank is frozen before it is killed, and while a command is on its way. That settles who was first, so most faults
-allow one ending only. A frozen rank is also what a hung collective call is: it ends only if something kills it.
+A rank is frozen before it is killed, which settles who was first. A frozen rank is also what a hung collective call
+is: it ends only if something kills it.
 """
 
 import errno
 import signal
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from support import Result, wait_until
+from support import wait_until
 
 from chaos_suite import victims
-from chaos_suite.trial import NAME, PATIENCE_S, Trial
+from chaos_suite.cases import FAULTS, MOMENTS, SECOND_MOMENTS, fault
+from chaos_suite.places import DIRECT, SEVERAL_NODES
+from chaos_suite.trial import NAME, PATIENCE_S, Blow, Ending, Trial
 from chaos_suite.victims import Process
 
-Ending = dict[str, Any]
-"""What `status --json` and its `failure` must hold. `none` is the state where there is no run, with `up`'s `code`."""
+__all__ = ["FAULTS", "LOST", "STOPPED", "Blow", "failed", "frozen", "refused"]
 
-HEALTHY: Ending = {"state": "succeeded", "attempt": 1, "failure": None}
 STOPPED: Ending = {"state": "stopped", "failure": None}
 LOST: Ending = {"state": "lost"}
+HELD = ("loading", "training", "saving")
+"""The moments at which the trainer waits for the fault."""
+_AFTER_A_FAILURE = ("in-teardown", "in-retry", "in-resume")
+_AFTER_A_STOP = ("in-teardown", "in-asked-save", "in-resume")
 
 
 def failed(kind: str, **fields: Any) -> Ending:
     return {"state": "failed", "kind": kind, "rank": None, **fields}
 
 
-def refused(code: int) -> Ending:
-    return {"state": "none", "code": code}
-
-
-@dataclass
-class Blow:
-    endings: list[Ending]
-    landed: bool = True
-    """False if the run had ended, or had yet to begin, when the fault came."""
-    cli_killed: bool = False
-    runs: int = 1
-    away: list[str] = field(default_factory=list)
-    """Nodes that nothing can reach or tidy until the fault is mended."""
-    slurm_is_behind: bool = False
-    """Slurm's own slurmstepd, and its listing of the job, stay until the fault is mended."""
-    cuts_a_log: bool = False
-    mend: Callable[[], object] = lambda: None
-
-
-def missed() -> Blow:
-    return Blow([HEALTHY], landed=False)
+def refused(code: int | None = None) -> Ending:
+    return {"state": "none"} | ({"code": code} if code else {})
 
 
 def frozen(process: Process | None) -> Process | None:
     return process if process and process.freeze() else None
 
 
-def _all_started(trial: Trial) -> bool:
-    return all(trial.printed(rank) for rank in trial.ranks)
+def is_training(trial: Trial) -> bool:
+    """Whether all ranks have started, and nothing is ending them."""
+    now = trial.attempt()
+    is_harmed = any(blow.lethal and now in blow.attempts for blow in trial.blows)
+    has_erred = any(line.fields[1] != "done" for line in trial.lines(kind="exit", attempt=now))
+    return len(trial.lines(kind="start", attempt=now)) == len(trial.ranks) and not (is_harmed or has_erred)
 
 
-def none(trial: Trial) -> Blow:
-    trial.start()
-    return Blow([HEALTHY])
+@fault("none", 4, ("training",))
+def none(trial: Trial) -> None:
+    trial.strike(Blow())
 
 
-def bad_input(trial: Trial) -> Blow:
-    shard, required = min(trial.project.dir.glob("data/*train*")), trial.project.dir / "vocabulary.txt"
-    whole = shard.read_bytes()
-    shard.write_bytes(whole[: trial.dice.randrange(1, len(whole))])
-    required.unlink()
-    trial.start()
-    said = trial.finish(trial.up).stderr
-    assert shard.name in said and required.name in said, "the refusal does not list both problems"
-    return Blow([refused(2)], mend=lambda: (shard.write_bytes(whole), required.touch()))
+def _will_crash(trial: Trial) -> None:
+    trial.setup.habits.crashes_at = trial.dice.choice([1, 2, 4, 5, 7])
 
 
-def rank(trial: Trial) -> Blow:
-    trial.start()
-    if trial.case.moment == "build" and (compiler := frozen(trial.compiler())):
-        compiler.send(signal.SIGKILL)
-        return Blow([failed("build")])
-    one, sibling = trial.dice.choice(trial.ranks), trial.dice.choice(trial.ranks)
-    number = trial.dice.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM])
-    if not (victim := frozen(trial.watch_for(lambda: trial.rank(one)))):
-        return missed()
-    hung = sibling != one and frozen(trial.rank(sibling))
+@fault("crash", 4, ("loading",), prepare=_will_crash, leads_to=("in-retry", "in-resume"))
+def crash(trial: Trial) -> None:
+    """The trainer's own error, which quotes its secret. The ledger accounts for the ending."""
+    trial.strike(Blow())
+
+
+@fault("rank", 12, leads_to=_AFTER_A_FAILURE, comes_second=SECOND_MOMENTS)
+def rank(trial: Trial) -> None:
+    order = trial.dice.sample(trial.ranks, len(trial.ranks))
+    if trial.case.second_moment == "in-teardown" and not trial.blows:
+        order.sort(reverse=True)  # rank 0 is left to be torn down
+    found = trial.watch_for(lambda: next(((one, p) for one in order if (p := frozen(trial.rank(one)))), None))
+    if not found:
+        return
+    one, victim = found
+    numbers = [signal.SIGKILL, signal.SIGSEGV, *[signal.SIGTERM] * (trial.setup.habits.on_term == "dies")]
+    number, attempt = trial.dice.choice(numbers), int(victim.variables().get("CR_ATTEMPT", trial.attempt()))
+    hung = one != order[-1] and not trial.case.second and trial.dice.random() < 0.15 and frozen(trial.rank(order[-1]))
+    was_first = not (trial.lines(kind="term", attempt=attempt) and any(b.killed == attempt for b in trial.blows))
+    ending = failed("signal", rank=one, node=trial.node_of(one), signal=number.name, exit_code=128 + number)
+    trial.strike(Blow([ending] * was_first, lethal=True, killed=attempt, cuts_saves=one == 0 or bool(hung)))
     victim.send(number)
     victim.send(signal.SIGCONT)
-    trial.note(f"sent {number.name} to rank {one}" + (f", with rank {sibling} frozen" if hung else ""))
-    return Blow([failed("signal", rank=one, node=trial.node_of(one), signal=number.name, exit_code=128 + number)])
+    trial.note(f"sent {number.name} to rank {one}" + ", with its sibling frozen" * bool(hung))
 
 
-def supervisor(trial: Trial) -> Blow:
-    trial.start()
-    one = 0 if trial.case.moment == "build" else trial.dice.choice(trial.ranks)
-    node, whole = trial.node_of(one), trial.dice.random() < 0.3
-    if not (found := trial.watch_for(lambda: trial.supervisor(node))):
-        return missed()
-    held = frozen(trial.rank(one) or (trial.compiler() if node == 0 else None))
-    found = trial.supervisor(node) if held else found
-    if not [victim for victim in (found if whole else found[:1]) if victim.send(signal.SIGKILL)]:
-        return missed()
-    trial.note(f"killed {'all' if whole else 'the first process'} of node {node}'s supervisor; frozen: {held}")
-    endings = [failed("signal", node=node)]
-    return Blow(endings if held else [*endings, failed("start"), HEALTHY])
+def _outside_the_container(trial: Trial) -> None:
+    """To kill a container is to destroy its disk, which is not a loss that any program could prevent."""
+    if trial.setup.habits.out == "unmounted":
+        trial.setup.habits.out = "relative"
 
 
-def driver(trial: Trial) -> Blow:
-    trial.start()
-    victim = trial.watch_for(trial.driver)
-    training = _all_started(trial)
-    if not (victim and victim.send(signal.SIGKILL)):
-        return missed()
-    trial.note(f"killed the driver; all ranks had started: {training}")
-    # Under Slurm the driver is the batch job, and the ranks end with it.
-    return Blow([HEALTHY] if training and trial.case.place != "slurm" else [HEALTHY, LOST])
+@fault("supervisor", 5, prepare=_outside_the_container, leads_to=_AFTER_A_FAILURE[1:], comes_second=SECOND_MOMENTS)
+def supervisor(trial: Trial) -> None:
+    node, whole = trial.node_of(trial.dice.choice(trial.ranks)), trial.dice.random() < 0.3
+    if found := trial.watch_for(lambda: trial.supervisor(node)):
+        endings = [failed("signal", node=node), *[failed("start"), failed("build")] * (not is_training(trial))]
+        trial.strike(Blow(endings, lethal=True, cuts_saves=True))
+        for victim in found if whole else found[:1]:
+            victim.send(signal.SIGKILL)
+        trial.note(f"killed {'all' if whole else 'the first process'} of node {node}'s supervisor")
 
 
-def driver_and_rank(trial: Trial) -> Blow:
+@fault("driver", 6, comes_second=SECOND_MOMENTS)
+def driver(trial: Trial) -> None:
+    if victim := frozen(trial.watch_for(trial.driver)):
+        # Under Slurm the driver is the batch job, and the ranks end with it.
+        under_slurm = "slurm" in trial.setup.keys
+        is_lethal = under_slurm or not is_training(trial)
+        trial.strike(Blow([LOST] * is_lethal, lethal=is_lethal, cuts_saves=under_slurm))
+        victim.send(signal.SIGKILL)
+        trial.facts.add("unwatched")
+
+
+@fault("cli", 4, tuple(MOMENTS), comes_second=SECOND_MOMENTS)
+def cli(trial: Trial) -> None:
+    """SIGKILL to `up` and its process group, as when a terminal's whole session is ended."""
+    kinds = [event["event"] for event in trial.events("resumed", "ended", "driver", "submitted")]
+    is_handed_over = kinds[-1:] in (["driver"], ["submitted"])
+    if not trial.up.done:
+        trial.strike(Blow([] if is_handed_over else [LOST, refused()]))
+        trial.up.kill()
+        trial.facts.add("unwatched")
+
+
+def _two_ranks(trial: Trial) -> None:
+    if trial.setup.ranks == 1 and not trial.setup.habits.torch:
+        trial.setup.ranks, trial.setup.keys["gpus"] = 2, 2
+
+
+@fault("driver+rank", 2, ("training", "saving"), prepare=_two_ranks, leads_to=("in-resume",))
+def driver_and_rank(trial: Trial) -> None:
     """With no containerrun process alive, a crash must still stop its node."""
-    trial.start()
     one = trial.dice.choice(trial.ranks)
     if not (victim := frozen(trial.rank(one))):
-        return missed()
-    # Only the driver can carry a stop to a node that shares no files.
-    if trial.node_of(sibling := one ^ 1) == trial.node_of(one) or not trial.unshared:
-        frozen(trial.rank(sibling))
+        return
+    ending = failed("signal", rank=one, node=trial.node_of(one), signal="SIGKILL")
+    under_slurm = "slurm" in trial.setup.keys
+    trial.strike(Blow([ending, *[LOST] * under_slurm], lethal=True, killed=1, cuts_saves=one == 0 or under_slurm))
+    trial.facts.add("unwatched")
     trial.up.kill()
     boss = trial.driver()
-    assert boss and boss.send(signal.SIGKILL), "a run is training, and has no driver"
+    trial.require("status", boss and boss.send(signal.SIGKILL), "a run is training, and has no driver")
     victim.send(signal.SIGKILL)
-    trial.note(f"killed `up`, the driver, and then rank {one}, with rank {sibling} frozen")
-    wait_until(lambda: not trial.rank(sibling), f"the supervisor to kill rank {sibling}", PATIENCE_S)
-    ending = failed("signal", rank=one, node=trial.node_of(one), signal="SIGKILL")
-    return Blow([ending, LOST] if trial.case.place == "slurm" else [ending], cli_killed=True)
+    # Only the driver can carry a stop to a node that shares no files.
+    if not trial.unshared:
+        trial.pending.append(lambda: wait_until(lambda: not any(map(trial.rank, trial.ranks)), "ranks to end", PATIENCE_S))
 
 
-def cli(trial: Trial) -> Blow:
-    trial.start()
-    handed_over = trial.events("driver", "submitted")
+def _expect_no_step_lost(trial: Trial) -> None:
+    """A stop asks a loop that listens to save, unless another fault comes in between."""
+    habits, now, blows = trial.setup.habits, trial.attempt(), len(trial.blows)
+    can_be_asked = habits.listens and habits.saving != "never" and (habits.torch or not trial.unshared)
+    is_in_loop = any(line.fields[0].startswith("step") for line in trial.lines(kind="held", attempt=now))
+    if not (can_be_asked and is_in_loop and len(trial.lines(kind="step", attempt=now)) > 2 and is_training(trial)):
+        return
+
+    def check() -> None:
+        if len(trial.blows) == blows + 1:
+            saved = [line.step for line in trial.lines(kind="saved", attempt=now)][-1:]
+            reached = int(trial.lines(kind="step", attempt=now)[-1].fields[0])
+            trial.require("checkpoints", saved == [reached], f"a stop at step {reached} left the checkpoint {saved}")
+
+    trial.pending.append(lambda: (trial.finish(trial.up), check()))
+
+
+@fault("down", 9, leads_to=_AFTER_A_STOP, comes_second=SECOND_MOMENTS)
+def down(trial: Trial) -> None:
+    is_second_stop = any(STOPPED in blow.endings and trial.attempt() in blow.attempts for blow in trial.blows)
+    was_live = is_training(trial) and trial.lines(kind="held", attempt=trial.attempt())
+    command = trial.start("down", f"{NAME}:{trial.tag}" if trial.tag else NAME, *["--now"] * (trial.dice.random() < 0.15))
+
+    def check() -> None:
+        code = trial.finish(command).code
+        trial.require("status", code == 0 or not was_live, f"`down` of a live run exits {code}")
+        if was_live:
+            trial.require("nothing-left", not any(map(trial.rank, trial.ranks)), "`down` returned before the ranks ended")
+
+    trial.pending.append(check)
+    if "--now" not in command.argv:
+        _expect_no_step_lost(trial)
+    trial.strike(Blow([STOPPED], lethal=True, cuts_saves=is_second_stop))
+
+
+@fault("interrupt", 4, HELD, leads_to=_AFTER_A_STOP, comes_second=("in-asked-save", "in-teardown"))
+def interrupt(trial: Trial) -> None:
+    """Ctrl-C or SIGTERM to the attached `up`."""
     if trial.up.done:
-        return missed()
-    trial.up.kill()
-    trial.note("killed `up` and its process group")
-    return Blow([HEALTHY] if handed_over else [HEALTHY, LOST, {"state": "none"}], cli_killed=True)
+        return
+    is_second_stop = any(STOPPED in blow.endings for blow in trial.blows)
+    trial.pending.append(lambda: trial.finish(trial.up))
+    _expect_no_step_lost(trial)
+    trial.strike(Blow([STOPPED], lethal=True, cuts_saves=is_second_stop))
+    trial.up.signal(trial.dice.choice([signal.SIGINT, signal.SIGTERM]))
+
+
+def _listens(trial: Trial) -> None:
+    trial.setup.habits.listens = trial.case.program != "sh"
+
+
+@fault("save", 2.5, ("training",), prepare=_listens, leads_to=("in-asked-save",))
+def save(trial: Trial) -> None:
+    command, before = trial.start("save", NAME), len(trial.lines(kind="saved"))
+    trial.strike(Blow())
+
+    def check() -> None:
+        has_saved = trial.finish(command).code == 0 and trial.setup.habits.saving != "never"
+        trial.require("status", not has_saved or trial.lines(kind="saved")[before:], "`save` exits 0, and none was made")
+
+    trial.pending.append(check)
+
+
+@fault("second-up", 3, HELD)
+def second_up(trial: Trial) -> None:
+    flags = trial.dice.choice([[], ["--resume"], ["--overwrite"]])
+    command = trial.start(*trial.up_words("-d", *flags))
+    trial.strike(Blow())
+
+    def check() -> None:
+        code = trial.finish(command).code
+        trial.require("healthy", code == 75, f"a second `up` of a live run exits {code}")
+
+    trial.pending.append(check)
+
+
+def _on_a_small_disk(trial: Trial) -> None:
+    _outside_the_container(trial)
+    trial.run_root = trial.rig.disk / "runs"
+
+
+@fault("disk", 4, tuple(MOMENTS), prepare=_on_a_small_disk, leads_to=("in-resume",), comes_second=SECOND_MOMENTS)
+def disk(trial: Trial) -> None:
+    ballast = trial.rig.disk / "ballast"
+    endings = [{"state": "failed", "cause": "disk"}, refused(2)]
+    mend = lambda: ballast.unlink(missing_ok=True)  # noqa: E731
+    blow = trial.strike(Blow(endings, lethal=True, cuts_saves=True, spoils_logs=True, mend=mend))
+    blow.attempts = range(blow.attempts.start, 99)
+    with ballast.open("ab", buffering=0) as file:
+        try:
+            while True:
+                file.write(bytes(1 << 20))
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
 
 
 def _restart_docker(trial: Trial, node: str) -> None:
@@ -157,17 +252,17 @@ def _restart_docker(trial: Trial, node: str) -> None:
             trial.note(f"ended a shim that Docker has forgotten: {shim.send(signal.SIGKILL)}")
 
 
-def dockerd(trial: Trial) -> Blow:
-    trial.start()
+@fault("dockerd", 3, tuple(MOMENTS), ("docker", *SEVERAL_NODES), _outside_the_container)
+def dockerd(trial: Trial) -> None:
     node, soon_back = trial.dice.choice(trial.nodes).name, trial.dice.random() < 0.3
-    training = _all_started(trial)
+    endings = [] if is_training(trial) else [refused(69), failed("start"), failed("node_lost"), failed("build")]
+    endings += [failed("signal")] * soon_back  # a dockerd that starts stops what it finds running
+    blow = trial.strike(Blow(endings, lethal=bool(endings), cuts_saves=soon_back))
     trial.bed.testbed("kill-docker", node)
-    trial.note(f"killed dockerd on {node}; all ranks had started: {training}; it is soon back: {soon_back}")
-    endings = [HEALTHY] if training else [HEALTHY, refused(69), failed("start"), failed("node_lost")]
     if soon_back:
         _restart_docker(trial, node)
-        return Blow([*endings, failed("signal"), failed("build")])  # a dockerd that starts stops what it finds running
-    return Blow(endings, away=[node], mend=lambda: _restart_docker(trial, node))
+    else:
+        blow.away, blow.mend = [node], lambda: _restart_docker(trial, node)
 
 
 def _remote_node(trial: Trial) -> int:
@@ -175,99 +270,50 @@ def _remote_node(trial: Trial) -> int:
     return 1 if trial.case.place == "slurm" else trial.dice.randrange(2)
 
 
-def cut(trial: Trial) -> Blow:
+@fault("cut", 6, tuple(MOMENTS), SEVERAL_NODES)
+def cut(trial: Trial) -> None:
     """A cut that ends within node_timeout harms nothing."""
-    trial.start()
     case, node = trial.case, trial.nodes[_remote_node(trial)].name
+    trial.strike(Blow([refused(69)]))
     trial.bed.testbed("cut", node)
-    trial.note(f"cut {node} off")
     if case.moment == "training" and case.place != "slurm" and trial.dice.random() < 0.5:
         if trial.watch_for(lambda: trial.events("unreachable")):
             state = trial.run("status", NAME, "--json").json()["state"]
-            assert state == "unreachable", f"a node is cut off, and the state is {state}"
+            trial.require("status", state == "unreachable", f"a node is cut off, and the state is {state}")
     else:
         time.sleep(trial.dice.uniform(0.1, 1))
     trial.bed.reconnect(node)
-    trial.note("reconnected it")
-    return Blow([HEALTHY, refused(69)] if case.moment == "start-up" else [HEALTHY])
 
 
-def lose_node(trial: Trial) -> Blow:
-    trial.start()
-    node = _remote_node(trial)
-    held = frozen(trial.rank(0)) if trial.case.moment == "training" else None
-    trial.bed.cut(name := trial.nodes[node].name)
-    trial.note(f"cut {name} off for good")
-    if held:
-        held.send(signal.SIGCONT)
-    unfinished = held and not trial.printed(0).count("done")
-    endings = [failed("node_lost", **({} if trial.case.place == "slurm" else {"node": node}))]
-    return Blow(endings if unfinished else [*endings, HEALTHY], away=[name], mend=trial.bed.heal)
+def _loses_nodes_soon(trial: Trial) -> None:
+    trial.setup.keys |= {"node_timeout": "10s", "retries": None}
 
 
-def disk(trial: Trial) -> Blow:
-    trial.start()
-    ballast = trial.rig.disk / "ballast"
-    with ballast.open("wb", buffering=0) as file:
-        try:
-            while True:
-                file.write(bytes(1 << 20))
-        except OSError as error:
-            if error.errno != errno.ENOSPC:
-                raise
-    trial.note("filled the disk")
-    endings = [HEALTHY, {"state": "failed", "cause": "disk"}]
-    return Blow([*endings, refused(2)] if trial.case.moment in ("start-up", "launch") else endings, mend=ballast.unlink)
+@fault("lose-node", 3, ("training", "saving", "ending"), SEVERAL_NODES, _loses_nodes_soon)
+def lose_node(trial: Trial) -> None:
+    name = trial.nodes[node := _remote_node(trial)].name
+    ending = failed("node_lost", **({} if trial.case.place == "slurm" else {"node": node}))
+    trial.strike(Blow([ending], lethal=True, spoils_logs=trial.unshared, away=[name], mend=trial.bed.heal))
+    trial.bed.cut(name)
 
 
-def _with_the_run_held(trial: Trial, *words: str) -> tuple[Result, bool]:
-    """Run a command, and keep the run from finishing until it returns. Also says whether that was in time."""
-    one, command = trial.dice.choice(trial.ranks), trial.project.start(*words)
-    held = trial.watch_for(lambda: frozen(trial.rank(one)), during=command)
-    result = trial.finish(command)
-    if held:
-        held.send(signal.SIGCONT)
-    return result, bool(held)
+def _holds_cards(trial: Trial) -> None:
+    trial.setup.keys.setdefault("gpus", 1)
 
 
-def down(trial: Trial) -> Blow:
-    trial.start()
-    known = trial.events("driver", "submitted")
-    result, held = _with_the_run_held(trial, "down", NAME)
-    if result.code == 2 and not known:
-        return missed()
-    result.expect(0)
-    assert not [rank for rank in trial.ranks if trial.rank(rank)], "`down` returned with ranks still running"
-    may_have_finished = not held and trial.case.moment in ("training", "teardown")  # before a rank could be frozen
-    return Blow([STOPPED, HEALTHY] if may_have_finished else [STOPPED])
-
-
-def second_up(trial: Trial) -> Blow:
-    trial.start()
-    result, _ = _with_the_run_held(trial, "up", NAME, "-d")
-    if result.code == 75:
-        return Blow([HEALTHY])
-    result.expect(0)
-    if trial.case.moment == "start-up" and trial.finish(trial.up).code == 75:
-        return Blow([HEALTHY], cli_killed=True)  # the second `up` won the race, and has detached
-    first, second = (trial.project.events(run_dir=folder) for folder in trial.run_dirs())
-    ended = [event["time"] for event in first if event["event"] == "ended" and event["state"] == "succeeded"]
-    assert ended and ended[0] <= second[0]["time"], "two runs of one identity were live at once"
-    return Blow([HEALTHY], landed=False, runs=2)
-
-
-STRIKES: dict[str, Callable[[Trial], Blow]] = {
-    "none": none,
-    "bad-input": bad_input,
-    "rank": rank,
-    "supervisor": supervisor,
-    "driver": driver,
-    "driver+rank": driver_and_rank,
-    "cli": cli,
-    "dockerd": dockerd,
-    "cut": cut,
-    "lose-node": lose_node,
-    "disk": disk,
-    "down": down,
-    "second-up": second_up,
-}
+@fault("bad-card", 2, ("training", "saving"), (*DIRECT, "slurm"), _holds_cards, leads_to=("in-resume",))
+def bad_card(trial: Trial) -> None:
+    """A rank is frozen, as one on a failed card would be. The program's own Xid must harm nothing."""
+    one, state = trial.dice.choice(trial.ranks), trial.dice.choice(["lost", "ecc", "xid=79", "xid=48", "xid=31"])
+    if not (victim := frozen(trial.rank(one))):
+        return
+    node, dies = trial.node_of(one), trial.dice.random() < 0.5
+    taken = next(event for event in trial.events("gpus") if event["node"] == node)
+    place = one % len(taken["uuids"])
+    blamed = {"cause": "gpu-fault", "gpu": taken["uuids"][place], "node": node}
+    endings = [failed("gpu", **blamed), *[failed("signal", rank=one, **blamed)] * dies] * (state != "xid=31")
+    trial.strike(Blow(endings, bool(endings), 1 if endings else None, cuts_saves=one == 0, mend=trial.rig.mend_cards))
+    trial.bed.testbed("gpu", trial.nodes[node].name, str(taken["indexes"][place]), state)
+    trial.note(f"rank {one} is frozen, and its simulated card is {state}")
+    if not endings or dies:
+        victim.send(signal.SIGKILL if endings else signal.SIGCONT)

@@ -8,11 +8,13 @@ from pathlib import Path
 from support import Bed
 from support.gpus import Gpus
 
+from chaos_suite.installation import Installation
+
 
 class Rig(ExitStack):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, installation: Installation) -> None:
         super().__init__()
-        self.bed = Bed(folder)
+        self.bed, self.installation = Bed(folder), installation
         self.root = folder.with_name(f"{folder.name}-work")
         self.disk = self.root / "disk"
         self.start_up_s: dict[str, float] = {}
@@ -45,9 +47,10 @@ class Rig(ExitStack):
                 for note in Path("/tmp/containerrun-gpus/faults").glob(f"{gpu.uuid}*"):
                     note.unlink()
 
-    def clear(self) -> None:
-        self.bed.restore()
-        self.mend_cards()
+    def clear(self, *, only_files: bool = False) -> None:
+        if not only_files:
+            self.bed.restore()
+            self.mend_cards()
         for path in (*self.disk.iterdir(), *self.root.iterdir()):
             if path.is_file():
                 path.unlink()

@@ -1,63 +1,110 @@
-"""Running one case on a rig, and keeping the evidence if it fails."""
+"""Runs cases on rigs, and keeps the evidence of those that fail."""
 
 import shutil
 import subprocess
+import sys
 import time
 import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from chaos_suite import bad_cards, checks, faults, several_runs, slow_faults, victims
-from chaos_suite.cases import Case
+from chaos_suite.cases import PLACES, SCENARIOS, Case
+from chaos_suite.drawing import PROTECTIVE_KEYS
+from chaos_suite.installation import Installation
 from chaos_suite.rig import Rig
-from chaos_suite.trainer import Trainer
 from chaos_suite.trial import Trial
+
+UNFINISHED = "unfinished"
+"""In the place of a check: a command never returned, or gave an answer that the case could not go on from."""
 
 
 class Report(NamedTuple):
     case: Case
     seconds: float
-    landed: bool
-    state: str
-    violation: str
+    facts: frozenset[str]
+    violations: list[tuple[str, str]]
+
+    @property
+    def spoils_the_rig(self) -> bool:
+        return any(check in (UNFINISHED, "nothing-left") for check, _ in self.violations)
+
+    def __str__(self) -> str:
+        verdict = "".join(f"\n    VIOLATION of {check}: {message[:600]}" for check, message in self.violations[:4])
+        return f"{self.case} ({self.seconds:.1f} s): {', '.join(sorted(self.facts))}{verdict}"
 
 
 def _keep_evidence(trial: Trial, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for node in trial.nodes:
-        trial.note(f"on {node.name}:\n" + "\n".join(" ".join(one.argv)[:200] for one in victims.processes(node)))
-    (folder / "diary.txt").write_text("\n".join([str(trial.case), *trial.diary, ""]))
-    copies = {"runs": trial.run_root, "runs.toml": trial.project.dir / "runs.toml"}
-    copies |= {f"runs-{node.name}": node.path(trial.run_root) for node in trial.nodes if trial.unshared}
-    copies |= {f"{log.parent.name}-{log.name}": log for log in trial.bed.folder.glob("*/*d.log")}
-    for name, source in copies.items():
+        with suppress(Exception):
+            trial.note(f"on {node.name}:\n" + "\n".join(" ".join(one.argv)[:200] for one in trial.processes(node)))
+    (folder / "diary.txt").write_text("\n".join([str(trial.case), str(trial.setup), *trial.diary, ""]))
+    for number, source in enumerate(trial.folders()):
         # The run may still be changing, so a file that vanishes is no error.
-        subprocess.run(["cp", "-a", source, folder / name], stderr=subprocess.DEVNULL)
+        subprocess.run(["cp", "-a", source, folder / f"files{number or ''}"], stderr=subprocess.DEVNULL)
+    for ballast in folder.glob("files/disk/ballast"):
+        ballast.unlink()
 
 
-def _strike_and_check(trial: Trial) -> tuple[bool, str]:
-    """Whether the fault landed, and the state in which it left the run."""
-    if scenario := several_runs.SCENARIOS.get(trial.case.fault):
-        return scenario(trial)
-    trial.set_up()
-    blow = (faults.STRIKES | slow_faults.STRIKES | bad_cards.STRIKES)[trial.case.fault](trial)
-    return blow.landed, checks.check(trial, blow)
-
-
-def run_case(case: Case, rig: Rig, reference: Trainer, evidence: Path) -> Report:
-    """After a violation the rig is not cleared, and must be replaced."""
-    began, trial = time.monotonic(), Trial(case, rig, reference)
-    landed, state, violation = True, "", ""
+def run_case(case: Case, rig: Rig, evidence: Path) -> Report:
+    began, trial = time.monotonic(), PLACES[case.place].trial(case, rig)
+    report = Report(case, 0, frozenset(), trial.violations)
     try:
-        landed, state = _strike_and_check(trial)
-        trial.mounts.close()
-        rig.clear()
+        SCENARIOS[case.scenario].play(trial)
     except Exception as error:
-        violation = str(error) if isinstance(error, AssertionError) else f"the check itself failed: {error!r}"
         trial.note(traceback.format_exc())
+        trial.require(UNFINISHED, False, str(error) if isinstance(error, AssertionError) else repr(error))
+    if trial.violations:
         _keep_evidence(trial, evidence / f"case-{case.seed}-{case.number}")
-        with suppress(Exception):  # taking the bed down ends what is left
-            trial.mounts.close()
-    return Report(case, time.monotonic() - began, landed, state, violation)
+    try:
+        for command in trial.commands:
+            command.kill()
+        trial.mend()
+        trial.close()
+        if not report.spoils_the_rig:
+            rig.clear(only_files=case.place == "host" and bool(case.fault))
+    except Exception as error:
+        trial.require(UNFINISHED, False, f"tidying up: {error!r}")
+    facts = trial.facts | ({"bare"} if trial.setup.keys.keys().isdisjoint(PROTECTIVE_KEYS) else set())
+    return report._replace(seconds=time.monotonic() - began, facts=frozenset(facts))
+
+
+def run_all(
+    cases: list[Case],
+    installation: Installation,
+    jobs: int,
+    base: str,
+    evidence: Path,
+    is_enough: Callable[[list[Report]], bool] = lambda _: False,
+) -> list[Report]:
+    """An interrupt ends it early, with the cases that had finished by then."""
+    waiting, reports = deque(cases), []
+
+    def work_while_the_rig_is_sound(rig: Rig) -> None:
+        while waiting and not is_enough(reports):
+            with suppress(IndexError):
+                reports.append(report := run_case(waiting.popleft(), rig, evidence))
+                sys.stderr.write(f"[{len(reports)}/{len(cases)}] {report}\n")
+                if report.spoils_the_rig:
+                    return
+
+    def work(job: int) -> None:
+        while waiting and not is_enough(reports):
+            with Rig(Path(f"{base}-{job}"), installation) as rig:
+                rig.start()
+                work_while_the_rig_is_sound(rig)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            list(pool.map(work, range(min(jobs, len(cases)))))
+        except KeyboardInterrupt:
+            sys.stderr.write("Interrupted. The cases under way will end first, and are not counted.\n")
+        finally:
+            waiting.clear()
+            finished = list(reports)
+    return finished

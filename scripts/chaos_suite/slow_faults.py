@@ -1,129 +1,134 @@
-"""The faults of real sites, and those that a run heals from. Most hold a rank still, so that the run outlasts them."""
+"""The faults of real sites, and those that a run heals from. The trainer is held at a step, so it outlasts them."""
 
 import os
 import signal
+import subprocess
 import time
 from collections.abc import Callable
-from functools import wraps
 
 from support import wait_until
+from support.mounts import FileServer, whole_seconds
 
 from chaos_suite import faults
-from chaos_suite.faults import HEALTHY, Blow, failed, frozen, missed
-from chaos_suite.trial import NAME, PATIENCE_S, Trial
+from chaos_suite.cases import fault
+from chaos_suite.faults import failed, frozen
+from chaos_suite.places import DIRECT
+from chaos_suite.trial import NAME, PATIENCE_S, Blow, Trial
 
 _PAST_A_LEASE_S = 25
+_TRAINING, _SHARED_NODES = ("training",), ("ssh", "slurm")
 
 
-def with_a_rank_held(strike: Callable[[Trial], Blow]) -> Callable[[Trial], Blow]:
-    @wraps(strike)
-    def held_and_struck(trial: Trial) -> Blow:
-        trial.start()
-        if not (held := frozen(trial.rank(trial.dice.choice(trial.ranks)))):
-            return missed()
-        blow = strike(trial)
-        held.send(signal.SIGCONT)
-        return blow
-
-    return held_and_struck
-
-
-@with_a_rank_held
-def adoption(trial: Trial) -> Blow:
+@fault("adoption", 1.5, _TRAINING, DIRECT)
+def adoption(trial: Trial) -> None:
+    trial.strike(Blow())
+    trial.facts.add("unwatched")
     trial.up.kill()
     driver = trial.driver()
-    assert driver and driver.send(signal.SIGKILL), "a run is training, and has no driver"
+    trial.require("status", driver and driver.send(signal.SIGKILL), "a run is training, and has no driver")
     for _ in range(2):
-        trial.project.start("wait", NAME)
+        trial.start("wait", NAME)
     wait_until(lambda: len(trial.events("driver")) > 1, "a new driver", PATIENCE_S)
     time.sleep(1)
-    assert len(trial.events("driver")) == 2, "two commands both adopted the run"
-    return Blow([HEALTHY], cli_killed=True)
+    trial.require("healthy", len(trial.events("driver")) == 2, "two commands both adopted the run")
 
 
-@with_a_rank_held
-def frozen_driver(trial: Trial) -> Blow:
-    driver = frozen(trial.driver())
-    assert driver, "a run is training, and has no driver"
-    time.sleep(trial.dice.uniform(0, 5))
-    state = trial.run("status", NAME, "--json").json()["state"]
-    driver.send(signal.SIGCONT)
-    assert state == "running", f"the driver is frozen and the ranks live, and the state is {state}"
-    return Blow([HEALTHY])
+@fault("frozen-driver", 0.7, _TRAINING, DIRECT)
+def frozen_driver(trial: Trial) -> None:
+    if driver := frozen(trial.driver()):
+        trial.strike(Blow())
+        time.sleep(trial.dice.uniform(0, 5))
+        state = trial.run("status", NAME, "--json").json()["state"]
+        driver.send(signal.SIGCONT)
+        trial.require("status", state == "running", f"the driver is frozen and the ranks live, and the state is {state}")
 
 
-def hang(trial: Trial) -> Blow:
-    trial.start()
-    rank = trial.dice.choice(trial.ranks)
-    return Blow([failed("stall", rank=rank)]) if frozen(trial.rank(rank)) else missed()
+def _ends_a_hang_soon(trial: Trial) -> None:
+    trial.setup.habits.pause = trial.setup.habits.step_seconds
+    trial.setup.keys["stall_timeout"] = "40s" if trial.setup.habits.torch else "20s"
 
 
-@with_a_rank_held
-def truncated_log(trial: Trial) -> Blow:
+@fault("hang", 0.6, _TRAINING, prepare=_ends_a_hang_soon)
+def hang(trial: Trial) -> None:
+    if frozen(trial.rank(one := trial.dice.choice(trial.ranks))):
+        trial.strike(Blow([failed("stall", rank=one)], lethal=True, killed=1, cuts_saves=one == 0))
+
+
+@fault("truncated-log", 0.8, _TRAINING, ("host", "docker", *_SHARED_NODES))
+def truncated_log(trial: Trial) -> None:
+    trial.strike(Blow(spoils_logs=True))
     os.truncate(trial.path("rank0.log"), 0)
-    return Blow([HEALTHY], cuts_a_log=True)
 
 
-@with_a_rank_held
-def offline(trial: Trial) -> Blow:
+@fault("offline", 1, _TRAINING, ("ssh", "ssh-unshared"), lambda trial: trial.setup.keys.update(node_timeout="15s"))
+def offline(trial: Trial) -> None:
     """The launching machine loses its network for longer than node_timeout."""
+    trial.strike(Blow())
     trial.bed.testbed("cut", "login")
     time.sleep(40)
     trial.bed.reconnect("login")
-    return Blow([HEALTHY])
 
 
-def controller(trial: Trial) -> Blow:
-    trial.start()
+@fault("controller", 2, ("training", "ending"), ("slurm",))
+def controller(trial: Trial) -> None:
+    def slurm_catches_up() -> None:
+        """slurmstepd sleeps for a minute before it reports a step's end again to a controller that was down."""
+
+        def steps() -> list[object]:
+            return [one for node in trial.nodes for one in trial.processes(node) if "slurmstepd" in one.argv[0]]
+
+        wait_until(lambda: not steps(), "slurmstepd to report the job's end", PATIENCE_S)
+
+    trial.strike(Blow(away=[node.name for node in trial.nodes], mend=slurm_catches_up))
     with trial.bed.controller_down():
         time.sleep(trial.dice.uniform(1, _PAST_A_LEASE_S))
 
-    def slurm_catches_up() -> None:
-        """slurmstepd sleeps for a minute before it reports a step's end again to a controller that was down."""
-        wait_until(lambda: not trial.has_slurm_steps(), "slurmstepd to report the job's end", PATIENCE_S)
 
-    return Blow([HEALTHY], slurm_is_behind=True, mend=slurm_catches_up)
-
-
-@with_a_rank_held
-def whole_seconds(_: Trial) -> Blow:
-    time.sleep(_PAST_A_LEASE_S)
-    return Blow([HEALTHY])
-
-
-@with_a_rank_held
-def file_server(trial: Trial) -> Blow:
-    assert trial.file_server
-    seconds = 60 if trial.dice.random() < 0.3 else trial.dice.uniform(1, _PAST_A_LEASE_S)
-    trial.note(f"the file server pauses for {seconds:.0f} s")
-    with trial.file_server.paused():
-        time.sleep(seconds)
-    return Blow([HEALTHY])
-
-
-def caching(trial: Trial) -> Blow:
-    """Each host remembers missing names for a minute. That shows when one host has news for another."""
-    return trial.dice.choice([faults.none, faults.rank, faults.down, faults.supervisor])(trial)
-
-
-@with_a_rank_held
-def suspend(trial: Trial) -> Blow:
+@fault("suspend", 2, _TRAINING, ("slurm",))
+def suspend(trial: Trial) -> None:
     job, login = trial.events("submitted")[0]["job"], trial.project.host
+    trial.strike(Blow())
     login.output("scontrol", "suspend", job)
     time.sleep(trial.dice.uniform(1, _PAST_A_LEASE_S))
     login.output("scontrol", "resume", job)
-    return Blow([HEALTHY])
 
 
-STRIKES: dict[str, Callable[[Trial], Blow]] = {
-    "adoption": adoption,
-    "frozen-driver": frozen_driver,
-    "hang": hang,
-    "truncated-log": truncated_log,
-    "offline": offline,
-    "suspend": suspend,
-    "controller": controller,
-    "whole-seconds": whole_seconds,
-    "file-server": file_server,
-    "caching": caching,
-}
+def _mount(trial: Trial, mount: os.PathLike[str], *source: str | os.PathLike[str]) -> None:
+    """The hosts have a site's file system, and this process gets a plain view of it at the same path."""
+    subprocess.run(["mount", *source, mount], check=True)
+    trial.mounts.callback(subprocess.run, ["umount", "--lazy", mount], check=True)
+    trial.run_root = trial.rig.root / mount / "runs"
+
+
+def _on_coarse_times(trial: Trial) -> None:
+    mount = trial.mounts.enter_context(whole_seconds(trial.bed, trial.rig.root / "coarse"))
+    _mount(trial, mount, "--", trial.nodes[0].output("findmnt", "-no", "SOURCE", mount).strip())
+
+
+def _on_a_file_server(cache_seconds: int) -> Callable[[Trial], None]:
+    def prepare(trial: Trial) -> None:
+        server = trial.mounts.enter_context(FileServer(trial.bed, trial.rig.root / "nfs", cache_seconds))
+        trial.file_server = server
+        _mount(trial, server.mount, "--bind", server.export)
+
+    return prepare
+
+
+@fault("whole-seconds", 1, _TRAINING, _SHARED_NODES, _on_coarse_times)
+def coarse_times(trial: Trial) -> None:
+    trial.strike(Blow())
+    time.sleep(_PAST_A_LEASE_S)
+
+
+@fault("file-server", 1.5, _TRAINING, _SHARED_NODES, _on_a_file_server(1))
+def file_server(trial: Trial) -> None:
+    assert trial.file_server
+    trial.strike(Blow())
+    with trial.file_server.paused():
+        time.sleep(60 if trial.dice.random() < 0.3 else trial.dice.uniform(1, _PAST_A_LEASE_S))
+
+
+@fault("caching", 2, ("launch", "training", "ending"), _SHARED_NODES, _on_a_file_server(60))
+def caching(trial: Trial) -> None:
+    """Each host remembers missing names for a minute. That shows when one host has news for another."""
+    trial.dice.choice([faults.none, faults.rank, faults.down, faults.supervisor])(trial)

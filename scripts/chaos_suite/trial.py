@@ -1,133 +1,156 @@
-"""One case while it runs: its workspace, its moments, and a look at it that does not go through containerrun."""
+"""One case while it runs: its commands, what its user meant, and a look at it that does not go through containerrun."""
 
 import copy
+import hashlib
 import json
-import shutil
-import subprocess
+import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from support import Host, Project, Result, Running
-from support.mounts import FileServer, whole_seconds
+from support.mounts import FileServer
 
-from chaos_suite import trainer, victims
-from chaos_suite.cases import Case
+from chaos_suite import leftovers, victims, workspace
+from chaos_suite.cases import PLACES, Case
+from chaos_suite.drawing import draw_setup
+from chaos_suite.ledger import Ledger, Line
 from chaos_suite.rig import Rig
-from chaos_suite.trainer import PROGRAM, STEPS, TORCH_SCRIPT, Trainer
 from chaos_suite.victims import Process
+from chaos_suite.workspace import NAME
 
 T = TypeVar("T")
-NAME = "job"
-PATIENCE_S = 300
-_BUILD_S = 0.2
-_KEYS_BY_FAULT = {
-    "lose-node": {"node_timeout": "10s"},
-    "offline": {"node_timeout": "15s"},
-}
+PATIENCE_S = 240
+
+Ending = dict[str, Any]
+"""What `status --json` and its `failure` must hold. `none` is the state where there is no run, with `up`'s `code`."""
+
+
+@dataclass
+class Blow:
+    """What a fault makes true. Without one, a run must do all that its trainer would do alone."""
+
+    endings: list[Ending] = field(default_factory=list)
+    """Other than a success, which only the ledger can make true."""
+    lethal: bool = False
+    """It may end the attempt."""
+    killed: int | None = None
+    """The attempt of which it has certainly killed a rank."""
+    cuts_saves: bool = False
+    """A save that is under way may be cut short through no fault of containerrun's."""
+    spoils_logs: bool = False
+    away: list[str] = field(default_factory=list)
+    """Nodes that nothing can reach or tidy until the fault is mended."""
+    mend: Callable[[], object] = lambda: None
+    tag: str = ""
+    attempts: range = range(0)
+    spared: frozenset[str] = frozenset()
+    """The runs that had ended before it."""
+
+
+class Intent(NamedTuple):
+    code: str
+    values: dict[str, set[str]]
+
+
+def run_key(run_dir: Path) -> str:
+    """The run's name in the ledger."""
+    return f"{json.loads((run_dir / 'plan.json').read_text())['name']}/{run_dir.name}"
 
 
 class Trial:
-    def __init__(self, case: Case, rig: Rig, reference: Trainer) -> None:
-        self.case, self.rig, self.bed, self.reference = case, rig, rig.bed, reference
-        self.dice, self.ranks, self.is_torch = case.dice(), range(reference.ranks), case.trainer == "torch"
-        names = ["node1"] if case.place in ("host", "docker") else ["node1", "node2"]
-        self.nodes = [self.bed.host(name) for name in names]
-        self.project = Project(rig.root, self.nodes[0] if len(names) == 1 else self.bed.host("login"), self.bed)
-        # A copy, so that an edit to the checkout disturbs no case. The system's Python also starts faster than most.
-        self.project.program = self.bed.public_bin / "containerrun"
-        self.run_root = (rig.disk if case.fault == "disk" else self.project.dir) / "runs"
-        self.unshared = case.place == "ssh-unshared"
-        self.diary: list[str] = []
-        self.up: Running
+    """A case on one node. Other places override the first group of methods."""
+
+    unshared = False
+    file_server: FileServer | None = None
+
+    def __init__(self, case: Case, rig: Rig) -> None:
+        self.case, self.rig, self.bed, self.dice = case, rig, rig.bed, case.dice()
+        self.setup = draw_setup(self.dice, case)
+        self.nodes = [self.bed.host(name) for name in self.bed.nodes[: PLACES[case.place].nodes]]
         self.mounts = ExitStack()
-        self.file_server: FileServer | None = None
+        self.project = self.make_project()
+        self.project.program = rig.installation.bin / "containerrun"
+        self.run_root = self.project.dir / f"log_{NAME}_runs"
+        self.store = rig.root / "store"
+        """Where absolute outputs go."""
+        self.ledger = Ledger(rig.root / "ledger")
+        self.up: Running
         self.tag = ""
+        self.blows: list[Blow] = []
+        self.pending: list[Callable[[], object]] = []
+        """Each waits for a command that a fault has started, and checks what it did."""
+        self.finished: set[str] = set()
+        """The ids of earlier runs, at which no fault is aimed."""
+        self.guarded: dict[Path, str] = {}
+        """Files that must stay as they are, with their hashes."""
+        self.removable: set[str] = set()
+        self.intents: dict[str, Intent] = {}
+        self.commands: list[Running] = []
+        self.violations: list[tuple[str, str]] = []
+        self.diary: list[str] = []
+        self.facts: set[str] = set()
+        """What came to pass, for the table."""
+        self._values: dict[str, dict[str, set[str]]] = {}
         self._began = time.monotonic()
-        self._run_dir: Path | None = None
 
-    def member(self, tag: str) -> "Trial":
-        """The same case, with eyes only for one run of its queue or sweep."""
-        member = copy.copy(self)
-        member.tag, member._run_dir = tag, None
-        return member
+    # The place
 
-    def note(self, what: object) -> None:
-        self.diary.append(f"[{time.monotonic() - self._began:6.2f} s] {what}")
+    def make_project(self) -> Project:
+        return Project(self.rig.root, self.nodes[0], self.bed)
 
-    # The workspace
+    def place_keys(self) -> dict[str, Any]:
+        if self.case.runtime != "docker":
+            return {"runtime": "host"}
+        mounts = [f"{folder}:{folder}" for folder in (self.ledger.folder, self.store)]
+        mounts += [f"{venv}:{venv}:ro" for venv in workspace.environments(self)]
+        return {"image": self.rig.image("gcc" if self.case.program == "sh" else "python"), "mounts": mounts}
 
-    def _trainer_settings(self, program: str) -> dict[str, Any]:
-        env = {"DEMO_STEP_MS": str(trainer.STEP_MS)}
-        if not self.is_torch:
-            # Ranks that meet through files would be hidden from each other by the cache.
-            flags = trainer.FLAGS + " -pi tcp" * (self.case.fault == "caching")
-            return {
-                "launcher": "llmc",
-                "command": f"{program} {flags} -i ${{train_pattern}} -j ${{val_pattern}} -o ${{run_dir}}",
-                "data": {"train": trainer.TRAIN, "val": trainer.VAL, "total_batch_size": 64},
-                "env": env,
-            }
-        python = self.reference.program
-        venv = python.parents[1]
-        return {
-            "command": f"{python} {program} ${{run_dir}}" + " --ddp" * (self.case.number % 50 == 0),
-            "checkpoint_glob": "${run_dir}/step_*.pt",
-            "resume_args": "--resume ${checkpoint}",
-            "env": env | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "eth0" if len(self.nodes) > 1 else "lo"},
-        } | ({"mounts": [f"{venv}:{venv}:ro"]} if self.case.runtime == "docker" else {})
+    def prepare(self) -> None:
+        """Called once the workspace is written."""
 
-    def settings(self) -> dict[str, Any]:
-        case = self.case
-        keys = self._trainer_settings(f"${{build_dir}}/{PROGRAM}" if case.builds else f"compiled/{PROGRAM}") | {
-            "runtime": case.runtime,
-            "requires": ["vocabulary.txt"],
-            "gpus": len(self.ranks) // len(self.nodes),
-            "run_root": self.run_root,
-            "grace": "0.3s",
-        }
-        if case.runtime == "docker":
-            keys["image"] = self.rig.image("python" if self.is_torch else "gcc")
-        if case.fault == "hang":
-            keys["stall_timeout"] = "40s" if self.is_torch else "20s"
-        if case.builds:
-            script = f"echo building; sleep {_BUILD_S}; cp compiled/{PROGRAM} ."
-            keys["build"] = {"shell": script, "inputs": ["compiled/*"], "outputs": [PROGRAM]}
-        if case.place == "slurm":
-            keys |= {"nodes": 2, "slurm": {"requeue": False}}
-        elif len(self.nodes) > 1:
-            keys["hosts"] = [node.name for node in self.nodes]
-        return keys | _KEYS_BY_FAULT.get(case.fault, {})
+    @property
+    def ledger_for_ranks(self) -> Path:
+        return self.ledger.folder
 
-    def _mount_run_root(self) -> None:
-        """The hosts get a site's file system, and this process a plain view of it at the same path."""
-        if self.case.fault == "whole-seconds":
-            mount = self.mounts.enter_context(whole_seconds(self.bed, self.rig.root / "coarse"))
-            source = ["--", self.nodes[0].output("findmnt", "-no", "SOURCE", mount).strip()]
-        else:
-            seconds = 60 if self.case.fault == "caching" else 1
-            self.file_server = self.mounts.enter_context(FileServer(self.bed, self.rig.root / "nfs", seconds))
-            mount, source = self.file_server.mount, ["--bind", self.file_server.export]
-        subprocess.run(["mount", *source, mount], check=True)
-        self.mounts.callback(subprocess.run, ["umount", "--lazy", mount], check=True)
-        self.run_root = mount / "runs"
+    def run_roots(self) -> list[Path]:
+        return list(dict.fromkeys([self.run_root, *self.project.dir.glob("log_*_runs")]))
 
-    def set_up(self, **keys: Any) -> None:
-        project = self.project
-        if self.case.fault in ("whole-seconds", "file-server", "caching"):
-            self._mount_run_root()
-        shutil.copytree(trainer.DEMO / "data", project.dir / "data")
-        source = TORCH_SCRIPT if self.is_torch else self.reference.program
-        project.write(f"compiled/{PROGRAM}", source.read_bytes()).chmod(0o755)
-        project.write("vocabulary.txt")
-        project.add_run(NAME, **self.settings() | keys)
-        for node in self.nodes if self.unshared else ():
-            for folder in {project.dir, self.run_root.parent}:
-                self.bed.make_private(node.name, folder)
+    def folders(self) -> list[Path]:
+        """Where checkpoints and secrets are looked for."""
+        return [self.rig.root]
+
+    def processes(self, node: Host) -> list[Process]:
+        return list(victims.processes(node))
+
+    def leftovers(self, away: list[str] | None = None) -> list[str]:
+        return leftovers.on_nodes(self, away or [])
+
+    def status_of(self, run_dir: Path) -> dict[str, Any]:
+        """With no state directory and no runs.toml: the run directory is the whole record."""
+        return self.run("status", run_dir, "--json", cwd="/", env={"XDG_STATE_HOME": str(self.project.bin)}).json()
+
+    def start(self, *words: str | Path, **options: Any) -> Running:
+        self.note(f"$ containerrun {' '.join(map(str, words))}")
+        self.commands.append(self.project.start(*words, **options))
+        return self.commands[-1]
+
+    def close(self) -> None:
+        self.mounts.close()
 
     # Commands
+
+    def set_up(self, **keys: Any) -> None:
+        self.setup.keys |= keys
+        self.ledger.create()
+        workspace.write(self)
+        self.prepare()
+
+    def up_words(self, *flags: str) -> list[str]:
+        return ["up", NAME, *flags, *self.setup.words]
 
     def finish(self, command: Running) -> Result:
         result = command.wait(PATIENCE_S)
@@ -135,19 +158,96 @@ class Trial:
         return result
 
     def run(self, *words: str | Path, **options: Any) -> Result:
-        return self.finish(self.project.start(*words, **options))
+        return self.finish(self.start(*words, **options))
 
-    # The files
+    def finish_pending(self) -> None:
+        while self.pending:
+            self.pending.pop(0)()
+
+    def watch_for(self, find: Callable[[], T], seconds: float = PATIENCE_S, during: Running | None = None) -> T | None:
+        """The first thing found; None once the time is up, or `up` (or another command) has ended."""
+        began, spent = time.monotonic(), time.thread_time()
+        while not (found := find()):
+            waited, cost = time.monotonic() - began, time.thread_time() - spent
+            if (during or self.up).done or waited >= seconds:
+                return None
+            # Dear looks and long waits are repeated less often, or looking would cost as much as the runs.
+            time.sleep(min(seconds - waited, 0.2, max(0.015, 30 * cost, waited / 30)))
+            spent = time.thread_time()
+        return found
+
+    # What the user did and meant
+
+    def member(self, tag: str) -> "Trial":
+        """The same case, with eyes only for the runs of one tag."""
+        member = copy.copy(self)
+        member.tag = tag
+        return member
+
+    def note(self, what: object) -> None:
+        self.diary.append(f"[{time.monotonic() - self._began:6.2f} s] {what}")
+
+    def require(self, check: str, condition: object, message: str) -> None:
+        if not condition and (check, message) not in self.violations:
+            self.violations.append((check, message))
+            self.note(f"VIOLATION of {check}: {message}")
+
+    def strike(self, blow: Blow) -> Blow:
+        """Record a blow. It accounts for the attempt that it killed, or else for the present one and the next."""
+        now = blow.killed or self.attempt()
+        blow.tag, blow.spared = self.tag, frozenset(self.finished)
+        blow.attempts = range(now, now + 1 + (not blow.killed))
+        self.blows.append(blow)
+        return blow
+
+    def mend(self) -> None:
+        """Undo the faults, which then account for no later attempt."""
+        for blow in (blow for blow in self.blows if self.tag in ("", blow.tag)):
+            blow.mend()
+            blow.mend, blow.away = lambda: None, []
+            blow.attempts = range(blow.attempts.start, min(blow.attempts.stop, self.attempt() + 1))
+
+    def fix_intents(self) -> None:
+        """Hold the runs that exist to the source and values of now, before those change."""
+        for run_dir in self.all_run_dirs():
+            with suppress(FileNotFoundError):  # it is being removed
+                plan = json.loads((run_dir / "plan.json").read_text())
+                self.intents.setdefault(f"{plan['name']}/{run_dir.name}", self.intent(plan["tag"] or ""))
+
+    def intent(self, tag: str) -> Intent:
+        values = {name: {typed.arrives} for name, typed in self.setup.params.items()}
+        values |= self._values.get("", {}) | self._values.get(tag, {})
+        return Intent(workspace.source_hash(self, self.project.dir), values)
+
+    def expect(self, tag: str = "", **values: str | set[str]) -> None:
+        """Say what later runs of a tag, or of any, must be given in place of the drawn params."""
+        self.fix_intents()
+        self._values[tag] = {name: text if isinstance(text, set) else {text} for name, text in values.items()}
+
+    def edit_source(self) -> None:
+        self.fix_intents()
+        workspace.edit(self)
+        self.facts.add("edited")
+
+    def may_remove(self, run: str) -> None:
+        self.fix_intents()
+        self.removable.add(run)
+
+    def guard(self, path: Path) -> None:
+        self.guarded[path] = hashlib.sha256(path.read_bytes()).hexdigest()
+
+    # The files. The record is read only to time a fault, and to find its victim.
+
+    def all_run_dirs(self) -> list[Path]:
+        return sorted(path.parent for root in self.run_roots() for path in root.glob("[0-9]*/plan.json"))
 
     def run_dirs(self) -> list[Path]:
-        return sorted(path.parent for path in self.run_root.glob(f"[0-9]*{self.tag and f'_{self.tag}*'}/plan.json"))
+        mine = re.compile(rf".*_{re.escape(self.tag)}(_\d+)?" if self.tag else ".*")
+        return [path for path in self.all_run_dirs() if mine.fullmatch(path.name) and path.name not in self.finished]
 
     def path(self, name: str, node: Host | None = None) -> Path:
-        """A file of the first run, or of a member's newest, as `up`'s host has it or as a node does."""
-        if self.tag or not (self._run_dir and self._run_dir.exists()):
-            found = self.run_dirs()
-            self._run_dir = found[-1 if self.tag else 0] if found else None
-        path = (self._run_dir or self.run_root / "none") / name
+        """A file of the newest run, as `up`'s host has it or as a node does."""
+        path = ([self.run_root / "none", *self.run_dirs()])[-1] / name
         # A look through a node's own mount would fill its cache of missing names.
         return node.path(path) if node and self.unshared else path
 
@@ -163,38 +263,38 @@ class Trial:
                 found.append(json.loads(line))
         return [event for event in found if event["event"] in kinds]
 
-    def node_of(self, rank: int) -> int:
-        return rank * len(self.nodes) // len(self.ranks)
+    def attempt(self) -> int:
+        return max([len(self.events("attempt")), *(line.attempt for line in self.lines(kind="start"))])
 
-    def printed(self, rank: int) -> str:
-        """A rank's log where the rank writes it."""
-        return self.read(f"rank{rank}.log", self.nodes[self.node_of(rank)])
+    def lines(self, **wanted: object) -> list[Line]:
+        """What the ledger has of the runs that this trial has eyes for."""
+        found = self.ledger.lines(**wanted | ({"tag": self.tag} if self.tag else {}))
+        return [line for line in found if line.run.partition("/")[2] not in self.finished]
 
     # The processes
 
+    @property
+    def ranks(self) -> range:
+        return range(self.setup.ranks)
+
+    def node_of(self, rank: int) -> int:
+        return rank * len(self.nodes) // len(self.ranks)
+
     def _mine(self, node: int, wanted: Callable[[list[str]], bool]) -> list[Process]:
-        found = [one for one in victims.processes(self.nodes[node]) if wanted(one.argv)]
+        """Those that no other of them has started come first."""
+        found = [one for one in self.processes(self.nodes[node]) if len(one.argv) > 1 and wanted(one.argv)]
         plan = self.read("plan.json") if found else ""
-        return [one for one in found if plan and one.has(f"CONTAINERRUN_RUN={json.loads(plan)['uid']}")]
+        found = [one for one in found if plan and one.has(f"CONTAINERRUN_RUN={json.loads(plan)['uid']}")]
+        pids = {one.pid for one in found}
+        return sorted(found, key=lambda one: (one.parent in pids, one.pid))
 
     def rank(self, rank: int) -> Process | None:
-        def is_trainer(argv: list[str]) -> bool:
-            if self.is_torch:
-                return argv[0].endswith("python") and argv[1].endswith(PROGRAM)
-            return argv[0].endswith(PROGRAM)
-
-        return next((one for one in self._mine(self.node_of(rank), is_trainer) if one.has(f"RANK={rank}")), None)
-
-    def compiler(self) -> Process | None:
-        return next(iter(self._mine(0, lambda argv: argv == ["sleep", str(_BUILD_S)])), None)
+        found = self._mine(self.node_of(rank), lambda argv: argv[1].endswith(("train.py", "train.sh")))
+        return next((one for one in found if one.has(f"RANK={rank}")), None)
 
     def supervisor(self, node: int) -> list[Process]:
         """Its first process, and then its subshells."""
-        found = self._mine(node, lambda argv: len(argv) > 2 and argv[1].endswith("supervise.sh"))
-        return sorted(found, key=lambda one: one.parent in {other.pid for other in found})
-
-    def has_slurm_steps(self) -> bool:
-        return any(one.argv[0].startswith("slurmstepd") for node in self.nodes for one in victims.processes(node))
+        return self._mine(node, lambda argv: argv[1].endswith("supervise.sh"))
 
     def driver(self) -> Process | None:
         return self._named_by("driver")
@@ -207,48 +307,3 @@ class Trial:
             found = victims.process(self.bed.host(named["host"]), named["pid"])
             return found if found and found.start == named["start"] else None
         return None
-
-    # The moments
-
-    def watch_for(self, find: Callable[[], T], seconds: float = PATIENCE_S, during: Running | None = None) -> T | None:
-        """The first thing found; None once the time is up, or `up` (or another command) has ended."""
-        began, spent = time.monotonic(), time.thread_time()
-        while not (found := find()):
-            waited, cost = time.monotonic() - began, time.thread_time() - spent
-            if (during or self.up).done or waited >= seconds:
-                return None
-            # Dear looks and long waits are repeated less often, or looking would cost as much as the runs.
-            time.sleep(min(seconds - waited, 0.1, max(0.01, 20 * cost, waited / 40)))
-            spent = time.thread_time()
-        return found
-
-    def start(self) -> None:
-        """Start an attached `up`, and return at the case's moment."""
-        case, began = self.case, time.monotonic()
-        self.up = self.project.start("up", NAME)
-        if case.moment == "start-up":
-            self.watch_for(self.run_root.exists, case.fraction * self.rig.start_up_s.get(case.place, 0.3))
-        elif self.watch_for(self.run_root.exists):
-            self.rig.start_up_s[case.place] = time.monotonic() - began
-            self.await_moment(case.moment, case.fraction)
-        self.note(f"the moment has come: {case.moment}")
-
-    def await_moment(self, moment: str, fraction: float) -> None:
-        # Each is counted from something that the run does, so it is the same moment on a slow machine.
-        if moment in ("training", "teardown"):
-            self.watch_for(lambda: "step " in self.printed(0))
-        if moment == "launch" and self.is_torch and fraction > 0.7:  # while torch loads
-            self.watch_for(lambda: self.printed(0))
-            self.watch_for(lambda: "step " in self.printed(0), (fraction - 0.7) * 20)
-        elif moment == "launch":
-            self.watch_for(lambda: self.printed(0), fraction**2 * (2 if self.case.place == "slurm" else 0.4))
-        elif moment == "build":
-            self.watch_for(lambda: self.read("build.log", self.nodes[0]))
-            time.sleep(fraction * _BUILD_S)
-        elif moment == "training":
-            step, part = divmod(fraction * (STEPS - 3), 1)
-            self.watch_for(lambda: f"step {int(step) + 1:4}/" in self.printed(0))
-            time.sleep(part * trainer.STEP_MS / 1000)
-        else:
-            self.watch_for(lambda: f"step {STEPS - 1:4}/" in self.printed(0))
-            time.sleep(fraction**2 * 0.25)

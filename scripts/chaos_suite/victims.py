@@ -22,10 +22,15 @@ class Process(NamedTuple):
     def pid(self) -> int:
         return int(self.folder.name)
 
-    def has(self, variable: str) -> bool:
+    def variables(self) -> dict[str, str]:
         with suppress(OSError):
-            return variable.encode() in (self.folder / "environ").read_bytes().split(b"\0")
-        return False
+            entries = (self.folder / "environ").read_text(errors="replace").split("\0")
+            return dict(entry.partition("=")[::2] for entry in entries)
+        return {}
+
+    def has(self, variable: str) -> bool:
+        name, _, value = variable.partition("=")
+        return self.variables().get(name) == value
 
     def _state(self) -> str | None:
         fields = _stat(self.folder)
