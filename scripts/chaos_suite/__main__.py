@@ -35,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--jobs", type=_count, default=8, help="cases at once, each on a test bed of its own at $TESTBED_DIR-N (8)")
     add("--evidence", type=Path, metavar="DIR", help="where failed cases are kept ($TESTBED_DIR-evidence)")
     add("--installation", metavar="REVISION", help="try that git revision of containerrun, and not the working tree")
-    add("--can-fail", nargs="*", metavar="CHECK", help="show that each check fails, on an old release or a broken build")
+    add(
+        "--can-fail", nargs="*", metavar="CHECK", help="show that each check fails, on an old release or a broken build"
+    )
     add("--list", action="store_true", help="only list the cases")
     return parser
 

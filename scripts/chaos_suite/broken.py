@@ -1,4 +1,4 @@
-"""Shows that each check can fail: on the release before the defaults were made safe, or on a build with one line broken."""
+"""Shows that each check can fail: on the release before the defaults were made safe, or on a broken build."""
 
 from pathlib import Path
 from typing import NamedTuple

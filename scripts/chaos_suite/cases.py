@@ -144,7 +144,7 @@ def _with_faults(dice: random.Random, case: Case) -> Case:
     when = dice.choice(later)
     seconds = _weights(FAULTS, lambda name, fault: can_strike(name, fault) and when in fault.comes_second)
     # The first fault has to land, or there is nothing to handle.
-    moment = dice.choice([moment for moment in ("training", "saving") if moment in moments])
+    moment = dice.choice([moment for moment in ("training", "saving") if moment in moments] or moments)
     return case._replace(moment=moment, second=pick(dice, seconds), second_moment=when) if seconds else case
 
 

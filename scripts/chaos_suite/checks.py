@@ -77,7 +77,10 @@ def _says_how_to_resume(trial: Trial) -> bool:
 
 def _own_endings(trial: Trial, lines: list[Line], attempt: int) -> list[Ending]:
     """The failures that the trainer or its user have brought about."""
-    now, earlier = [line for line in lines if line.attempt == attempt], [line for line in lines if line.attempt < attempt]
+    now, earlier = (
+        [line for line in lines if line.attempt == attempt],
+        [line for line in lines if line.attempt < attempt],
+    )
     endings: list[Ending] = [
         {"state": "failed", "kind": "exit", "rank": line.rank, "exit_code": int(line.fields[0])}
         for line in of_kind(now, "exit")
@@ -115,7 +118,9 @@ def status_is_true(trial: Trial, status: Status) -> None:
     if state == "succeeded":
         stages = {stage: part for (_, stage), part in story.attempts(lines).items()}
         trial.require("status", stages and all(map(story.is_done, stages.values())), f"{told}, and did not finish")
-        trial.require("status", not any(blow.killed == attempt for blow in blows), f"{told}, in which a rank was killed")
+        trial.require(
+            "status", not any(blow.killed == attempt for blow in blows), f"{told}, in which a rank was killed"
+        )
         if stages and not any(blow.spoils_logs for blow in trial.blows):
             early, said = story.Outcome.of(lines).ended_early, bool(status.get("ended_early"))
             trial.require("status", said == early, f"{told}, with ended_early {said}")
@@ -140,7 +145,9 @@ def _was_retried(trial: Trial, status: Status, lines: list[Line]) -> None:
     is_plain = failure.get("kind") in ("exit", "signal") and not failure.get("cause")
     is_watched = "unwatched" not in trial.facts and all(blow.killed or not blow.lethal for blow in trial.blows)
     if is_plain and is_watched and not _may_refuse_to_resume(trial, lines):
-        trial.require("resume", status["attempt"] > retries, f"attempt {status['attempt']} failed, with {retries} retries")
+        trial.require(
+            "resume", status["attempt"] > retries, f"attempt {status['attempt']} failed, with {retries} retries"
+        )
 
 
 def _may_refuse_to_resume(trial: Trial, lines: list[Line]) -> bool:
@@ -171,7 +178,9 @@ def _went_on_from_the_newest(trial: Trial, lines: list[Line]) -> None:
         before = [line for line in earlier if line.stage == stage]
         earlier += attempt
         for line in of_kind(attempt, "resumed"):
-            trial.require("resume", line.fields[2] == line.run, f"{line.run} went on from {line.fields[2]}'s checkpoint")
+            trial.require(
+                "resume", line.fields[2] == line.run, f"{line.run} went on from {line.fields[2]}'s checkpoint"
+            )
         is_given_torn = any(line.fields[1] == "torn" for line in of_kind(attempt, "exit")) and habits.form != "ckpt"
         trial.require("resume", not is_given_torn, f"attempt {number} was given a torn checkpoint")
         saves = sorted(line.step for line in story.whole(before))
@@ -179,7 +188,10 @@ def _went_on_from_the_newest(trial: Trial, lines: list[Line]) -> None:
             continue
         # After an attempt that failed before its first step, the checkpoint is in doubt and an older one is tried.
         doubts = number - 1 - max(line.attempt for line in of_kind(before, "step"))
-        wanted, got = saves[max(0, len(saves) - 1 - doubts)], max([0, *(line.step for line in of_kind(attempt, "resumed"))])
+        wanted, got = (
+            saves[max(0, len(saves) - 1 - doubts)],
+            max([0, *(line.step for line in of_kind(attempt, "resumed"))]),
+        )
         trial.require("resume", got >= wanted, f"attempt {number} began at step {got}, and step {wanted} was saved")
 
 
@@ -212,7 +224,9 @@ def _ran_what_was_typed(trial: Trial, lines: list[Line], run_dir: Path | None) -
         trial.require("code", workspace.source_hash(trial, run_dir / "code") in ran, f"{run} records other source")
     meta = (run_dir / "host_launch_meta.txt") if run_dir else None
     is_complete = meta and meta.exists() and not any(blow.spoils_logs for blow in trial.blows)
-    recorded = dict(line.partition("=")[::2] for line in meta.read_text().splitlines()) if meta and is_complete else None
+    recorded = (
+        dict(line.partition("=")[::2] for line in meta.read_text().splitlines()) if meta and is_complete else None
+    )
     for line in of_kind(lines, "start"):
         _, secret, _, *words = line.fields
         trial.require("secret", secret == _hash(trial.setup.secret.given.encode()), f"{run} did not get its secret")
@@ -243,14 +257,18 @@ def _promotion_is_by_the_rule(trial: Trial, runs: dict[str, list[Line]], statuse
         if has_succeeded and (rule or story.is_promoted(new, old)):
             picked[identity] = new
     for (name, tag), wanted in picked.items():
-        root = next((path.parent for path in trial.all_run_dirs() if run_key(path).startswith(f"{name}/")), trial.run_root)
+        root = next(
+            (path.parent for path in trial.all_run_dirs() if run_key(path).startswith(f"{name}/")), trial.run_root
+        )
         link = root / ("promoted" + f".{tag}" * bool(tag))
         got = f"{name}/{os.readlink(link)}" if link.is_symlink() else None
         trial.require("promotion", got == (wanted and wanted.run), f"{link.name} is {got}, and the rule picks {wanted}")
         pattern = re.compile(re.escape("promoted_model" + f"@{tag}" * bool(tag)) + r"(\.[a-z]+)?")
         models = [_model_hash(path) for path in root.glob("promoted_model*") if pattern.fullmatch(path.name)]
         saved = [line.hash for line in of_kind(runs[wanted.run], "saved")][-1:] if wanted else []
-        if got == (wanted and wanted.run) and (models or ("checkpoint_glob" in trial.setup.keys and not trial.unshared)):
+        if got == (wanted and wanted.run) and (
+            models or ("checkpoint_glob" in trial.setup.keys and not trial.unshared)
+        ):
             trial.require("promotion", models == saved, f"promoted_model is not the last save of {got}")
 
 
@@ -275,7 +293,9 @@ def _no_line_is_lost(trial: Trial, lines: list[Line], run_dir: Path) -> None:
     logs = [run_dir / "rank0.log", *run_dir.glob("stages/*/rank0.log")]
     log = "".join(path.read_text(errors="replace") for path in logs if path.exists())
     steps = [line.fields[0] for line in of_kind(lines, "step")]
-    missing = [step for step in dict.fromkeys(steps) if len(re.findall(f"step {step}/\\d+ . loss", log)) < steps.count(step)]
+    missing = [
+        step for step in dict.fromkeys(steps) if len(re.findall(f"step {step}/\\d+ . loss", log)) < steps.count(step)
+    ]
     trial.require("logs", not missing, f"{lines[0].run} printed the steps {missing}, which are not in its log")
 
 

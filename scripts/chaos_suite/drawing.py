@@ -1,4 +1,4 @@
-"""Draws what a user brings: a trainer with habits, a short runs.toml, awkward values, a secret, and a model in the way."""
+"""Draws what a user brings: a trainer with habits, a short runs.toml, awkward values, a secret, an older model."""
 
 import random
 from dataclasses import dataclass, field
@@ -113,7 +113,9 @@ def draw_habits(dice: random.Random, case: Case) -> Habits:
 
 def draw_setup(dice: random.Random, case: Case) -> Setup:
     habits, nodes = draw_habits(dice, case), PLACES[case.place].nodes
-    wants_two = habits.torch == "ddp" or (habits.torch != "optimizer" and dice.random() < (0.1 if habits.torch else 0.5))
+    wants_two = habits.torch == "ddp" or (
+        habits.torch != "optimizer" and dice.random() < (0.1 if habits.torch else 0.5)
+    )
     setup = Setup(habits, ranks=max(nodes, 1 + wants_two))
     if habits.torch == "optimizer":
         habits.last_step = STEPS

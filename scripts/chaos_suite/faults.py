@@ -142,7 +142,9 @@ def driver_and_rank(trial: Trial) -> None:
     victim.send(signal.SIGKILL)
     # Only the driver can carry a stop to a node that shares no files.
     if not trial.unshared:
-        trial.pending.append(lambda: wait_until(lambda: not any(map(trial.rank, trial.ranks)), "ranks to end", PATIENCE_S))
+        trial.pending.append(
+            lambda: wait_until(lambda: not any(map(trial.rank, trial.ranks)), "ranks to end", PATIENCE_S)
+        )
 
 
 def _expect_no_step_lost(trial: Trial) -> None:
@@ -166,13 +168,17 @@ def _expect_no_step_lost(trial: Trial) -> None:
 def down(trial: Trial) -> None:
     is_second_stop = any(STOPPED in blow.endings and trial.attempt() in blow.attempts for blow in trial.blows)
     was_live = is_training(trial) and trial.lines(kind="held", attempt=trial.attempt())
-    command = trial.start("down", f"{NAME}:{trial.tag}" if trial.tag else NAME, *["--now"] * (trial.dice.random() < 0.15))
+    command = trial.start(
+        "down", f"{NAME}:{trial.tag}" if trial.tag else NAME, *["--now"] * (trial.dice.random() < 0.15)
+    )
 
     def check() -> None:
         code = trial.finish(command).code
         trial.require("status", code == 0 or not was_live, f"`down` of a live run exits {code}")
         if was_live:
-            trial.require("nothing-left", not any(map(trial.rank, trial.ranks)), "`down` returned before the ranks ended")
+            trial.require(
+                "nothing-left", not any(map(trial.rank, trial.ranks)), "`down` returned before the ranks ended"
+            )
 
     trial.pending.append(check)
     if "--now" not in command.argv:
@@ -203,7 +209,9 @@ def save(trial: Trial) -> None:
 
     def check() -> None:
         has_saved = trial.finish(command).code == 0 and trial.setup.habits.saving != "never"
-        trial.require("status", not has_saved or trial.lines(kind="saved")[before:], "`save` exits 0, and none was made")
+        trial.require(
+            "status", not has_saved or trial.lines(kind="saved")[before:], "`save` exits 0, and none was made"
+        )
 
     trial.pending.append(check)
 
@@ -229,7 +237,8 @@ def _on_a_small_disk(trial: Trial) -> None:
 @fault("disk", 4, tuple(MOMENTS), prepare=_on_a_small_disk, leads_to=("in-resume",), comes_second=SECOND_MOMENTS)
 def disk(trial: Trial) -> None:
     ballast = trial.rig.disk / "ballast"
-    endings = [{"state": "failed", "cause": "disk"}, refused(2)]
+    # With no room to set the last attempt's checkpoint aside, the next is not started.
+    endings = [{"state": "failed", "cause": "disk"}, failed("start", cause="no-usable-checkpoint"), refused(2)]
     mend = lambda: ballast.unlink(missing_ok=True)  # noqa: E731
     blow = trial.strike(Blow(endings, lethal=True, cuts_saves=True, spoils_logs=True, mend=mend))
     blow.attempts = range(blow.attempts.start, 99)

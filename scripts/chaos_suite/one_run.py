@@ -65,7 +65,9 @@ def _is_held(trial: Trial, point: str, attempt: int) -> bool:
 
     def has_passed() -> bool:
         starts = trial.lines(kind="start")
-        return any(line.attempt > attempt for line in starts) or bool(trial.lines(kind="held", fields=["end"], attempt=attempt))
+        return any(line.attempt > attempt for line in starts) or bool(
+            trial.lines(kind="held", fields=["end"], attempt=attempt)
+        )
 
     return bool(trial.watch_for(lambda: has_come() or has_passed())) and has_come()
 
@@ -101,7 +103,9 @@ def _let_go(trial: Trial, attempt: int) -> None:
     if points & {"save", "asked"} and any(blow.lethal for blow in trial.blows):
         # A stop takes its time to arrive.
         trial.watch_for(lambda: not trial.pending or checks.is_being_stopped(trial), 20)
-        trial.watch_for(lambda: False, _PAST_THE_GRACE_S if trial.dice.random() < 0.06 else trial.dice.uniform(0.2, 1.5))
+        trial.watch_for(
+            lambda: False, _PAST_THE_GRACE_S if trial.dice.random() < 0.06 else trial.dice.uniform(0.2, 1.5)
+        )
     for point in _POINTS_THAT_BLOCK_A_STOP:
         trial.ledger.release(point, attempt)
     trial.finish_pending()

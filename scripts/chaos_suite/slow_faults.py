@@ -40,7 +40,9 @@ def frozen_driver(trial: Trial) -> None:
         time.sleep(trial.dice.uniform(0, 5))
         state = trial.run("status", NAME, "--json").json()["state"]
         driver.send(signal.SIGCONT)
-        trial.require("status", state == "running", f"the driver is frozen and the ranks live, and the state is {state}")
+        trial.require(
+            "status", state == "running", f"the driver is frozen and the ranks live, and the state is {state}"
+        )
 
 
 def _ends_a_hang_soon(trial: Trial) -> None:

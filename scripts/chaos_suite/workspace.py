@@ -49,7 +49,9 @@ def write_source(trial: "Trial", habits: Habits) -> None:
     values |= {"OUT": out_folder(trial) if habits.out_in_source else "", "LEDGER": str(trial.ledger_for_ranks)}
     values |= {"STEPS": STEPS, "SAVE_EVERY": SAVE_EVERY}
     if (suffix := _suffix(trial)) == "sh":
-        lines = [f"{name}={shlex.quote(str(+value if isinstance(value, bool) else value))}" for name, value in values.items()]
+        lines = [
+            f"{name}={shlex.quote(str(+value if isinstance(value, bool) else value))}" for name, value in values.items()
+        ]
     else:
         lines = [f"{name} = {value!r}" for name, value in values.items()]
     trial.project.write(f"habits.{suffix}", "\n".join([*lines, ""]))

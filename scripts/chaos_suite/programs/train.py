@@ -1,4 +1,4 @@
-"""A trainer with drawn habits. It tells the ledger what it does: see ledger.py. It computes only with torch_model.py."""
+"""A trainer with drawn habits, which tells the ledger what it does. It computes only with torch_model.py."""
 
 import os
 import signal
