@@ -1,4 +1,9 @@
-"""Holds a service while it runs: it must become ready in time, and must not end before the stages that use it."""
+"""Holds a service while it runs: it must become ready in time, and must not end before the stages that use it.
+
+Its probe runs in its own container and environment. A retry starts it again, and an idle one is no hang. With no
+driver its death still stops the other stages, and it stops half a minute after its last client. On a host that does
+not share the run directory it then stays until `wait` or `down`.
+"""
 
 import time
 
@@ -6,14 +11,14 @@ from msgspec.structs import replace
 
 from containerrun.backends.base import Executor, Poll
 from containerrun.config.schema import Stage
-from containerrun.diagnosis.blame import NOT_READY, service_failure
+from containerrun.diagnosis.blame import NOT_READY, service_ending, service_failure
 from containerrun.driver.stage import StageRun
 from containerrun.nodes.activity_watch import Limits
 from containerrun.nodes.task import Task
 from containerrun.record import event_log, events
 from containerrun.record.journal import StopDeadline
 from containerrun.record.layout import RunDir, text_of
-from containerrun.record.states import Failure, Outcome, failed
+from containerrun.record.states import Failure, Outcome
 from containerrun.secrets import hiding
 from containerrun.secrets.references import Secrets
 from containerrun.text import duration, printable
@@ -89,13 +94,7 @@ class ServiceRun(BesideRun):
         return None
 
     def blame(self, unreachable: dict[int, float]) -> Outcome | None:
-        exited = [node for node, journal in self.journals.items() if journal.succeeded]
-        if (outcome := super().blame(unreachable)) or not exited:
-            return outcome
-        when = "while later stages needed it" if self.is_ready else "before it was ready"
-        failure = service_failure(self.run, self.stage, exited[0], "exit", f"exited with code 0 {when}")
-        hint = "Keep it in the foreground until it is stopped. For work that ends, use background = true."
-        return failed(replace(failure, exit_code=0, hint=hint))
+        return super().blame(unreachable) or service_ending(self.run, self.stage, self.journals, was_missed=False)
 
     def end(self, outcome: Outcome, *, can_look: bool = True) -> None:
         """It has not finished: whatever stage is left, in this attempt or another, will need it again."""

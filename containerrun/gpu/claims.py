@@ -4,7 +4,7 @@ A claim is an flock on the folder FOLDER/UUID, so it ends with its holder. Besid
 that is. Nothing is ever opened for writing here, so another user's link cannot turn us against a file of ours.
 
 Runs with `runs_per_gpu` = K hold that lock together, and each also locks a seat: the folder UUID+UID+K+N. A card that
-is claimed is joined only by the user who has seats on it.
+is claimed is joined only by the user who has seats on it. Where the values of K differ, the lowest counts.
 """
 
 import fcntl
@@ -12,7 +12,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,11 +70,17 @@ def _lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
 
 @contextmanager
 def _turn() -> Iterator[None]:
-    """Admit one claimant at a time, so that two never take half each. One that hangs delays the others briefly."""
-    descriptor, deadline = open_folder(FOLDER, 0o1777), time.monotonic() + 5
+    """Admit one claimant at a time, so that two never take half each.
+
+    One that is suspended in its turn, as by Ctrl-Z, is waited for once. A link then says so, until the turn is free.
+    """
+    descriptor, stuck = open_folder(FOLDER, 0o1777), FOLDER / f"stuck.{os.getuid()}"
     try:
-        while not _lock(descriptor) and time.monotonic() < deadline:
+        deadline = time.monotonic() + (0.05 if stuck.is_symlink() else 5)
+        while not (has_turn := _lock(descriptor)) and time.monotonic() < deadline:
             time.sleep(0.002)
+        with suppress(OSError):
+            stuck.unlink() if has_turn else stuck.symlink_to("turn")
         yield
     finally:
         os.close(descriptor)
@@ -130,7 +136,8 @@ class Claims:
         if not FOLDER.exists():
             return {}
         with _turn():
-            return {uuid: _holder(uuid) for uuid in uuids if (FOLDER / uuid).exists() and _is_held(uuid)}
+            held = [uuid for uuid in uuids if (FOLDER / uuid).exists() and _is_held(uuid)]
+        return {uuid: _holder(uuid) for uuid in held}
 
     def claim(self, uuids: list[str], count: int, holder: str, runs_per_gpu: int = 1) -> list[str]:
         """Claim `count` of the cards that have room, the emptiest first, or fewer if there are not so many."""

@@ -2,6 +2,10 @@
 
 A ticket is a file whose name gives its order. It counts while its holder keeps an flock, on the ticket itself or on
 the one file that stands for all of a waiter's runs. A holder that has stopped touching that file is passed.
+
+Runs are served first come, first served, so cards stand idle until a large run has them all. A later run passes only
+for cards that no earlier one may use, and a plain `up` takes only those. The line is on the machine where `up` is
+typed, so runs for the same hosts from different machines are in no order among themselves.
 """
 
 import fcntl

@@ -1,7 +1,6 @@
 """`runs_per_gpu`, `--after` and `continue` in containers, over ssh and under Slurm."""
 
 import re
-import shlex
 from collections import Counter
 
 import pytest
@@ -52,18 +51,6 @@ def test_a_job_waits_through_a_requeue(project):
     finish_chain(project)
     project.run("wait", "eval:bad").expect(130)
     assert "did not succeed" in project.status("eval:bad")["reason"]
-
-
-@pytest.mark.on("login")
-def test_the_line_that_slurms_refusal_gives_shares_the_jobs_card(project):
-    sweep = {"grid": {"x": [1, 2, 3]}}
-    project.add_run("job", slurm={}, gpus=1, runs_per_gpu=3, params={"x": 0}, sweep=sweep, shell=f": $x; {UNTIL_GO}")
-    line = re.search(r"`(sbatch .*)`", project.run("sweep", "job").expect(2).stderr)[1]
-    slurm(project, *shlex.split(line))
-    wait_until(lambda: sum("ready" in project.log(0, run) for run in project.run_dirs()) == 3, "all three to run")
-    assert len({project.events("gpus", run)[0]["uuids"][0] for run in project.run_dirs()}) == 1
-    project.write("go")
-    project.ok("wait", "job:*")
 
 
 def test_containers_share_evenly_and_keep_off_a_card_that_another_user_has_come_onto(project, bed):

@@ -98,6 +98,37 @@ def test_with_no_driver_a_service_ends_after_its_clients_and_a_resume_evaluates_
     project.assert_nothing_left()
 
 
+@pytest.mark.parametrize(
+    ("place", "death", "said"),
+    [
+        ("host", "exit 0", "exited with code 0"),
+        ("docker", "exit 3", "exited with code 3"),
+        ("docker", "", "was killed"),
+        ("ssh", "exit 3", "exited with code 3"),
+    ],
+)
+def test_with_no_driver_a_dead_service_stops_the_training(project, bed, place, death, said):
+    project.env["CONTAINERRUN_TEST_MINUTE"] = "6"
+    server = {"name": "server", "service": True, "own_node": place == "ssh", "timeout": 60}
+    stages = [
+        server | {"shell": f"await $CONTAINERRUN_WORKSPACE/go; {death}"},
+        {"name": "train", "shell": "echo began; sleep infinity", "stall_timeout": False},
+    ]
+    image = {"image": bed.image("gcc")} if place == "docker" else {}
+    project.add_run("job", prelude=AWAIT, stages=stages, **PLACES[place], **image)
+    project.ok("up", "job", "-d")
+    wait_until(lambda: "began" in project.run("logs", "--stage", "train").stdout)
+    project.host.kill(project.driver_pid())
+    if death:
+        project.write("go")
+    else:
+        next(one for one in bed.docker("node1").containers.list() if "server" in one.name).kill()
+    project.wait_for_state("failed")
+    failure = project.status()["failure"]
+    assert (failure["stage"], said in failure["message"]) == ("server", True)
+    project.assert_nothing_left()
+
+
 @pytest.mark.parametrize("limit", ["timeout", "stall_timeout"])
 def test_a_hung_evaluation_and_an_idle_service_end_nothing_and_the_service_is_stopped_last(project, limit):
     project.env["CONTAINERRUN_TEST_MINUTE"] = "2"
