@@ -230,6 +230,12 @@ class BatchQueue:
 
     queues = False
     """Whether `submit` would hand the run to that queue."""
+    shares_jobs = False
+    """Whether runs with `runs_per_gpu` can share a job's cards."""
+
+    def room_for(self, plan: Plan) -> int:
+        """Count the runs like this that can go together in one job, or in the user's own allocation."""
+        return 1
 
     def submit(self, run: RunDir) -> events.Submitted | None:
         """Submit the run. With None, it is for the caller to start the driver."""

@@ -52,6 +52,20 @@ def service_failure(run: RunDir, stage: Stage, node: int, kind: str, what: str) 
     return Failure(kind, f"service {stage.name}{where} {what}", stage.name, node, rank, log=log)
 
 
+def service_ending(run: RunDir, stage: Stage, journals: dict[int, Journal], *, was_missed: bool) -> Outcome | None:
+    """Describe a service that has gone with no failure in its journals. `was_missed`: a stage has stopped for it."""
+    for node, journal in journals.items():
+        if journal.succeeded:
+            is_ready = all(each.serving for each in journals.values())
+            when = "while later stages needed it" if is_ready else "before it was ready"
+            failure = service_failure(run, stage, node, "exit", f"exited with code 0 {when}")
+            hint = "Keep it in the foreground until it is stopped. For work that ends, use background = true."
+            return failed(replace(failure, exit_code=0, hint=hint))
+        if was_missed and journal.started and (journal.stopping == "signal" or not (journal.done or journal.stopping)):
+            return failed(service_failure(run, stage, node, "signal", "was killed while later stages needed it"))
+    return None
+
+
 def skipped_text(entrypoint: str, plan: Plan) -> str:
     why = ", since it ran no command when tried without a network or GPUs" * plan.config.docker.use_entrypoint
     fix = "If the run needs it, set docker.use_entrypoint = true."

@@ -147,6 +147,7 @@ class Readings:
             if message := message_in(self._messages[0]):
                 if (before := message["at"] - start) > len(lines) and self._has_more_lines:
                     break
+                self._expect_objective(message)
                 cut = max(done, *(lines.rfind(ending, done, max(0, before)) + 1 for ending in (b"\n", b"\r")))
                 readings += self._from_lines(lines[done:cut], start + cut, skims)
                 with suppress(LookupError, TypeError, ValueError, AttributeError):  # a script can write there too
@@ -158,6 +159,12 @@ class Readings:
             done = len(lines)
         self._lines = lines[done:]
         return readings
+
+    def _expect_objective(self, message: Message) -> None:
+        """A trainer prints a step's values just before its hook sends them with that step. The line does not count."""
+        if self.parser.named and message["kind"] == "progress" and not self._has_own_step:
+            with suppress(LookupError, TypeError, ValueError, AttributeError):
+                self._note_objective(Reading(None, None, None, None, None, dict(message["values"])))
 
     def _note_objective(self, sent: Reading) -> Reading:
         """Give the objective its own spelling, so that what was printed and what is sent are one curve."""

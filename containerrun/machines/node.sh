@@ -52,6 +52,14 @@ cr_draws() {
         awk -v pid="$2" '/Process ID/ {at = $NF} $1 == "Type" && at == pid && $NF ~ /G/ {yes = 1} END {exit !yes}'
 }
 
+# cr_turn FOLDER: wait for the turn to look at the claims, as gpu/claims.py does. It lasts as long as this subshell.
+cr_turn() {
+    stuck=$1/stuck.$(id -u) seconds=5
+    [ ! -L "$stuck" ] || seconds=0.05
+    exec 8<"$1"
+    if flock -w "$seconds" 8; then [ ! -L "$stuck" ] || rm -f "$stuck"; else ln -sn turn "$stuck"; fi 2>/dev/null
+}
+
 # cr_gpu_users FOLDER UUID...: print what computes on the cards, what supervises them and who has claimed them.
 cr_gpu_users() {
     folder=$1
@@ -70,7 +78,7 @@ cr_gpu_users() {
         printf 'supervisor %s %s\n' "$pid" "$(tr '\0\n' '  ' <"/proc/$pid/cmdline")"
     done
     [ -d "$folder" ] && command -v flock >/dev/null || return 0
-    exec 8<"$folder" && flock -w 5 8
+    cr_turn "$folder"
     for uuid; do
         # shellcheck disable=SC2012 # the names are ours, and only ls sorts by time
         [ ! -d "$folder/$uuid" ] || flock -n 9 9<"$folder/$uuid" ||
@@ -90,7 +98,7 @@ cr_held_seats() {
 # cr_seats FOLDER: print them for every card.
 cr_seats() {
     [ -d "$1" ] && command -v flock >/dev/null || return 0
-    exec 8<"$1" && flock -w 5 8
+    cr_turn "$1"
     cr_held_seats "$1" '*'
 }
 
@@ -120,7 +128,7 @@ cr_claim() {
         return
     fi
     mkdir -m 1777 "$folder" 2>/dev/null
-    exec 8<"$folder" && flock -w 5 8
+    cr_turn "$folder"
     # shellcheck disable=SC2046 # a UUID a word
     [ "$each" = 1 ] || set -- $(cr_with_room "$folder" "$each" "$@")
     for uuid; do

@@ -199,7 +199,8 @@ def taking_granted_cards(run: RunDir, history: History, node: Node) -> Iterator[
         write_faults(run, history.attempt, node.rank, error.bad)
         raise Error(describe_bad(error.bad)) from None
     started = history.last(events.AttemptStarted)
-    used = node.gpus if run.plan.config.gpu_health and started and started.cause == "retry" else []
+    is_watched = run.plan.config.gpu_health and run.plan.config.runs_per_gpu == 1
+    used = node.gpus if is_watched and started and started.cause == "retry" else []
     if warning := gpu_health.wait_for_memory(
         node.machine, used, {}, partial(requests.is_asked_to_stop, run.stop_request)
     ):

@@ -1,4 +1,4 @@
-"""Sets up scripts/service.sh, which tells when a service is ready and ends one that nobody needs."""
+"""Sets up the scripts that tell when a service is ready, end one that nobody needs, and notice one that has died."""
 
 import math
 from shlex import quote
@@ -9,18 +9,22 @@ from containerrun.nodes.scripts import script_text
 from containerrun.plan.bind import BASH, Binding
 from containerrun.record.layout import RunDir, TaskFolder
 
-_SCRIPT = script_text("service.sh")
+_SCRIPTS = {name: script_text(name) for name in ("service.sh", "await_services.sh")}
 
 
 def service_files(run: RunDir, binding: Binding, task: TaskFolder) -> tuple[dict[str, str], str]:
     """Return the task's files, and the text that job.sh needs for them."""
-    if not (stage := binding.stage).service:
+    stage, scripts = binding.stage, {}
+    if stage.service:
+        probe = shell_words(binding.with_prelude([*BASH, stage.ready, "ready"]) if stage.ready.strip() else ["true"])
+        scripts["service.sh"] = f"cr_probe() {{ (cr_exec {probe}); }}; cr_is_service=1"
+    if others := [other.name for other in run.plan.stages if other.service and other.name != stage.name]:
+        scripts["await_services.sh"] = f"cr_services={quote(' '.join(others))}"
+    if not scripts:
         return {}, ""
-    probe = shell_words(binding.with_prelude([*BASH, stage.ready, "ready"]) if stage.ready.strip() else ["true"])
     lines = [
         f"cr_heartbeat={quote(binding.view.inside(str(run.heartbeat)))}",
         f"cr_patience={math.ceil(Limits.of(stage).minute / 2) + 2}",
-        f"cr_probe() {{ (cr_exec {probe}); }}",
-        '. "$cr_job/service.sh"',
+        *(f'{settings}\n. "$cr_job/{name}"' for name, settings in scripts.items()),
     ]
-    return {str(task.path / "service.sh"): _SCRIPT}, "\n".join([*lines, ""])
+    return {str(task.path / name): _SCRIPTS[name] for name in scripts}, "\n".join([*lines, ""])

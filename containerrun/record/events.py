@@ -166,6 +166,8 @@ class Submitted(Event, tag="submitted"):
     cluster: str = ""
     name: str = ""
     uid: int | None = None
+    seat: str = ""
+    """Its place in a job that it shares with other runs."""
 
 
 class Requeued(Event, tag="requeued"):

@@ -31,7 +31,7 @@ class Journal:
     unready: int = 0
     """The exit code of a service's `ready`, when that last failed."""
     stopping: str = ""
-    """Why the supervisor stopped its ranks: failure, request, signal, lease, launcher, supervisor, or a limit."""
+    """Why the supervisor stopped its ranks: failure, request, signal, lease, launcher, supervisor, service, a limit."""
     stopped_at: float = math.inf
     started: list[str] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)

@@ -51,14 +51,19 @@ def recover(run: RunDir, history: History) -> Recovered:
     plan, finished, outcome = run.plan, set(history.finished), history.verdict
     reasons: dict[str, str] = {}
     progress, written = {}, [run.plan_file, run.events, run.heartbeat]
-    for name in sorted(history.active):
-        stage, journals = plan.stage(name), read_journals(run, history.attempt, name)
+    active = {name: read_journals(run, history.attempt, name) for name in sorted(history.active)}
+    was_missed = any(journal.stopping == "service" for journals in active.values() for journal in journals.values())
+    # The death of a service takes its clients along, so services are asked first.
+    for name in sorted(active, key=lambda name: not plan.stage(name).service):
+        stage, journals = plan.stage(name), active[name]
         written += [run.task(history.attempt, name, node).journal for node in journals]
         if stage.on_checkpoint:  # its failure is not the run's, and a resume evaluates what is left
             continue
         offsets = history.stages[name].offsets
         hung = ending.given_up(run, name, journals, offsets)
         blamed = failed(hung) if hung else blame.blame(run, name, history.attempt, journals, offsets, set())
+        if stage.service and not (blamed and blamed.failure):
+            blamed = blame.service_ending(run, stage, journals, was_missed=was_missed)
         if not (stage.is_build or stage.service):
             tracker = unread_tracker(run, history, name)
             tracker.look(final=True)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from containerrun.backends.base import Allocation, made_headway, may_requeue_after_loss
 from containerrun.backends.slurm import commands as slurm
+from containerrun.backends.slurm import seats
 from containerrun.backends.slurm.batch_script import overriding_variables
 from containerrun.backends.slurm.step import wait_for_controller
 from containerrun.checkpoints.asking import Listeners
@@ -51,7 +52,8 @@ def slurm_words(run: RunDir, history: History) -> str:
             ),
         ]
     )
-    return os.fsdecode(read_range(run.slurm_log, max(start, size_of(run.slurm_log) - (1 << 16)), 1 << 16))
+    own = os.fsdecode(read_range(run.slurm_log, max(start, size_of(run.slurm_log) - (1 << 16)), 1 << 16))
+    return own + text_of(seat.with_name(seats.LOG)) if (seat := seats.seat_of(history)) else own
 
 
 def slurm_ending(log: str, job: str, state: str, stage: str | None) -> Outcome | None:
@@ -122,7 +124,8 @@ class SlurmAllocation(Allocation):
         ours = slurm.is_this_job(submitted)  # we may requeue only a job that we submitted
         self._run, self._job = run, submitted if submitted and ours else job
         self._ours, self.restarts = ours, int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self.replaces_nodes = self._may_requeue = ours and settings.requeue is not False
+        self._may_requeue, self._is_shared = ours and settings.requeue is not False, seats.seat_of(read_history(run))
+        self.replaces_nodes = self._may_requeue and not self._is_shared
         cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
         event_log.append(run, events.AllocationEntered(job, self.restarts, size_of(run.slurm_log), cluster))
         self._requeue_at_limit = ours and bool(settings.requeue)
@@ -264,6 +267,8 @@ class SlurmAllocation(Allocation):
 
     def _requeue(self, event: events.Requeued) -> bool:
         event_log.append(self._run, event)  # first, as the requeue ends this process
+        if self._is_shared:
+            return True  # the job sees to it, once its other runs have left too
         while True:
             try:
                 slurm.command(["scontrol", "requeue", self._job])

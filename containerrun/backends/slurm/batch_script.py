@@ -12,8 +12,10 @@ from shlex import join
 from containerrun.backends.slurm import site
 from containerrun.errors import Error, Findings
 from containerrun.log import passed_over
+from containerrun.plan.batch_jobs import runs_per_job
 from containerrun.plan.model import Plan
 from containerrun.record.after import awaited_job
+from containerrun.record.layout import RunDir
 
 # Only a long flag can be tied to its value, so that sbatch cannot read the value as another flag.
 _SHORT = dict(
@@ -128,17 +130,18 @@ def request_of(plan: Plan, log: str, name: str = "") -> Flags:
             raise Error(f"{key}: a batch script cannot name a path with a control character in it. Choose another.")
     if "\\" in config.run_root:
         raise Error("run_root: Slurm cannot write to a path with a backslash in it. Choose another.")
+    runs = runs_per_job(plan)
     settings = {
         "--job-name": name or str(plan.identity),
         "--nodes": config.nodes,
         "--ntasks-per-node": 1,
-        "--cpus-per-task": slurm.cpus_per_node or max(stage.ranks_per_node for stage in plan.stages),
+        "--cpus-per-task": runs * (slurm.cpus_per_node or max(stage.ranks_per_node for stage in plan.stages)),
         "--gres": f"gpu:{config.gpus}" if config.gpus else "",
         "--partition": slurm.partition,
         "--account": slurm.account,
         "--qos": slurm.qos,
         "--time": slurm.time,
-        "--mem": slurm.memory,
+        "--mem": re.sub(r"^\d+", lambda found: str(runs * int(found[0])), slurm.memory),
         "--constraint": slurm.constraint,
         "--chdir": config.workspace,
         "--output": log.replace("%", "%%"),
@@ -150,7 +153,9 @@ def request_of(plan: Plan, log: str, name: str = "") -> Flags:
         ours["--requeue" if slurm.requeue else "--no-requeue"] = None
     theirs = _user_options(slurm.options)
     if job := awaited_job(plan):  # so that it holds no card while it waits
-        theirs["--dependency"] = ",".join(filter(None, [theirs.get("--dependency"), f"afterok:{job}"]))
+        # A shared job's exit code is no one run's. The driver looks at the other run itself in any case.
+        when = "afterany" if runs_per_job(RunDir(plan.after).plan) > 1 else "afterok"
+        theirs["--dependency"] = ",".join(filter(None, [theirs.get("--dependency"), f"{when}:{job}"]))
         theirs["--kill-on-invalid-dep"] = "yes"
     dropped = _left_to_the_site(plan, theirs) | {
         flag for flag in ours if theirs.keys() & {flag, *_RIVALS.get(flag, ())}

@@ -25,7 +25,7 @@ def request_for(node: Node, *, own_job: bool) -> GpuRequest:
     count, variable = node.plan.config.gpus, os.environ.get("CUDA_VISIBLE_DEVICES", "")
     assert isinstance(count, int)
     # Slurm hands a killed job's cards on while its container is still stopping.
-    patience = _LEFTOVER_SECONDS * own_job
+    patience = _LEFTOVER_SECONDS * (own_job and node.plan.config.runs_per_gpu == 1)
     if count and not variable and not site.schedules_gpus():
         return GpuRequest(count, patience=patience)  # they are claimed, as on a machine with no scheduler
     # With device cgroups both NVML and CUDA_VISIBLE_DEVICES count from 0; without, both count the whole node.

@@ -18,7 +18,7 @@ import msgspec
 
 from containerrun import log
 from containerrun.backends.base import read_task
-from containerrun.backends.slurm import job_cards, lease
+from containerrun.backends.slurm import job_cards, lease, seats
 from containerrun.backends.slurm.commands import is_this_job
 from containerrun.backends.slurm.executor import REPORT_MARK, Report
 from containerrun.errors import Error, Findings
@@ -67,7 +67,8 @@ def prepare(run: RunDir, node: Node, master: str, *, holds: bool) -> Report:
     with taking_granted_cards(run, history, node):
         _prepare_node(node, history, own_job=own_job, holds=holds)
     # A port is not taken until the trainer listens, so each job starts looking at its own place, far from the next's.
-    ports = node.machine.free_ports(len(run.plan.stages) + 1, int(job) * 37 if own_job else None)
+    start = int(job) * 37 + (int(seat.name) * 1009 if (seat := seats.seat_of(history)) else 0)
+    ports = node.machine.free_ports(len(run.plan.stages) + 1, start if own_job else None)
     return Report(node.rank, os.uname().nodename, node.gpus, node.images, address, ports)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from pathlib import Path
 from shlex import quote
 
 from containerrun.backends.slurm import commands as slurm
@@ -39,7 +40,8 @@ def _check_job(run: RunDir, submitted: events.Submitted, listed: slurm.Listed | 
         return
     # A site's plugin or the user may have renamed our job, but its script still names the run.
     is_named = listed.name == (submitted.name or str(run.plan.identity))
-    if uid not in (None, listed.uid) or not (is_named or _script_names(job, str(run.path))):
+    path = Path(submitted.seat).parents[1] if submitted.seat else run.path
+    if uid not in (None, listed.uid) or not (is_named or _script_names(job, str(path))):
         raise OutOfSight(
             f"job {job} on this cluster is not this run's, but {listed.name!r} of uid {listed.uid}. Ask on the "
             "cluster that it was submitted to. If Slurm has since lost its jobs, move the run directory away."

@@ -20,7 +20,7 @@ from containerrun.backends.base import (
     gone_with_its_host,
 )
 from containerrun.backends.slurm import commands as slurm
-from containerrun.backends.slurm import ownership, site
+from containerrun.backends.slurm import ownership, seats, site
 from containerrun.backends.slurm.allocation import slurm_ending, slurm_words
 from containerrun.backends.slurm.batch_script import (
     batch_script,
@@ -224,6 +224,10 @@ class SlurmScheduler(Scheduler):
         if self._signs not in (None, signs):
             self._queue.hurry()
         self._signs, listed = signs, ownership.find_job(self._queue, run, history)
+        if (seat := seats.seat_of(history)) and not history.driver and requests.is_asked_to_stop(run.stop_request):
+            return Gone(STOPPED)  # the job goes on for the others
+        if seat and seats.is_gone(seat):
+            return _ended(run, history, job, "")
         if listed and listed.state in slurm.WAITING:
             return Alive(State.QUEUED, listed.reason if listed.reason != "None" else None)
         if listed and listed.state in ("SUSPENDED", "STOPPED"):
@@ -249,7 +253,10 @@ class SlurmScheduler(Scheduler):
     def cancel(self, run: RunDir, history: History, state: State, *, overdue: bool) -> bool:
         if not history.slurm_job:
             return state == State.UNREACHABLE and overdue and not (history.driver and history.driver.is_alive)
-        if not self._has_cancelled and (state == State.QUEUED or overdue):
+        if seats.seat_of(history):
+            if overdue and not requests.is_asked(run.stop_request, seats.ABANDONED):
+                requests.post(run.stop_request, seats.ABANDONED)
+        elif not self._has_cancelled and (state == State.QUEUED or overdue):
             try:
                 if ownership.find_job(self._queue, run, history):
                     slurm.command(["scancel", history.slurm_job])

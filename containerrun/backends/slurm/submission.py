@@ -8,7 +8,7 @@ from shlex import join
 from containerrun import log
 from containerrun.backends.base import Allocation, BatchQueue, JobArray
 from containerrun.backends.slurm import commands as slurm
-from containerrun.backends.slurm import ownership, site
+from containerrun.backends.slurm import ownership, seats, sharing, site
 from containerrun.backends.slurm.allocation import SlurmAllocation
 from containerrun.backends.slurm.batch_script import (
     DRIVER,
@@ -20,6 +20,7 @@ from containerrun.backends.slurm.batch_script import (
 )
 from containerrun.errors import Findings, Unreachable
 from containerrun.log import passed_over
+from containerrun.plan.batch_jobs import runs_per_job
 from containerrun.plan.model import Plan
 from containerrun.record import events, release
 from containerrun.record.history import History
@@ -85,10 +86,14 @@ class _SlurmArray(JobArray):
 
     def submit(self, runs: list[RunDir], parallel: int | None) -> list[events.Submitted]:
         release.keep(runs)
+        if all(runs_per_job(run.plan) > 1 for run in runs):
+            return sharing.submit_trials(runs, parallel)
         return _submit(runs, *_array_script(runs, parallel, _link_logs(runs)), as_array=True)
 
 
 class SlurmBatch(BatchQueue):
+    shares_jobs = True
+
     def __init__(self, queue: slurm.Queue) -> None:
         self._queue, self.queues = queue, not slurm.in_allocation()
 
@@ -96,8 +101,17 @@ class SlurmBatch(BatchQueue):
         release.keep([run])
         if not self.queues:
             return None
+        if runs_per_job(run.plan) > 1:
+            return sharing.submit_one(run)
         script = batch_script(run.plan, str(run.path), str(run.slurm_log), release.module_argv(run, DRIVER))
         return _submit([run], script, request_of(run.plan, "")["--job-name"] or "", as_array=False)[0]
+
+    def room_for(self, plan: Plan) -> int:
+        return runs_per_job(plan) if self.queues or runs_per_job(plan) == 1 else sharing.room_in_allocation(plan)
+
+    def remove(self, run: RunDir, history: History) -> None:
+        if (seat := seats.seat_of(history)) and history.slurm_job and ownership.find_job(self._queue, run, history):
+            sharing.cancel_if_unused(history.slurm_job, seat.parent)
 
     def job_array(self) -> JobArray | None:
         return _SlurmArray() if self.queues else None

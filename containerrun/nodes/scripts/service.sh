@@ -27,10 +27,10 @@ cr_is_needed() {
     return 1
 }
 
-# A service never ends by itself, so with no driver it would hold its cards for ever.
+# A service never ends by itself, so with no driver it would hold its cards for ever. The pulse is for await_services.sh.
 cr_await_last_client() {
-    cr_before='' cr_quiet=0
-    while cr_nap 1; [ -e "/proc/$cr_loop_pid" ]; do
+    cr_before='' cr_quiet=0 cr_pulse=0
+    while echo "$((cr_pulse += 1))" 1<>"$cr_job/pulse"; cr_nap 1; [ -e "/proc/$cr_loop_pid" ]; do
         read -r cr_beat <"$cr_heartbeat" || continue
         [ "$cr_beat" = "$cr_before" ] || cr_quiet=0 cr_before=$cr_beat
         [ "$((cr_quiet += 1))" -lt "$cr_patience" ] || cr_is_needed || cr_tell stop unneeded

@@ -361,7 +361,8 @@ cr_loop() {
     fi
     cr_helper cr_tick
     [ -z "${cr_stall-}" ] || cr_helper cr_watch_activity
-    [ -z "${cr_heartbeat-}" ] || { cr_helper cr_await_ready && cr_helper cr_await_last_client; }
+    [ -z "${cr_is_service-}" ] || { cr_helper cr_await_ready && cr_helper cr_await_last_client; }
+    [ -z "${cr_services-}" ] || cr_helper cr_watch_services
 
     while [ -n "$cr_starting$cr_running$cr_meta$cr_lingering" ]; do
         read -r cr_what cr_who cr_how <&3 || continue

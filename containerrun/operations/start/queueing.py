@@ -7,7 +7,6 @@ from containerrun.errors import Findings
 from containerrun.gpu.cards import GpuRequest, GpusBusy
 from containerrun.gpu.line import Line, Ticket, Waiter
 from containerrun.nodes import waiting_room
-from containerrun.plan.batch_jobs import sharing_refusal
 from containerrun.plan.data.shards import Progress
 from containerrun.plan.model import Plan
 from containerrun.record import events
@@ -22,8 +21,8 @@ def check_sharing(plan: Plan, scheduler: Scheduler, findings: Findings) -> None:
     config = plan.config
     if config.runs_per_gpu == 1 or not config.gpus:
         return
-    if scheduler.batch.queues:
-        findings.add(sharing_refusal(plan))
+    if scheduler.batch.queues and not scheduler.batch.shares_jobs:
+        findings.add("runs_per_gpu: the cluster gives each job whole cards. Go without: --set runs_per_gpu=1.")
     elif config.master_port:
         findings.warn(f"master_port: runs that share a machine cannot all listen on {config.master_port}. Remove it.")
 
