@@ -31,6 +31,8 @@ CHECKS = {
 EXIT_CODES = {"succeeded": 0, "failed": 1, "lost": 1, "stopped": 130}
 Status = dict[str, Any]
 _TIDY_S = 90
+_NOT_READ = ("ballast", "image")
+"""What fills a disk, and a file system that is read where it is mounted."""
 
 
 def _files(trial: Trial) -> Iterator[tuple[Path, bytes]]:
@@ -38,7 +40,7 @@ def _files(trial: Trial) -> Iterator[tuple[Path, bytes]]:
         for folder, _, names in os.walk(top):
             for path in (Path(folder, name) for name in names):
                 with suppress(OSError):
-                    if not path.is_symlink() and path.is_file() and path.name != "ballast":
+                    if not path.is_symlink() and path.is_file() and path.name not in _NOT_READ:
                         yield path, path.read_bytes()
 
 
@@ -210,8 +212,9 @@ def _checkpoints_are_kept(trial: Trial, runs: dict[str, list[Line]], hashes: set
     for path, wanted in trial.guarded.items():
         trial.require("checkpoints", _model_hash(path) == wanted, f"{path}, which was there before, is changed or gone")
     for run, lines in runs.items():
-        by_rename = trial.setup.habits.saving == "renamed"
-        for line in () if run in trial.removable else story.must_survive(lines, by_rename=by_rename):
+        by_rename, is_told = trial.setup.habits.saving == "renamed", "resume_args" in trial.setup.keys
+        kept = story.must_survive(lines, by_rename=by_rename, is_told_to_resume=is_told)
+        for line in () if run in trial.removable else kept:
             what = f"{line.path} of {run}, saved at step {line.step} of attempt {line.attempt}"
             trial.require("checkpoints", line.hash in hashes, f"{what}, is changed or gone")
 
@@ -273,7 +276,10 @@ def _promotion_is_by_the_rule(trial: Trial, runs: dict[str, list[Line]], statuse
 
 
 def _secret_is_nowhere(trial: Trial, files: list[tuple[Path, bytes]]) -> None:
-    """The user's own bytes may have it: their files, a frozen copy of runs.toml, and what a rank has printed."""
+    """The user's own bytes may have it: their files, a frozen copy of runs.toml, and what a rank has printed.
+
+    So may Slurm's own record of a job's environment, which is how any variable reaches a job that waits.
+    """
     if not (secret := trial.setup.secret.value):
         return
     own = (trial.project.dir / "runs.toml").read_bytes()
@@ -282,6 +288,7 @@ def _secret_is_nowhere(trial: Trial, files: list[tuple[Path, bytes]]) -> None:
             is_printed = re.fullmatch(r"rank\d+\.log", path.name) and trial.ledger.lines(kind="exit")
             rest = data.replace(f"refused {trial.setup.secret.given}".encode(), b"") if is_printed else data
             is_users = data == own or (path.name, path.parent.name) == ("keys.env", trial.project.dir.name)
+            is_users |= path.match("spool/slurmctld/hash.*/job.*/environment")
             trial.require("secret", is_users or secret.encode() not in rest, f"it is in {path}")
     for command in trial.commands:
         trial.require("secret", secret not in command.stdout + command.stderr, f"`{command.argv[1]}` printed it")

@@ -45,16 +45,20 @@ def whole(lines: list[Line]) -> list[Line]:
     return list(found.values())
 
 
-def must_survive(lines: list[Line], *, by_rename: bool) -> Iterator[Line]:
+def must_survive(lines: list[Line], *, by_rename: bool, is_told_to_resume: bool) -> Iterator[Line]:
     """The saves of one run that must still be found.
 
     A script may replace what it has saved, or has gone on from. An attempt that starts over may replace older saves,
     but the furthest one must be kept for the user. A rename replaces a file only once the new one is written.
+    A script that is told to resume and ignores it may save a step again under that step's name, which loses no step.
     """
     kept: dict[str, Line] = {}
     for attempt in attempts(lines).values():
         if kept and not of_kind(attempt, "resumed"):
-            yield max(kept.values(), key=lambda line: line.step)
+            furthest = max(kept.values(), key=lambda line: line.step)
+            steps = {line.step for line in of_kind(attempt, "saving") if line.path == furthest.path}
+            if not (is_told_to_resume and steps == {furthest.step} and "/last." not in furthest.path):
+                yield furthest
         for line in attempt:
             if line.kind in ("removed", "written" if by_rename else "saving"):
                 kept.pop(line.path, None)
