@@ -12,18 +12,22 @@ from typing import NamedTuple
 
 from containerrun.checkpoints.ownership import is_running
 from containerrun.code.left_behind import Traces, changed_at
-from containerrun.code.named_data import absolute_words, walk
+from containerrun.code.named_data import absolute_words, named_in_settings, walk
+from containerrun.config.scripts import RUNS_PYTHON
 from containerrun.errors import WouldOverwrite
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.paths import host_path, is_within
 from containerrun.record import index
-from containerrun.record.layout import RunDir
+from containerrun.record.layout import RunDir, text_of
 from containerrun.trainers.in_rank.model_files import is_surely_model
 
 WAYS_ON = "To keep both, write ${run_dir} in place of that folder. To let this run save over it, add --overwrite."
 _NOT_A_SAVE = re.compile(r"(?i)cache|_home|glob|shared|resume|load|init|pretrained|(?<![a-z])(from|base|teacher)")
 _DOWNLOAD = re.compile(r"\b(wget|curl|aria2c|gdown|download|rclone|gsutil|s3)\b")
 _TIME_OR_HASH = re.compile(r"\d{4}-\d\d-\d\d|(?<![\d_])_?[1-9]\d{7}|(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8}")
+_IN_STEP_FOLDER = re.compile(r"(?i)/((step|iter|epoch|checkpoint|ckpt|last|best|final)[^/]*)?")
+_PYTHON = re.compile(rf"\b({RUNS_PYTHON}|uv|trl)\b|\.py\b")
+_SAY_WHAT_RUNS = ("command", "shell", "launcher")
 _MOST_ENTRIES = 2000
 
 
@@ -84,12 +88,38 @@ def _saved_unseen(plan: Plan, place: NamedOutput, other: RunDir) -> Iterator[str
                 yield path
 
 
+def _starts_python(plan: Plan) -> bool:
+    """Tell whether the hook will see the saves. The commands may leave it to a shell script to start Python."""
+    scripts = sorted(path for path in named_in_settings(plan) if path.endswith((".sh", ".bash")))
+    commands = [value for key, value in plan.settings.items() if key.rpartition(".")[2] in _SAY_WHAT_RUNS]
+    return any(_PYTHON.search(text) for text in (*map(str, commands), *(text_of(Path(path)) for path in scripts)))
+
+
+def _models_by_hand(plan: Plan, place: NamedOutput) -> Iterator[str]:
+    """List the models that lie in an output folder as a trainer would save them, and that the run is not given."""
+    given = {path for path, _, is_output in absolute_words(plan) if not is_output} | {plan.from_checkpoint}
+    runs = [run for run, _ in index.writers_to(place.key)]
+    if any(map(is_running, runs)):  # what is there may be theirs, and they have been through this check
+        return
+    writers = list(map(Traces, runs))
+    for path, _ in islice(walk(place.path, plan.config.run_root), _MOST_ENTRIES):
+        folder, name = os.path.split(path.removeprefix(place.path))
+        is_candidate = _IN_STEP_FOLDER.fullmatch(folder) and not _TIME_OR_HASH.search(name) and is_surely_model(path)
+        if is_candidate and os.path.isfile(path) and os.path.getsize(path):
+            is_given = any(other and other != place.path and is_within(path, other) for other in given)
+            if not (is_given or any(traces.in_attempt(changed_at(path)) for traces in writers)):
+                yield path
+
+
 def check_named_places_are_free(plan: Plan) -> None:
     """Raise WouldOverwrite if a run that has saved nothing yet would save over a model that is not its own."""
     for place in () if plan.overwrite else _places(plan):
         is_file = _is_model_file(place)
         if is_file and place.is_output and os.path.isfile(place.path) and os.path.getsize(place.path):
             raise WouldOverwrite(f"this run would save over {place.path}, which is not its own. {WAYS_ON}")
+        if place.is_output and not is_file and not _starts_python(plan):
+            for path in _models_by_hand(plan, place):
+                raise WouldOverwrite(f"this run could save over {path}, which is not its own. {WAYS_ON}")
         for other, _ in index.writers_to(place.key):
             if other.plan.uid == plan.uid or None not in (plan.node_rank, other.plan.node_rank):
                 continue

@@ -11,11 +11,15 @@ from containerrun.checkpoints.choosing import Checkpoints
 from containerrun.checkpoints.saves import seen_saves, written_models
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, NoUsableCheckpoint, Unreachable
+from containerrun.log import passed_over
 from containerrun.machines.base import Machine
+from containerrun.plan.model import trainer_of
 from containerrun.plan.paths import is_within
 from containerrun.record import events
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
+from containerrun.record.steps import read_marks
+from containerrun.trainers.base import Checkpoint
 from containerrun.trainers.files import File, Files
 from containerrun.trainers.wholeness import is_whole
 
@@ -92,27 +96,30 @@ def check_can_start_over(
             _check_room(run, machine, files)
 
 
+def _copy(run: RunDir, history: History, machine: Machine, files: list[File]) -> None:
+    _check_room(run, machine, files)
+    for file in files:
+        place = _place(run, history.attempt - 1, file.path)
+        names = join([file.path, place, os.path.dirname(place)])
+        script = """mkdir -p "$3" && { cp -p --reflink=auto "$1" "$2.part" 2>/dev/null || cp -p "$1" "$2.part"; } &&
+            mv "$2.part" "$2" || { rm -f "$2.part"; exit 1; }"""
+        try:
+            machine.sh(f"set -- {names}\n{script}", _COPY_SECONDS)
+        except Unreachable:
+            raise
+        except Error as error:
+            problem = f"the next attempt could save over {file.path}, and no copy could be set aside: {error}"
+            raise NoUsableCheckpoint(f"{problem.rstrip('.')}. {_WAYS_ON}") from None
+
+
 def set_aside(run: RunDir, history: History, stage: Stage, checkpoints: Checkpoints, machines: list[Machine]) -> str:
     """Copy the newest of what earlier attempts saved. Returns what to tell the user, if there was any."""
     copied: list[File] = []
     _check_saves_are_seen(run, history, stage, machines)
     for machine in () if stage.resumes_itself else machines:
-        if not (files := _at_risk(run, history, stage, checkpoints, machine)):
-            continue
-        _check_room(run, machine, files)
-        for file in files:
-            place = _place(run, history.attempt - 1, file.path)
-            names = join([file.path, place, os.path.dirname(place)])
-            script = """mkdir -p "$3" && { cp -p --reflink=auto "$1" "$2.part" 2>/dev/null || cp -p "$1" "$2.part"; } &&
-                mv "$2.part" "$2" || { rm -f "$2.part"; exit 1; }"""
-            try:
-                machine.sh(f"set -- {names}\n{script}", _COPY_SECONDS)
-            except Unreachable:
-                raise
-            except Error as error:
-                problem = f"the next attempt could save over {file.path}, and no copy could be set aside: {error}"
-                raise NoUsableCheckpoint(f"{problem.rstrip('.')}. {_WAYS_ON}") from None
-        copied += files
+        if files := _at_risk(run, history, stage, checkpoints, machine):
+            _copy(run, history, machine, files)
+            copied += files
     if not copied:
         return ""
     newest = max(copied, key=lambda file: (file.size, file.modified)).path
@@ -121,3 +128,28 @@ def set_aside(run: RunDir, history: History, stage: Stage, checkpoints: Checkpoi
         f"{_place(run, history.attempt - 1, newest)}{f', with {len(copied) - 1} more' * (len(copied) > 1)}. "
         "If the script goes on by itself, set resumes_itself = true."
     )
+
+
+def _is_known_to_resume(run: RunDir, stage: Stage) -> bool:
+    """Tells whether the trainer is a known one, or some attempt's log has begun at a later step than the first's."""
+    if trainer_of(stage).finds_checkpoints or run.plan.assumed_for(stage).likely_trainer or stage.resumes_itself:
+        return True
+    firsts = [marks[0].lowest for (_, name), marks in sorted(read_marks(run).items()) if name == stage.name and marks]
+    return any(first > firsts[0] for first in firsts)
+
+
+def set_aside_until_resumed(
+    run: RunDir, history: History, stage: Stage, checkpoint: Checkpoint, machines: list[Machine]
+) -> None:
+    """Copy a checkpoint such as `last.pt`, over which a script that ignores `resume_args` would save an earlier step.
+
+    The settings say that the script resumes, so the attempt starts even if there is no room for the copy.
+    """
+    if checkpoint.step is not None or _is_known_to_resume(run, stage):
+        return
+    for machine in machines:
+        patterns = [glob.escape(path) + below for path in checkpoint.files for below in ("", "/**")]
+        files = {file.path: file for pattern in patterns for file in machine.glob(pattern) if not file.is_folder}
+        if new := [file for file in files.values() if not _has_copy(run, file, machine)]:
+            with passed_over(NoUsableCheckpoint):
+                _copy(run, history, machine, new)

@@ -10,7 +10,7 @@ from containerrun.backends.base import Allocation, Executor, Site
 from containerrun.checkpoints.choosing import Checkpoints, Choice, check_stage_checkpoint, shown_step
 from containerrun.checkpoints.named_outputs import check_named_places_are_free, claim_named_places
 from containerrun.checkpoints.ownership import check_place_is_free, check_place_is_still_free
-from containerrun.checkpoints.set_aside import set_aside
+from containerrun.checkpoints.set_aside import set_aside, set_aside_until_resumed
 from containerrun.code import outputs, sending
 from containerrun.config.schema import Stage
 from containerrun.diagnosis import hints
@@ -389,6 +389,8 @@ class Attempt:
         may_start_over = stage.name in history.stages and not (choice.checkpoint and can_resume)
         if may_start_over and (kept := set_aside(run, history, stage, checkpoints, hosts)):
             event_log.append(run, events.Warned(kept))
+        if stage.name in history.stages and choice.checkpoint and can_resume:
+            set_aside_until_resumed(run, history, stage, choice.checkpoint, hosts)
         checkpoints.begin()
         if choice.warning:
             event_log.append(run, events.Warned(choice.warning))
