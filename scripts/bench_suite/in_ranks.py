@@ -19,7 +19,7 @@ _ENVIRONMENT = "import json, os; print(json.dumps(dict(os.environ)))"
 _STEPS = """
 import statistics, time, torch
 optimizer, times = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1), []
-for _ in range(300):
+for _ in range(500):
     time.sleep(0.01)
     began = time.thread_time()
     optimizer.step()
@@ -31,7 +31,7 @@ _LISTENING = """
 import statistics, sys, time
 from containerrun_hooks import plain_loop
 plain_loop.has_optimizer, times = True, []
-for step in range(300):
+for step in range(500):
     time.sleep(0.01)
     began = time.thread_time()
     if "listen" in sys.argv:
