@@ -29,7 +29,7 @@ from containerrun.plan.paths import shared_paths
 from containerrun.plan.usage import can_resume
 from containerrun.record import events, requests
 from containerrun.record.history import read_history
-from containerrun.record.layout import RunDir, TaskFolder, write_whole
+from containerrun.record.layout import RunDir, TaskFolder, text_of, write_whole
 from containerrun.record.privacy import state_folder
 from containerrun.secrets.references import Secrets, shell_word
 from containerrun.trainers.hooked import hook_files
@@ -276,7 +276,10 @@ def write_scripts(run: RunDir) -> None:
 def write_task(task: Task) -> None:
     for folder in (*task.folders, str(task.folder.path)):
         Path(folder).mkdir(parents=True, exist_ok=True)
+    hooks = f"{RunDir(task.run_dir).python}/"
     for path, text in task.files.items():
+        if path.startswith(hooks) and text and text_of(Path(path)) == text:
+            continue  # or each rank of a retry would compile it again
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(text, errors="surrogateescape", encoding="utf-8")
     # An NFS client that has looked for a file in vain may not see it for a minute after another host makes it.

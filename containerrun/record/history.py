@@ -107,6 +107,9 @@ class History:
         return found
 
 
+_last_read = History([])
+
+
 def _apply(history: History, event: Event) -> None:
     match event:
         case kinds.Opened():
@@ -174,15 +177,27 @@ def _apply(history: History, event: Event) -> None:
             history.closed = True
 
 
-def fold(log: list[Event]) -> History:
-    history = History(log)
-    for event in log:
+def _copied(history: History) -> History:
+    values = vars(history).items()
+    return History(**{name: value.copy() if isinstance(value, list | dict | set) else value for name, value in values})
+
+
+def fold(log: list[Event], start: History | None = None) -> History:
+    """Sum up the events. `start` is the sum of the first of them, and is left as it is."""
+    history = _copied(start) if start else History([])
+    for event in log[len(history.events) :]:
         _apply(history, event)
+    history.events = log
     return history
 
 
 def read_history(run: RunDir) -> History:
-    return fold(event_log.read(run))
+    """A driver asks often, and gets the same event objects each time, so it sums up only the new ones."""
+    global _last_read
+    log, last = event_log.read(run), _last_read
+    goes_on = 0 < len(last.events) <= len(log) and last.events[-1] is log[len(last.events) - 1]
+    _last_read = last = fold(log, last if goes_on else None)
+    return _copied(last)
 
 
 def effective_plan(run: RunDir, history: History) -> Plan:
