@@ -1,4 +1,4 @@
-"""The guide, typed as it stands. Its Kubernetes example is in kubernetes/test_from_outside.py."""
+"""The guide, typed as it stands. test_notify.py and kubernetes/test_from_outside.py have the other two examples."""
 
 import re
 from pathlib import Path
@@ -49,7 +49,10 @@ def test_my_trainer(project, bed):
     reader.follow("docs/guide/1-first-run.md#start-with-a-script")
     reader.follow("docs/guide/2-my-trainer.md#tell-it-how-to-resume")
     reader.hold()
-    reader.before = {"containerrun save": lambda: project.wait_for_log("step 2/"), "containerrun up fit --r": reader.release}
+    reader.before = {
+        "containerrun save": lambda: project.wait_for_log("step 2/"),
+        "containerrun up fit --r": reader.release,
+    }
     _, saved, *_ = reader.follow("docs/guide/2-my-trainer.md#stop-without-losing-a-step")
     assert Path(saved.stdout.strip()).is_file() and steps(project) == list(range(1, 601))
 
@@ -152,7 +155,6 @@ def test_unattended(project, reader):
 
 def test_when_it_fails(project, reader):
     (refusal,) = reader.follow("docs/guide/6-when-it-fails.md#before-it-starts", code=2)
-    print(refusal)
     assert "rl" in refusal.stderr and not project.run_dirs()
     reader.follow("docs/guide/6-when-it-fails.md#read-the-failure", code=1)
     reader.follow("docs/guide/6-when-it-fails.md#mend-it-and-go-on")
