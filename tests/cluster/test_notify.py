@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.manual import Reader
 from support.ranks import HOLD, kill_driver
 
 KEY = "k3y-0f-the-channel"
@@ -59,6 +60,13 @@ def test_a_retry_and_the_ending_are_told_and_no_url_is_recorded(project, service
     files = [path for path in project.run_dirs()[0].rglob("*") if path.is_file() and not path.is_symlink()]
     recorded = [path.read_bytes() for path in files]
     assert not any(KEY.encode() in data for data in [*recorded, result.stderr.encode()])
+
+
+def test_the_guides_example(project, service):
+    project.env["CHAT_URL"], told = f"{service[0]}/{KEY}", service[1]
+    project.add_run("sturdy", command="true")
+    Reader(project).follow("docs/guide/5-unattended.md#be-told")
+    assert [notice["title"] for notice in told] == ["chatty succeeded"]
 
 
 def test_a_name_without_a_url_is_refused_and_the_others_hear_of_it_under_cron(project, service):
