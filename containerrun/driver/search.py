@@ -14,9 +14,11 @@ _ASK = "containerrun.operations.sweep.ask"
 def choose_values(run: RunDir, signals: Signals) -> bool:
     """Have the trial's plan rewritten, and read it again. Returns False if the trial is not to start.
 
-    It is done in another process, so that the driver does not hold Optuna and the planner for the whole run.
+    One that has queued for this machine's or its hosts' cards has chosen before it took them. For any other it is
+    done in another process, so that the driver does not hold Optuna and the planner for the whole run.
     """
-    history = read_history(run)
+    if (history := read_history(run)).called_off and history.is_undecided:
+        return False
     if not (history.trial and history.is_undecided):
         return True
     with tempfile.TemporaryFile("w+", errors="replace") as said:

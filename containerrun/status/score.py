@@ -1,4 +1,8 @@
-"""Gives a run's score: the last value of its objective. All that ranks, promotes or keeps runs asks here."""
+"""Gives a run's score: the last value of its objective. All that ranks, promotes or keeps runs asks here.
+
+A name that no run has given is an error that lists those there are. No model is then replaced, and no run pruned.
+Where a run has no plain `accuracy`, that name means the validation's figure, or else the test's.
+"""
 
 import math
 from collections.abc import Iterable, Iterator

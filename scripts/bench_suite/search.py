@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -13,9 +14,15 @@ from support import Host, Project
 from bench_suite.figures import Figure
 from bench_suite.workspace import Workspace
 
-# The search's ranges are the grid's. The first grid has its best at its highest rate, which no sampler draws exactly.
-_RATES = ("1e-4,3e-4,1e-3,3e-3,1e-2,3e-2,1e-1", "1e-3,3e-3,1e-2,3e-2,1e-1,3e-1,1.0")
-_GRID = ("warmup_steps=0,10,20", "final_lr_frac=0.0,0.5,1.0")
+# By key, the kind of range and the grid's values, whose ends are the range's. Neither these nor the seeds may be
+# changed to suit a result.
+_KEYS = {
+    "learning_rate": ("log", "0.01,0.03,0.1,0.3"),
+    "weight_decay": ("log", "0.01,0.1,1.0"),
+    "warmup_steps": ("int", "0,10,20"),
+    "final_lr_frac": ("uniform", "0.0,0.5,1.0"),
+}
+_SEEDS = range(1, 6)
 # A step mostly sleeps, so that the machine's load does not decide what a trial costs.
 _RUN = """
 [runs.paced]
@@ -23,19 +30,20 @@ extends = "demo"
 gpus = 1
 ranks_per_node = 1
 data = { total_batch_size = 256 }
-params = { max_steps = 40, val_every = 4, checkpoint_every = 0, sample_every = 0 }
-env = { DEMO_STEP_MS = "150" }
+params = { max_steps = 40, val_every = 4, checkpoint_every = 0, sample_every = 0, weight_decay = 0 }
+env = { DEMO_STEP_MS = "250" }
 
 [runs.paced.sweep]
 search = "tpe"
-space = { learning_rate = "log(RATES)", warmup_steps = "int(0, 20)", final_lr_frac = "uniform(0, 1)" }
+
+[runs.paced.sweep.space]
 """
-_COUNTS, _PARALLEL = range(16, 65, 8), 4
+_COUNTS, _PARALLEL, _GIVE_UP = range(16, 200, 12), 4, 0.4
 
 
 class _Trial(NamedTuple):
     began: float
-    """When it had its card, which is before it asks TPE."""
+    """When it had its card."""
     ended: float
     loss: float
     """Infinite unless it succeeded."""
@@ -65,26 +73,26 @@ def _seconds_to_reach(project: Project, seed: int, best: float, most: float) -> 
     return math.inf
 
 
-def _against_grid(folder: Path, rates: str, rounds: int) -> Figure:
-    low, *_, high = rates.split(",")
-    with closing(Project(folder, Host())) as project:
+def _share(seconds: float, whole: float) -> str:
+    return f"{seconds / whole:.2f}" if seconds < math.inf else f"over {_GIVE_UP}"
+
+
+def search(space: Workspace, _rounds: int) -> Iterator[Figure]:
+    with closing(Project(space.root / "search", Host())) as project:
         project.copy_demo()
-        project.config((project.dir / "runs.toml").read_text() + _RUN.replace("RATES", f"{low}, {high}"))
-        project.ok("up", "paced")  # so that no trial pays for the build
-        grid = _sweep(project, "grid", f"learning_rate={rates}", *_GRID)
+        demo = (project.dir / "runs.toml").read_text().replace("-l ${", "-c ${weight_decay} -l ${")
+        ends = {key: (kind, values.split(",")) for key, (kind, values) in _KEYS.items()}
+        ranges = (f'{key} = "{kind}({values[0]}, {values[-1]})"\n' for key, (kind, values) in ends.items())
+        project.config(demo + _RUN + "".join(ranges))
+        project.ok("up", "paced", "--set", "env.DEMO_STEP_MS=0")  # so that no trial pays for the build
+        grid = _sweep(project, "grid", *(f"{key}={values}" for key, (_, values) in _KEYS.items()))
         best, whole = min(trial.loss for trial in grid), sum(trial.ended - trial.began for trial in grid)
-        took = [_seconds_to_reach(project, seed, best, whole / 2) for seed in range(1, rounds + 1)]
-    each = ", ".join(f"{seconds / whole:.2f}" if seconds < math.inf else "over 0.5" for seconds in took)
-    middle = f"{median(took) / whole:.2f}x" if median(took) < math.inf else "over 0.5x"
-    return Figure(
-        f"GPU time until TPE with stopped losers matches a grid's best loss, {best:.4f}, at rates {low} to {high}",
-        f"{middle} (by seed: {each})",
-        f"the grid of {len(grid)} trials {whole:.0f} s",
+        with ThreadPoolExecutor(8 // _PARALLEL) as searches:
+            took = list(searches.map(lambda seed: _seconds_to_reach(project, seed, best, whole * _GIVE_UP), _SEEDS))
+    yield Figure(
+        f"TPE with stopped losers matches a grid's best loss, {best:.4f}",
+        f"{_share(median(took), whole)} of its GPU time ({', '.join(_share(seconds, whole) for seconds in took)})",
+        f"{len(grid)} trials, {whole:.0f} s",
         "at most a third",
         median(took) <= whole / 3,
     )
-
-
-def search(space: Workspace, rounds: int) -> Iterator[Figure]:
-    for number, rates in enumerate(_RATES):
-        yield _against_grid(space.root / f"search{number}", rates, rounds)

@@ -90,8 +90,8 @@ def why_it_loses(own: Points, siblings: list[Points], total: int, objective: Obj
 
     It is judged at the latest step that it and enough siblings have all reached, so that being slower is no fault.
     That step may be long past, when the siblings have started late. So what it has shown since can save it.
-    The few that get to a step are the better ones, and their median can beat a trial near the top. So a step
-    counts against a trial only if three siblings, or most of them, were ahead there.
+    Those that get far are the better ones, so their median would stop many a winner that starts slowly. Therefore
+    the siblings that did not get to the step count too, with the best that they had.
     """
     spans = [(points, min(points)[0], max(points)[0]) for points in siblings if points]
     lowest = min((value for _, value in own), default=math.inf)
@@ -101,14 +101,15 @@ def why_it_loses(own: Points, siblings: list[Points], total: int, objective: Obj
     for step in sorted({step for step, _ in own if is_judged(step, total)}, reverse=True):
         if not (there := [_best(points, step) for points, first, last in spans if first <= step <= last]):
             continue
-        best, middle = _best(own, step), median(there)
+        others = there + [_best(points, last) for points, _, last in spans if last < step]
+        best, middle = _best(own, step), median(others)
         if best <= middle:
             return None
         if len(there) >= _LEAST_SIBLINGS and sum(other < best for other in there) >= least_ahead:
             name = "val loss" if objective == _DEFAULT else objective.name
             return (
                 f"a loser: its best {name} by step {step} was {objective.cost(best):.5g}, "
-                f"and the median of {len(there)} other trials was {objective.cost(middle):.5g}"
+                f"and the median of {len(others)} other trials was {objective.cost(middle):.5g}"
             )
     return None
 

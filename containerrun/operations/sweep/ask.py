@@ -1,9 +1,11 @@
-"""Gives a trial the values that TPE chooses, just before it starts. Its driver runs this module as a process."""
+"""Gives a trial the values that TPE chooses, just before it starts. A driver runs this module as a process."""
 
 import math
 import os
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec import Struct
@@ -60,10 +62,20 @@ def _with_changes(stored: Any, before: Any, after: Any) -> Any:
     return after
 
 
+@contextmanager
+def _environment_of(plan: Plan) -> Iterator[None]:
+    own = dict(os.environ)
+    os.environ.update({name: value for name, value in plan.environment.items() if not labels_in(value)})
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(own)
+
+
 def _replanned(run: RunDir, old: Overrides, new: Overrides) -> Plan:
     """Make and check the run's plan with other values, from its own record and not from today's runs.toml."""
     stored, findings = run.plan, Findings()
-    os.environ.update({name: value for name, value in stored.environment.items() if not labels_in(value)})
     request = Request(stored.identity, (), tuple(stored.args), rules=stored.rules)
     request = request._replace(document={"runs": {stored.name: stored.table}})
     before = new_draft(request, findings, lambda _: None).plan()
@@ -89,7 +101,8 @@ def _is_under_way(status: Status) -> bool:
     return status.is_live and (has_driver or status.state != State.QUEUED) and status.history.driver is not None
 
 
-def ask(run: RunDir) -> None:
+def ask(run: RunDir, pause: Callable[[float], object] = time.sleep) -> None:
+    """Rewrite the trial's plan with its values. `pause` may raise, if the trial has been stopped."""
     trial, observer = read_history(run).trial, Observer()
     assert trial and trial.question
     question = trial.question
@@ -98,7 +111,7 @@ def ask(run: RunDir) -> None:
     siblings = [other for own, other in TrialFinder(sweep, run.path.parent).newest().items() if own <= last]
     statuses = observer.statuses(siblings) if question.lag else []
     while statuses := list(filter(_is_under_way, statuses)):
-        time.sleep(0.25)
+        pause(0.25)
         statuses = observer.statuses(status.run for status in statuses)
     lock = Lock(run.path.parent / f".starting.ask.{sweep.key}")
     lock.wait()  # so that trials which start together know of each other's values
@@ -114,8 +127,11 @@ def ask(run: RunDir) -> None:
             return
         told = [one for status in statuses if (one := told_of(status, objective))]
         values = study.propose(question.space, question.seed, number, told, values_in(trial.overrides))
-        run.plan = _replanned(run, tuple(trial.overrides), overrides := overrides_of(values))
-        write_plan(run, run.plan)
+        with _environment_of(run.plan):
+            plan = _replanned(run, tuple(trial.overrides), overrides := overrides_of(values))
+        pause(0)
+        write_plan(run, plan)
+        run.plan = plan
         event_log.append(run, events.Trial(trial.sweep, list(overrides), trial.batch, trial.stop_losers))
         write_host_meta(run)
     finally:

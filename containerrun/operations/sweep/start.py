@@ -1,4 +1,9 @@
-"""Starts a sweep: finds the trials that are still to run, checks all of them, and then queues them."""
+"""Starts a sweep: finds the trials that are still to run, checks all of them, and then queues them.
+
+The same command goes on with a sweep. Trials are matched by the text that the program gets, so 1 and 1.0 are two.
+One that succeeded or lost is left alone, one that never started or has a checkpoint and did not diverge is resumed,
+and any other is run anew. All share one run_root.
+"""
 
 import gc
 import os

@@ -1,6 +1,7 @@
 """Asks Optuna's samplers for a trial's values. The study is made anew each time, from what the trials have recorded.
 
 Each trial's sampler is seeded by the search's seed and the trial's number, so it has no state to keep between them.
+A stopped loser ranks below all that finished. With a seed, a trial among N at a time waits for the one N before it.
 """
 
 import warnings
@@ -83,7 +84,7 @@ def _asked(space: Space, seed: int, number: int, told: Sequence[Told] | None) ->
 
 def random_trials(space: Space) -> int:
     """Count the first trials of a TPE search, which are random so that it has something to learn from."""
-    return min(10, 2 * len(space) + 2)
+    return min(10, max(4, len(space) + 1))
 
 
 def draw(space: Space, seed: int, number: int, taken: Sequence[Values]) -> Values | None:
