@@ -44,7 +44,7 @@ class Starters:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
                 environment, umask = entry.inherited.environment, entry.inherited.umask
-                process = subprocess.Popen(entry.argv, stdin=theirs, env=environment, umask=umask)
+                process = subprocess.Popen(entry.argv, stdin=theirs.fileno(), env=environment, umask=umask)
             self._open[kind] = process, ours
         return self._open[kind][1]
 

@@ -51,6 +51,11 @@ def test_stopped_and_taken_up_again_it_is_the_same_as_in_one_go(project, bed, pl
     project.start("sweep", "job", "--parallel", "2").wait(200).expect(0)
     project.start("sweep", "job", "--parallel", "2", "--name", "whole").wait(200).expect(0)
     assert values(project) == values(project, "whole") and len(set(values(project).values())) == 8
+    ranked = [run["params"]["x"] for run in project.ok("compare", "job:whole.*", "--json").json()]
+    assert ranked == sorted(ranked, reverse=True)
+    if place != "slurm":  # the last has chosen its values before it took a card
+        kinds = [event["event"] for event in project.events(run_dir=project.run_dir("job:whole.8"))]
+        assert kinds.count("trial") == 2 and "trial" not in kinds[kinds.index("driver") :]
     project.assert_nothing_left()
 
 
@@ -71,6 +76,9 @@ def test_an_objective_that_no_trial_gives_ends_it(project):
     add_search(project, objective="max reward")
     assert "no run has given reward" in project.start("sweep", "job", "--parallel", "1").wait(200).expect(2).stderr
     assert [run["state"] for run in project.ok("ps", "-a", "--json").json()].count("stopped") == 4
+    project.write("go/go")
+    project.start("sweep", "job", "--parallel", "1", "--set", "objective=max accuracy").wait(200).expect(0)
+    assert len(set(values(project).values())) == 8
 
 
 @pytest.mark.on("login")  # as root, since alice has no Optuna to send

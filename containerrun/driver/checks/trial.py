@@ -91,7 +91,8 @@ def why_it_loses(own: Points, siblings: list[Points], total: int, objective: Obj
     It is judged at the latest step that it and enough siblings have all reached, so that being slower is no fault.
     That step may be long past, when the siblings have started late. So what it has shown since can save it.
     Those that get far are the better ones, so their median would stop many a winner that starts slowly. Therefore
-    the siblings that did not get to the step count too, with the best that they had.
+    the siblings that did not get to the step count too, with the best that they had. And a step counts against a
+    trial only if three siblings, or most of them, were ahead there.
     """
     spans = [(points, min(points)[0], max(points)[0]) for points in siblings if points]
     lowest = min((value for _, value in own), default=math.inf)

@@ -206,13 +206,13 @@ class SweepStart:
         plan = self._read(example)
         scheduler = scheduler_for(plan)
         if scheduler.batch.queues and plan.config.gpus:
-            self._parallel = self._parallel or _TPE_JOBS
+            self._parallel = self._parallel or max(_TPE_JOBS, scheduler.batch.room_for(plan))
         elif not self._parallel:
             with suppress(Error):  # the trials' own checks report it
                 needs = scheduler.gpus.needs(GpuRequest(plan.config.gpus))
                 scheduler.gpus.hand_over()
-                fit = min((len(need.pool) // need.count * plan.config.runs_per_gpu for need in needs), default=1)
-                return max(1, fit)
+                fits = (len(need.pool) // need.count * plan.config.runs_per_gpu for need in needs)
+                return max(1, min(fits, default=scheduler.batch.room_for(plan)))
         return self._parallel or 1
 
     def _refuse_changes(self, known: list[SweepTrial]) -> None:
@@ -324,7 +324,7 @@ class SweepStart:
     def _queue(self, trial: SweepTrial) -> None:
         scheduler, gpus = scheduler_for(trial.plan), GpuRequest(trial.plan.config.gpus)
         # With no cards to stand in line for, nothing else would keep all the trials from starting at once.
-        parallel = self._parallel or (0 if scheduler.gpus.needs(gpus) else 1)
+        parallel = self._parallel or (0 if scheduler.gpus.needs(gpus) else scheduler.batch.room_for(trial.plan))
         group = f"sweep-{self._identity.key}-{os.getuid()}"
         queued = queueing.entry(scheduler, gpus, trial.run, group=group, parallel=parallel)
         [trial.run] = launch([self._launch_of(trial, scheduler, queued)], written=self._written)
