@@ -12,6 +12,7 @@ from containerrun.driver.checks import Check, Turn
 from containerrun.driver.checks.after_checkpoint import AfterCheckpointCheck
 from containerrun.driver.checks.gpus import GpuCheck, with_gpu_fault
 from containerrun.driver.checks.lost_node import LostNodeCheck
+from containerrun.driver.checks.objective import ObjectiveCheck
 from containerrun.driver.checks.save_every import SaveEveryCheck
 from containerrun.driver.checks.stall import StallCheck
 from containerrun.driver.checks.time_limit import TimeLimitCheck
@@ -63,6 +64,7 @@ class Monitor:
             self._after_checkpoint,
             StallCheck(),
             GpuCheck(run),
+            ObjectiveCheck(run),
             SaveEveryCheck(self._saver),
         ]
         self.stages: list[StageRun] = []

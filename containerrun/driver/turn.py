@@ -1,7 +1,6 @@
 """Queues a run, and is its process from when the waiter wakes it until it has its cards and becomes its driver."""
 
 import os
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,6 +34,15 @@ _QUICKEST, _SLOWEST = 0.1, 0.4
 _UNWATCHED_SLOT_SECONDS = 2
 _SECONDS_AFTER_NO_ANSWER = 5
 
+Ask = Callable[[RunDir, Callable[[float], object]], None]
+"""Gives a trial of a TPE search its values. It is passed the way to pause."""
+
+
+def _argv(run: RunDir, module: str) -> list[str]:
+    """The waiter and the starter outlive this run, so they must not start by way of a link in its directory."""
+    words = release.module_argv(run, module)
+    return [os.path.realpath(word) if Path(word).is_relative_to(run.path) else word for word in words]
+
 
 def enqueue(run: RunDir, queued: events.Queued, secrets: Secrets) -> None:
     """Hand a recorded run to the waiter. It has its place on return, so runs stand in the order of typing."""
@@ -45,11 +53,8 @@ def enqueue(run: RunDir, queued: events.Queued, secrets: Secrets) -> None:
     waiter = Waiter(str(plan.identity), plan.uid, needs, has_spares=bool(plan.config.spare_hosts))
     waiter = replace(waiter, runs_per_gpu=plan.config.runs_per_gpu)
     after = plan.after if awaited(plan, read_history(run)) else ""
-    argv = release.module_argv(run, "containerrun.driver.turn")
+    argv, shared = _argv(run, "containerrun.operations.start.starter"), _argv(run, "containerrun.driver.waiter")
     inherited = waiting_room.Inherited.of_this_process(carrying(plan))
-    # The waiter outlives this run, so it must not start by way of a link in the run's directory.
-    shared = release.module_argv(run, "containerrun.driver.waiter")
-    shared = [os.path.realpath(word) if Path(word).is_relative_to(run.path) else word for word in shared]
     waits = (waiter, plan.is_remote, queued.group, queued.parallel)
     path = waiting_room.add(waiting_room.RoomEntry(str(run.path), *waits, argv, shared, inherited, after))
     try:
@@ -67,8 +72,8 @@ class _Withdrawn(Exception):
 
 
 class _Turn:
-    def __init__(self, run: RunDir, entry: Path, waiter: Waiter, queued: events.Queued) -> None:
-        self._run, self._entry, self._waiter, self._queued = run, entry, waiter, queued
+    def __init__(self, run: RunDir, entry: Path, waiter: Waiter, queued: events.Queued, ask: Ask | None) -> None:
+        self._run, self._entry, self._waiter, self._queued, self._ask = run, entry, waiter, queued, ask
         self._load_plan()
         self._tickets: list[Ticket] = []
 
@@ -118,12 +123,34 @@ class _Turn:
         ticket.change_needs(needs)
         return True
 
+    def _choose_values(self, ticket: Ticket) -> None:
+        """Ask TPE when the cards are free, so that the most is known, and before they are taken."""
+
+        def pause(seconds: float) -> None:
+            if seconds:
+                ticket.step_aside()
+            self._pause(seconds)
+
+        ask, self._ask = self._ask, None
+        try:
+            if ask:
+                ask(self._run, pause)
+        except _Withdrawn:
+            raise
+        except Exception as error:  # the driver asks again, and reports it
+            log.info("no values yet: %r", error)
+        ticket.renew()
+
     def _reserve(self, ticket: Ticket) -> bool:
         kept = ticket.kept()
         if ticket.waiter.is_blocked_by(kept):
             return False
         gpus = GpuRequest(self._queued.gpus, self._queued.share, kept=kept)
         with suppress(GpusBusy), kept_open():
+            if self._ask:
+                self._scheduler.gpus.check_gpus_are_free(gpus)
+                self._choose_values(ticket)
+                return self._reserve(ticket)
             if len(ticket.waiter.needs) > 1:  # unlike reserving, it takes nothing on one host while another is busy
                 self._scheduler.gpus.check_gpus_are_free(gpus)
             with self._scheduler.gpus.reserve(gpus, None):
@@ -133,7 +160,7 @@ class _Turn:
 
     def _wait_for_gpus(self, ticket: Ticket) -> None:
         """A host that does not answer has `node_timeout`. Then the run takes a spare, or lets others pass."""
-        answered_at, warned, cost = time.monotonic(), False, 0.0
+        answered_at, warned, cost, woken_at = time.monotonic(), False, 0.0, time.monotonic()
         ticket.renew()
         while True:
             began = time.process_time()
@@ -159,7 +186,9 @@ class _Turn:
                 self._pause(_SECONDS_AFTER_NO_ANSWER)
             # Where looking is dear each time, as on a machine with many processes, it is done less often.
             cost, before = time.process_time() - began, cost
-            self._pause(min(_SLOWEST, max(_QUICKEST, 100 * min(cost, before))))
+            usual = min(_SLOWEST, max(_QUICKEST, 100 * min(cost, before)))
+            # At first it most likely waits for a run ahead that is just taking its cards.
+            self._pause(min(usual, 0.01 + (time.monotonic() - woken_at) / 10))
 
     def _commit(self) -> None:
         """Leave the room. A `down` that finds the entry in its place may count on the run never starting."""
@@ -203,12 +232,11 @@ def _queued_as(run: RunDir, entry: Path) -> events.Queued | None:
     return queued if queued and queued.entry == str(entry) and not history.outcome else None
 
 
-def main(path: Path, ticket_name: str) -> None:
-    """Standard input is the entry, with the lock that says that the run is awake."""
-    os.lseek(lock := os.dup(0), 0, os.SEEK_SET)
+def main(path: Path, ticket_name: str, lock: int, ask: Ask | None) -> None:
+    """`lock` is the open entry, with the lock that says that the run is awake."""
+    os.lseek(lock, 0, os.SEEK_SET)
     with open(lock, "rb", closefd=False) as file:
         entry = waiting_room.RoomEntry.decode(file.read())
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     entry.inherited.take_on()
     if queued := _queued_as(run := RunDir(entry.run_dir), path):
         with run.driver_log.open("ab") as output:
@@ -217,7 +245,7 @@ def main(path: Path, ticket_name: str) -> None:
         log.start(run.activity_log)
         take_carried(run.plan)
         try:
-            _Turn(run, path, entry.waiter, queued).take(ticket_name)
+            _Turn(run, path, entry.waiter, queued, ask).take(ticket_name)
         except _Withdrawn:
             pass
         except Error as error:
@@ -225,7 +253,3 @@ def main(path: Path, ticket_name: str) -> None:
                 outcome = failed(with_hint(Failure("start", str(error).rstrip("."))))
                 finalize.close(run, outcome, load_secrets(run.plan, Findings()))
     waiting_room.withdraw(path)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])

@@ -6,7 +6,7 @@ starts no rank itself, so nothing of one run's environment can affect another.
 
 import fcntl
 import os
-import subprocess
+import select
 import sys
 import threading
 import time
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from containerrun.driver.woken import Starters, Woken, kind_of
 from containerrun.errors import Error
 from containerrun.gpu import nvml
 from containerrun.gpu.claims import Claims, Seats
@@ -38,6 +39,7 @@ class _Run:
     """The little that is kept of an entry, as there may be a thousand."""
 
     entry: Path
+    kind: str
     run_dir: str
     waiter: Waiter
     is_remote: bool
@@ -49,7 +51,7 @@ class _Run:
     """The directory of that run, until it has succeeded."""
     must_look: bool = False
     """That run has ended otherwise, or its record does not show it alive. This one is woken to find out."""
-    process: subprocess.Popen[bytes] | None = None
+    process: Woken | None = None
     wakes: int = 0
 
 
@@ -86,19 +88,20 @@ class _Room:
         self.runs: dict[str, _Run] = {}
         self._woken: list[_Run] = []
         """Those whose process lives, before or after it has become their driver."""
+        self._starters = Starters()
 
     def _admit(self, name: str) -> None:
         with suppress(FileNotFoundError):
             entry = waiting_room.RoomEntry.decode((path := self._folder / name).read_bytes())
             waiter, ticket = replace(entry.waiter, holder=self._holder), "" if entry.parallel or entry.after else name
             waits = (waiter, entry.is_remote, entry.group, entry.parallel, ticket, entry.after)
-            self.runs[name] = _Run(path, entry.run_dir, *waits)
+            self.runs[name] = _Run(path, kind_of(entry), entry.run_dir, *waits)
 
     def catch_up(self) -> None:
         """Take note of the runs that have come or gone."""
-        for run in [run for run in self._woken if run.process and run.process.poll() is not None]:
+        for run in [run for run in self._woken if run.process and run.process.has_ended()]:
             self._woken.remove(run)
-            if (run.process and run.process.returncode >= 0) or run.wakes >= _MOST_WAKES:
+            if (run.process and not run.process.was_killed) or run.wakes >= _MOST_WAKES:
                 waiting_room.withdraw(run.entry)
             run.process = None
         names = waiting_room.entries(self._folder)
@@ -108,6 +111,14 @@ class _Room:
         for name in names:
             if name not in self.runs:
                 self._admit(name)
+        self._starters.keep_only({run.kind for run in self.runs.values()})
+
+    def sleep(self, seconds: float) -> None:
+        """Sleep, but not past the end of a run that was woken here, which frees its cards and its slot."""
+        poll = select.poll()
+        for process in filter(None, (run.process for run in self._woken)):
+            poll.register(process.pipe, select.POLLIN)
+        poll.poll(seconds * 1000)
 
     def _wake(self, run: _Run) -> None:
         """Its process holds a lock on the entry, so that no waiter wakes a run twice."""
@@ -117,13 +128,7 @@ class _Room:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             entry = waiting_room.RoomEntry.decode(file.read())
             try:
-                run.process = subprocess.Popen(
-                    [*entry.argv, str(run.entry), run.ticket],
-                    stdin=file,
-                    env=entry.inherited.environment,
-                    umask=entry.inherited.umask,
-                    start_new_session=True,
-                )
+                run.process = self._starters.start(entry, run.entry, run.ticket, file.fileno())
             except (FileNotFoundError, PermissionError) as error:
                 print(f"cannot start {run.run_dir}: {error}", flush=True)
                 waiting_room.withdraw(run.entry)
@@ -215,7 +220,7 @@ def main(folder: Path) -> None:
             time.sleep(5)
         # Where looking is dear each time, as with a long line, it is done less often.
         cost, before = time.thread_time() - began, cost
-        time.sleep(min(_SLOWEST, max(_QUICKEST, 100 * min(cost, before))))
+        room.sleep(min(_SLOWEST, max(_QUICKEST, 100 * min(cost, before))))
     with suppress(OSError):
         folder.rmdir()
     if waiting_room.entries(folder):  # it came as we were leaving

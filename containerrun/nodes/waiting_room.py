@@ -63,7 +63,7 @@ class RoomEntry(msgspec.Struct):
     group: str
     parallel: int
     argv: list[str]
-    """Starts the process that takes the run's turn."""
+    """Starts the starter, a fork of which takes the run's turn."""
     waiter_argv: list[str]
     """Starts the room's waiter. A command of any release may read it."""
     inherited: Inherited
@@ -93,7 +93,8 @@ def make() -> None:
     except OSError as error:
         raise Error(f"cannot queue the run in {_top()}: {error.strerror}. Use --wait-gpus.") from None
     mounts = [line.split()[1:3] for line in text_of(Path("/proc/self/mounts")).splitlines()]
-    above = [(len(point), kind) for point, kind in reversed(mounts) if _top().resolve().is_relative_to(point)]
+    folders = {str(folder) for folder in (_top().resolve(), *_top().resolve().parents)}
+    above = [(len(point), kind) for point, kind in reversed(mounts) if point in folders]
     if max(above, key=lambda mount: mount[0], default=(0, ""))[1] not in ("tmpfs", "ramfs", "devtmpfs"):
         raise Error("cannot queue the run: /dev/shm is no tmpfs, so its environment would be on disk. Use --wait-gpus.")
 

@@ -71,13 +71,14 @@ POOR = [(10, 9.0), (20, 8.0)]
         ([(20, 1.1), (60, 1.05)], [GOOD[:2]] * 3, True),  # being ahead is no excuse
         ([(20, 1.1), (60, 0.4)], [GOOD[:2]] * 3, False),  # it has the best loss of all
         ([(20, 1.1), (50, 0.4)], [GOOD[:2], GOOD[:2], [*GOOD, (90, 0.1)]], False),  # it has passed the one that led
-        ([(20, 1.1), (50, 0.6)], [GOOD[:2], GOOD[:2], GOOD], True),
+        ([(20, 1.1), (50, 0.6)], [GOOD[:2], GOOD[:2], GOOD], False),  # it has passed two of three
         ([(20, 1.1), (50, 0.4)], [GOOD] * 3, False),  # it has caught up
         ([(100, 9.0)], [[*GOOD, (100, 0.1)]] * 3, False),  # it has finished
         ([(50, 0.6)], [GOOD, GOOD, [(50, 0.7)]], True),  # most of a small sweep is ahead
         ([(50, 0.6)], [GOOD, GOOD, [(50, 0.7)], POOR], False),  # it is third of five
-        ([(50, 0.6)], [GOOD, GOOD, GOOD, *[POOR] * 9], True),  # it is fourth
-        ([(20, 9.0), (50, 0.6)], [GOOD, GOOD, [(20, 1.0), (50, 0.7)], POOR], True),  # it was last at an earlier step
+        ([(50, 0.6)], [GOOD, GOOD, GOOD, *[POOR] * 9], False),  # those that were stopped count too
+        ([(50, 0.6)], [GOOD, GOOD, GOOD, POOR], True),
+        ([(20, 9.0), (50, 0.6)], [GOOD, GOOD, [(20, 1.0), (50, 0.7)], POOR], False),  # it has since reached the middle
     ],
 )
 def test_the_median_rule(own, siblings, loses):

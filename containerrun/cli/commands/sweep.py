@@ -98,6 +98,11 @@ def _watch(sweep: Identity, runs: list[RunDir], messages: Messages, *, stop_lose
         for now in follow(observer, observer.statuses(run for run in runs if run.plan_file.exists()), is_group=True):
             before = {status.run.id: status.state for status in statuses}
             statuses[:] = now
+            for warning in (one for status in now for one in status.history.of_kind(events.Warned)[-1:]):
+                if warning.message not in messages.warnings:
+                    if live_view:
+                        live_view.pause()
+                    messages.warn(warning.message)
             if live_view:
                 live_view.show_table(partial(sweep_table.frame, str(sweep), now))
                 continue

@@ -64,6 +64,11 @@ class Runtime(ABC):
     # With no machine
 
     @classmethod
+    def load(cls) -> None:
+        """Import now what it would import on first use."""
+        return None
+
+    @classmethod
     def check_settings(cls, plan: Plan, findings: Findings) -> None:
         """Add what is wrong with the runtime's own table in runs.toml."""
         return None

@@ -28,6 +28,7 @@ from containerrun.record.formats import as_first_read
 from containerrun.record.history import effective_plan, read_history
 from containerrun.record.layout import RunDir
 from containerrun.status.model import Status
+from containerrun.status.objective_name import doubt_of_earlier_runs
 from containerrun.trainers.base import Checkpoint
 
 
@@ -109,6 +110,10 @@ class Preflight:
             with findings.collect():
                 check_run_root(LocalMachine(), plan)
         check_runtime_settings(plan, findings)
+        if (stated := plan.config.objective) and (
+            doubt := doubt_of_earlier_runs(plan.identity._replace(tag=None), plan.config.run_root, stated)
+        ):
+            findings.warn(doubt)
         scheduler = scheduler_for(plan)
         self.waits_for_a_run = check_after(plan, scheduler, findings)
         check_sharing(plan, scheduler, findings)

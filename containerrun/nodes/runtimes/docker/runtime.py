@@ -123,6 +123,10 @@ class DockerRuntime(Runtime):
                 if (host, context) in used:
                     findings.warn(f"containers were not looked for: {error}")
 
+    @classmethod
+    def load(cls) -> None:
+        _engine_class()
+
     @cached_property
     def engine(self) -> "ContainerEngine":
         engine = _engine_class()(self.machine.host, self.plan.config.docker.context, self.endpoint)
