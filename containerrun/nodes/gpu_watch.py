@@ -173,7 +173,8 @@ class CardWatch:
                 next_reading = time.monotonic() + self._interval
                 with passed_over(nvml.NoDriver):
                     self._read()
-                    self._look_at_other_cards()
+                    if not is_last:  # the ranks have ended by then, and a retry may be waiting
+                        self._look_at_other_cards()
             for uuid, xid in new_xids() if new_xids else ():
                 self._take_xid(by_uuid[uuid], xid)
             if is_last:

@@ -178,8 +178,8 @@ def _apply(history: History, event: Event) -> None:
 
 
 def _copied(history: History) -> History:
-    values = vars(history).items()
-    return History(**{name: value.copy() if isinstance(value, list | dict | set) else value for name, value in values})
+    own: dict[str, Any] = {key: one.copy() for key, one in vars(history).items() if isinstance(one, list | dict | set)}
+    return History(**vars(history) | own)
 
 
 def fold(log: list[Event], start: History | None = None) -> History:
