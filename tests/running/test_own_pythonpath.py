@@ -1,0 +1,44 @@
+"""A script that sets PYTHONPATH anew keeps the hooks, and with them every protection that rests on them."""
+
+CHECK = """
+    import os, sys
+    assert "containerrun_hooks.start" in sys.modules, f"no hooks for {sys.argv[1]}"
+    assert "stand-ins" not in os.environ["PATH"]
+    import helper
+    print(sys.argv[1])
+"""
+SCRIPT = """
+    set -eu
+    [ "$FROM_BASH_ENV" = kept ]
+    [[ $(command -v python3) != */stand-ins/* ]]
+    echo last >/dev/null; [ "$_" = last ]
+    false || [ $? = 1 ]
+    PATH=$(dirname "$(command -v python3)"):$PATH
+    PYTHONPATH=lib python3 check.py prefix | cat
+    env PYTHONPATH=lib nice python3 check.py env
+    sh plain.sh
+    main() {
+        export PYTHONPATH=$PWD/lib
+        "$(command -v python3)" check.py exported
+    }
+    main
+"""
+
+
+def test_every_way_of_setting_it(project):
+    project.write("check.py", CHECK)
+    project.write("lib/helper.py", "")
+    project.write("train.sh", SCRIPT)
+    project.write("plain.sh", "export PYTHONPATH=lib\npython3 check.py sh\n")
+    project.write("earlier.sh", "FROM_BASH_ENV=kept\n")
+    stages = [
+        {"name": "script", "command": "bash train.sh"},
+        {"name": "shell", "shell": "PYTHONPATH=lib python3 check.py first\nPYTHONPATH=lib\npython3 check.py second"},
+        {"name": "prelude", "prelude": "export PYTHONPATH=lib", "command": "python3 check.py after"},
+        {"name": "words", "command": "env PYTHONPATH=lib python3 check.py words"},
+    ]
+    project.add_run("train", stages=stages, env={"BASH_ENV": str(project.dir / "earlier.sh")})
+    project.ok("up", "train")
+
+    logs = [(project.run_dirs()[-1] / f"stages/{stage['name']}/rank0.log").read_text().split() for stage in stages]
+    assert logs == [["prefix", "env", "sh", "exported"], ["first", "second"], ["after"], ["words"]]
