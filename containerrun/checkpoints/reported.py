@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
 
 from containerrun.logs.reports import Message, Reports
@@ -39,6 +40,7 @@ class ReportedSaves:
         self._run, self._followed = run, dict[Path, Reports]()
         self._saves: dict[str, Message] = {}
         """The last of each path, as rank 0 names it, oldest first."""
+        self._training, self._last = 0, (Path(), dict[str, object]())
         self._whole: dict[tuple[str, float], bool | None] = {}
 
     def _read(self) -> None:
@@ -46,7 +48,16 @@ class ReportedSaves:
             for save in self._followed.setdefault(file, Reports(file, "saved")).read():
                 if isinstance(path := save.get("path"), str) and isinstance(save.get("modified"), int | float):
                     self._saves.pop(path, None)
-                    self._saves[path] = save
+                    self._training += self._is_of_next_training(file, save)
+                    self._saves[path], self._last = {**save, "training": self._training}, (file, save)
+
+    def _is_of_next_training(self, file: Path, save: Message) -> bool:
+        """Tell whether another program has begun since the last save, as fine-tuning does after pre-training."""
+        last_file, last = self._last
+        began, saved_at = save.get("began"), last.get("time")
+        is_later = isinstance(began, float) and isinstance(saved_at, float) and began > saved_at
+        # The same program in a later attempt goes on with the same training.
+        return is_later and (file == last_file or save.get("program") != last.get("program", save.get("program")))
 
     def _checked(self, save: Message) -> Checkpoint | None:
         """Return it if it is still as it was saved."""
@@ -66,10 +77,14 @@ class ReportedSaves:
         return Checkpoint(path, step, witness[0].modified, tuple(dict.fromkeys((path, last))), proven=True)
 
     def whole(self) -> list[Checkpoint]:
-        """List the latest that are whole, one for each step."""
+        """List the last training's latest that are whole, one for each step."""
         self._read()
         outermost = [path for path in self._saves if os.path.dirname(path) not in self._saves]
-        latest = likely_checkpoints(outermost[-10 * _MOST_CHECKED :])[-_MOST_CHECKED:]
+        trainings = groupby(outermost[::-1][: 10 * _MOST_CHECKED], key=lambda path: self._saves[path]["training"])
+        return next(filter(None, (self._whole_among([*paths][::-1]) for _, paths in trainings)), [])
+
+    def _whole_among(self, paths: list[str]) -> list[Checkpoint]:
+        latest = likely_checkpoints(paths)[-_MOST_CHECKED:]
         by_step: dict[int | str, Checkpoint] = {}
         # Of one step's files, the largest is the one that has the optimizer too.
         for path in sorted(latest, key=lambda path: self._saves[path].get("size", 0)):

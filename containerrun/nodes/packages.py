@@ -77,10 +77,12 @@ def asking_in_rank(binding: Binding, folder: TaskFolder, process: Process) -> tu
         # bash runs this trap before each command. It goes off once, at the first that starts Python.
         # It leaves the user's BASH_REMATCH and $_ as they were.
         starts = "([[ $cr_next =~ $cr_starts_python && ! $cr_next =~ $cr_sets_up ]])"
-        fire = "trap - DEBUG; cr_list_packages"
-        trap = f'{{ cr_next=$BASH_COMMAND cr_last=$_; if {starts}; then {fire}; fi; : "$cr_last"; }} 2>/dev/null'
+        # It takes the place of the trap of keep_hooks.sh until then, and so has to do that one's work.
+        fire, other = 'trap "${cr_before_command:--}" DEBUG; cr_list_packages', 'eval "${cr_before_command-}"'
+        listing = f"if {starts}; then {fire}; fi"
+        trap = f'{{ cr_next=$BASH_COMMAND cr_last=$_; {listing}; {other}; : "$cr_last"; }} 2>/dev/null'
         lines += [f"cr_sets_up={quote(f'^{_SETS_UP}')} cr_starts_python={quote(_PYTHON_COMMAND)}"]
-        arm = f'[ -z "${{BASH_VERSION-}}" ] || trap {quote(trap)} DEBUG'
+        arm = f'[ -z "${{BASH_VERSION-}}" ] || {{ set +T; trap {quote(trap)} DEBUG; }}'
     else:
         arm = "cr_list_packages"
     # On the same line as what follows the prelude, so that errors keep their line numbers.

@@ -12,6 +12,7 @@ from containerrun.config.words import shell_line, shell_words
 from containerrun.gpu.cards import Gpu
 from containerrun.machines.base import SHARING
 from containerrun.nodes.activity_watch import watch_files
+from containerrun.nodes.hook_path import hook_path
 from containerrun.nodes.own_ranks import launcher_process
 from containerrun.nodes.packages import asking_in_rank, is_asked_in_rank, listing_lines
 from containerrun.nodes.python_choice import guard_files, python_lines
@@ -249,8 +250,9 @@ def make_task(
     if gives_stacks(binding.stage):
         python_files = python_files | hook_files("stacks")
         after.append(f"export {FOLDER_VARIABLE}={quote(inside(stacks_folder(folder)))}")
-    task.files |= {str(run.python / stage / name): text for name, text in python_files.items()}
-    after.append(f'export PYTHONPATH={quote(inside(run.python / stage))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    keeping, path_lines = hook_path(binding, str(run.python / stage))
+    task.files |= {str(run.python / stage / name): text for name, text in (python_files | keeping).items()}
+    after += path_lines
     wrappers, ending = ending_lines(run, binding, task, has_lease=bool(lease))
     after = [*python_lines(binding), *wrappers, *listing_lines(binding, task), *after]
     task.files |= guard_files(binding)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 REFERENCE = r"%secret\.([\w.-]+)%"
@@ -31,8 +31,13 @@ _NO_VALUE = r"(?i)|none|null|nil|true|false|yes|no|on|off|auto|empty|unset|dummy
 _FILE = r"(~|\.\.?)/.*|[\w./-]+\.(json|txt|pem|key|ya?ml|toml|env|py|sh)"
 _ISSUED = (
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
-    r"|sk-(?:proj-|ant-)[\w-]{30,}|sk-[A-Za-z0-9]{32,}|xox[abprs]-[\w-]{20,}|AIza[\w-]{35}|wandb_v1_\w{30,})"
+    r"|sk-(?:proj-|ant-)[\w-]{30,}|sk-[A-Za-z0-9]{32,}|xox[abprs]-[\w-]{20,}|AIza[\w-]{35}|wandb_v1_\w{30,}"
+    r"|(?:gsk_|xai-|r8_|nvapi-|pplx-|dckr_pat_|lsv2_[ps][tk]_|tgp_v1_|rpa_|sk-or-v1-|sk-svcacct-)(?=[\w-]*[A-Za-z0-9]{12})"
+    r"(?:[A-Za-z0-9]{32,}|(?=[\w-]*[A-Z][a-z][A-Z])[\w-]{27,})|pypi-AgE[\w-]{50,}|dapi[0-9a-f]{32}"
+    r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{20,}|eyJhcGlfYWRkcmVzcy[A-Za-z0-9+/]{50,}=*)"
 )
+"""The last two are a JSON Web Token and Neptune's."""
+_ISSUERS = re.compile(r"hf_|gh|_pat_|glpat-|sk[-_]|xox|AIza|_v1_|xai-|r8_|[vd]api|pplx-|lsv2_|rpa_|pypi-|eyJ")
 _IN_URL = {
     "url-password": r"""://[^\s/:@'"]*:(?!\d+[?#,])(?P<value>[^\s/'"]+)@(?!sha\d+:)""",
     "url-user": r"""(?:http|https|git)://(?P<value>[\w.~%-]{16,}|\$\{[^}]*\})(?::[^\s/'"]*)?@(?!sha\d+:)""",
@@ -113,8 +118,15 @@ def may_be_secret(name: str) -> bool:
     return is_secret(name, "0a" * 16)
 
 
+@cache
+def _in_environment() -> list[str]:
+    """Lists the secrets that the user's shell may have put in a command line, as in `--wb $WANDB_API_KEY`."""
+    named = (item for item in os.environ.items() if re.fullmatch(rf"{_SURE}|(\w+ )*token", _words(item[0])))
+    return [value for name, value in named if len(value) >= 16 and looks_random(value) and is_secret(name, value)]
+
+
 def by_shape(text: str) -> Iterator[SecretSpan]:
-    """Finds the secrets that need no name to be known: those in URLs, and the tokens of well-known issuers."""
+    """Finds the secrets that need no name: those in URLs, well-known issuers' tokens, and the environment's."""
     if "://" in text:
         for name, pattern in _IN_URL.items():
             for match in re.finditer(pattern, text):
@@ -126,7 +138,9 @@ def by_shape(text: str) -> Iterator[SecretSpan]:
             is_signed = re.fullmatch(_SIGNATURE, match["name"]) and len(match["value"]) >= 6
             if (is_signed and not re.fullmatch(_OF_A_MODEL, _words(match["name"]))) or is_secret(*match.groups()):
                 yield SecretSpan(*match.span("value"), f"url-{match['name']}")
-    if any(start in text for start in ("hf_", "gh", "_pat_", "glpat-", "sk-", "xox", "AIza", "wandb_v1_")):
+    for value in _in_environment():
+        yield from (SecretSpan(*match.span(), "token") for match in re.finditer(re.escape(value), text))
+    if _ISSUERS.search(text):
         yield from (SecretSpan(*match.span(), "token") for match in re.finditer(_ISSUED, text))
 
 

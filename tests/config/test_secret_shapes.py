@@ -9,7 +9,7 @@ from containerrun.config.schema import Run
 from containerrun.config.words import shell_words
 from containerrun.errors import Error
 from containerrun.plan.secrets import Lifter, read_secrets
-from containerrun.secrets import hiding
+from containerrun.secrets import hiding, shapes
 from containerrun.secrets.references import Secrets, revealed
 
 KEY = "q7Zk3vR9xT2mB8nW5cY1"
@@ -153,3 +153,21 @@ def test_an_env_file_expands_references(tmp_path, monkeypatch, typed, value):
     else:
         with pytest.raises(Error, match="line 2: NEVER_SET is not set"):
             read_secrets(config)
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        *(start + KEY * 2 for start in ("gsk_", "xai-", "r8_", "nvapi-", "sk-or-v1-")),
+        f"eyJ{KEY}.eyJ{KEY}.{KEY}",
+        "eyJhcGlfYWRkcmVzcy" + KEY * 3 + "==",
+        "0f3a" * 10,
+    ],
+)
+def test_a_secret_under_a_name_that_does_not_tell(token, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0f3a" * 10)
+    shapes._in_environment.cache_clear()
+    others = ["--revision", "7c1e" * 10, "--name", "xai-attribution-baseline-resnet50-imagenet-v2"]
+    words = Lifter({}).words("ARGS", ["--wb", token, f"logger={token}", *others])
+    shapes._in_environment.cache_clear()
+    assert token not in " ".join(words) and words[3:] == others

@@ -161,6 +161,11 @@ def _settle_ranks(trainer: Any) -> None:
         )
 
 
+def _folder(trainer: Any) -> Any:
+    """Returns where it saves. Unless the script has said so, that is known only once `fit` has begun."""
+    return getattr(getattr(trainer, "checkpoint_callback", None), "dirpath", None)
+
+
 def _is_given(path: Any) -> bool:
     """Whether it is the checkpoint that the run is to go on from: its own, or the one of --from-checkpoint."""
     given = os.environ.get("CR_CHECKPOINT")
@@ -210,15 +215,14 @@ def attach(module: Any) -> None:
         if any(getattr(known, "_early_exit", False) for known in args[0].callbacks):  # it is the Tuner's trial
             return original_fit(*args, **kwargs)
         _prepare(args[0], callback)
-        folder = getattr(getattr(args[0], "checkpoint_callback", None), "dirpath", None)
-        if checkpoint := training.begin("lightning", folder):
+        if checkpoint := training.begin("lightning", _folder(args[0])):
             call.arguments["ckpt_path"] = checkpoint
         # From 2.6 it would refuse an object among the hyperparameters.
         is_unsaid = "weights_only" in signature.parameters and call.arguments.get("weights_only") is None
         if is_unsaid and _is_given(call.arguments.get("ckpt_path")):
             call.arguments["weights_only"] = False
         result = original_fit(*call.args, **call.kwargs)
-        training.note("ended", "lightning", folder)
+        training.note("ended", "lightning", _folder(args[0]))
         return result
 
     @functools.wraps(original_save)

@@ -6,6 +6,7 @@ import functools
 import glob
 import json
 import os
+import sys
 import threading
 from contextlib import suppress
 from typing import Any
@@ -33,7 +34,7 @@ def _tell(save: dict[str, Any]) -> None:
     if len(_saves) > _MOST_KEPT:
         del _saves[next(iter(_saves))]
     count.tell()
-    channel.report("saved", **save)
+    channel.report("saved", **save, began=count.began, program=os.path.basename("".join(sys.argv[:1])))
 
 
 def note(given: Any, last_file: str = "") -> None:

@@ -6,7 +6,7 @@ import atexit
 import functools
 import os
 import sys
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from . import plain_loop
@@ -54,7 +54,7 @@ class _Count:
         self.in_round: set[int] = set()
         self.is_repeat = self.is_paused = self._rewinds = False
         self._restored: list[int | None] = []
-        self._reported_at = 0.0
+        self._reported_at = self.began = 0.0
 
     @property
     def step(self) -> int | None:
@@ -70,6 +70,7 @@ class _Count:
         from . import saved
 
         self.pid, self._rank, self.first = os.getpid(), _rank(), None
+        self.began = time()
         atexit.register(self.finish)
         # A child of multiprocessing leaves without atexit.
         if util := sys.modules.get("multiprocessing.util"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import sys
 import time
 import zlib
@@ -17,14 +18,16 @@ from .rank import harmless
 
 SAVED_LIST, TRAININGS = "saved.jsonl", "trainings"
 """These are kept over all attempts. A line of the second has what happened, the attempt, the trainer and a key,
-or else stands for the folder of a training that has finished."""
+or else stands for the folder and the fold of a training that has finished."""
 GIVE_CHECKPOINT = "CONTAINERRUN_GIVE_CHECKPOINT"
 STAY_OUT = "CONTAINERRUN_GENERIC"
 _FOLDER = os.path.dirname(os.path.dirname(__file__))
 _ATTEMPT = os.environ.get("CR_ATTEMPT", "1")
 IS_LATER_ATTEMPT = _ATTEMPT != "1"
 _SEARCHES = ("optuna.", "ray.tune.", "hyperopt.", "skopt.", "wandb.agents.")
+_COUNTS_FOLDS = r"(?i)((\w*_)?(k?fold|split|seed|repeat|trial|member)(_?(id|idx|index|no))?=.*|[ijk]=\d+)"
 _FIRST_STEPS = 50
+_fold = 0
 count = 0
 """How many trainings this process has begun."""
 
@@ -54,14 +57,29 @@ def _is_a_trial() -> bool:
     return frame is not None
 
 
-def _finished_line(folder: Any) -> str:
-    return f"finished {zlib.crc32(os.fsencode(os.path.realpath(folder)))}\n"
+def _which_fold() -> int:
+    """Sums up the variables with which the script's own loop would tell one training from the next."""
+    frame: Any = sys._getframe()
+    found = set()
+    while frame := frame.f_back:
+        if "-packages/" not in frame.f_code.co_filename:
+            own = dict(frame.f_locals)
+            for values in (own, *(vars(value) for value in own.values() if type(value).__name__ == "Namespace")):
+                plain = (item for item in values.items() if type(item[1]).__name__ in ("int", "int64", "str"))
+                found |= {text for name, value in plain if re.fullmatch(_COUNTS_FOLDS, text := f"{name}={value}")}
+    return zlib.crc32(ascii(sorted(found)).encode())
+
+
+def _finished(folder: Any) -> str:
+    return f"finished {zlib.crc32(os.fsencode(os.path.realpath(folder)))}"
 
 
 def _is_anothers(checkpoint: str, folder: Any) -> bool:
-    """Tells whether it is of a training that has finished in another folder, such as a fold that is now skipped."""
-    theirs = _finished_line(os.path.dirname(checkpoint))
-    return bool(checkpoint and folder) and theirs != _finished_line(folder) and _is_listed(theirs)
+    """Tells whether it is of another training that has finished, such as a fold that is now skipped."""
+    theirs = _finished(os.path.dirname(checkpoint))
+    if folder and theirs != _finished(folder):
+        return _is_listed(f"{theirs} ", f"{theirs}\n")
+    return _is_listed(f"{theirs} ") and not _is_listed(f"{theirs} {_fold}\n")
 
 
 def begin(trainer: str, folder: Any) -> str:
@@ -69,8 +87,10 @@ def begin(trainer: str, folder: Any) -> str:
 
     `folder` is where it saves, if the script has said so.
     """
-    global count
+    global count, _fold
     count += 1
+    with suppress(Exception):
+        _fold = _which_fold()
     report("trainer", name=trainer)
     checkpoint = os.environ.get("CR_CHECKPOINT", "") if count == 1 else ""
     if os.environ.get(GIVE_CHECKPOINT) == "1":
@@ -85,7 +105,8 @@ def note(what: str, trainer: str, finished_in: Any = None) -> None:
     """Lists a training. Its key stays the same only if a launcher starts that very training again."""
     what = "trial" if what == "began" and _is_a_trial() else what
     key = zlib.crc32(ascii((sys.argv, count, RANK, os.environ.get("CUDA_VISIBLE_DEVICES"))).encode())
-    _append(TRAININGS, f"{what} {_ATTEMPT} {trainer} {key}\n" + (_finished_line(finished_in) if finished_in else ""))
+    finished = f"{_finished(finished_in)} {_fold}\n" if finished_in else ""
+    _append(TRAININGS, f"{what} {_ATTEMPT} {trainer} {key}\n{finished}")
 
 
 @harmless
