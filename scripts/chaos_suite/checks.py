@@ -282,16 +282,18 @@ def _secret_is_nowhere(trial: Trial, files: list[tuple[Path, bytes]]) -> None:
     """
     if not (secret := trial.setup.secret.value):
         return
-    own = (trial.project.dir / "runs.toml").read_bytes()
+    own, printed = (trial.project.dir / "runs.toml").read_bytes(), f"the server refused {trial.setup.secret.given}"
     for path, data in files:
         if secret.encode() in data:
-            is_printed = re.fullmatch(r"rank\d+\.log", path.name) and trial.ledger.lines(kind="exit")
-            rest = data.replace(f"refused {trial.setup.secret.given}".encode(), b"") if is_printed else data
+            is_printed = re.fullmatch(r"rank\d+\.log", path.name)
+            rest = data.replace(printed.encode(), b"") if is_printed else data
             is_users = data == own or (path.name, path.parent.name) == ("keys.env", trial.project.dir.name)
             is_users |= path.match("spool/slurmctld/hash.*/job.*/environment")
             trial.require("secret", is_users or secret.encode() not in rest, f"it is in {path}")
     for command in trial.commands:
-        trial.require("secret", secret not in command.stdout + command.stderr, f"`{command.argv[1]}` printed it")
+        # An attached command relays rank 0's log as its stdout.
+        said = command.stdout.replace(printed, "") + command.stderr
+        trial.require("secret", secret not in said, f"`{command.argv[1]}` printed it")
 
 
 def _no_line_is_lost(trial: Trial, lines: list[Line], run_dir: Path) -> None:

@@ -322,6 +322,8 @@ def bad_card(trial: Trial) -> None:
     blamed = {"cause": "gpu-fault", "gpu": taken["uuids"][place], "node": node}
     endings = [failed("gpu", **blamed), *[failed("signal", rank=one, **blamed)] * dies] * (state != "xid=31")
     trial.strike(Blow(endings, bool(endings), 1 if endings else None, cuts_saves=one == 0, mend=trial.rig.mend_cards))
+    if endings:  # a retry may have no other card, as within a Slurm job
+        trial.strike(Blow([failed("start", cause="gpu-fault")]))
     trial.bed.testbed("gpu", trial.nodes[node].name, str(taken["indexes"][place]), state)
     trial.note(f"rank {one} is frozen, and its simulated card is {state}")
     if not endings or dies:

@@ -4,7 +4,7 @@
 def test_a_program_that_is_not_python_is_kept_from_a_model_made_by_hand(project):
     store = project.root / "store"
     model = project.write(store / "step_6.ckpt", "by hand")
-    project.write("train.sh", 'echo new >"$2/step_6.ckpt"')
+    project.write("train.sh", 'echo new >"$2/step_6.ckpt"  # as train.py does')
     project.write("wraps.sh", "python3 train.py")
     project.add_run("job", command=f"sh train.sh --out {store}")
     project.add_run("reads", command=f"sh train.sh --out {store} --init {model}")
@@ -24,3 +24,35 @@ def test_a_script_that_ignores_its_checkpoint_does_not_lose_it(project):
 
     assert project.output("last.ckpt").read_text() == "attempt 2\n"
     assert (project.run_dirs()[0] / "set_aside/attempt1/last.ckpt").read_text() == "attempt 1\n"
+
+
+def test_what_another_program_saved_by_an_absolute_path_is_set_aside(project):
+    store = project.root / "store"
+    project.write("train.sh", 'mkdir -p "$2"; echo "attempt $CR_ATTEMPT" >"$2/last.ckpt"; [ "$CR_ATTEMPT" = 2 ]')
+    project.add_run("job", command=f"sh train.sh --out {store}", retries=1)
+
+    project.ok("up", "job")
+
+    [copy] = project.run_dirs()[0].glob("set_aside/attempt1/**/last.ckpt")
+    assert (copy.read_text(), (store / "last.ckpt").read_text()) == ("attempt 1\n", "attempt 2\n")
+
+
+def test_a_stop_waits_for_a_save_that_checkpoint_glob_names(project):
+    stop_is_held_back = 'grep -qs "^saving" "$CR_RUN_DIR"/.containerrun/attempt1/*/*/journal'
+    script = f"exec 5>step_1.dat; echo begun; until {stop_is_held_back}; do sleep 0.1; done; echo whole >&5; exec 5>&-"
+    project.add_run("job", shell=f"{script}; sleep infinity", checkpoint_glob="step_*.dat")
+    project.ok("up", "job", "-d")
+    project.wait_for_log("begun")
+
+    project.ok("down", "job")
+
+    assert project.output("step_1.dat").read_text() == "whole\n"
+
+
+def test_an_early_end_is_known_after_an_attempt_that_had_no_step_left(project):
+    script = '[ "$CR_ATTEMPT" = 2 ] || { printf "step %s/100 loss 2.5\\n" 1 2 3; exit 1; }'
+    project.add_run("job", shell=script, retries=1)
+
+    project.ok("up", "job")
+
+    assert project.status()["ended_early"] is True
