@@ -180,9 +180,8 @@ def _went_on_from_the_newest(trial: Trial, lines: list[Line]) -> None:
         before = [line for line in earlier if line.stage == stage]
         earlier += attempt
         for line in of_kind(attempt, "resumed"):
-            trial.require(
-                "resume", line.fields[2] == line.run, f"{line.run} went on from {line.fields[2]}'s checkpoint"
-            )
+            is_due = line.fields[2] in (line.run, trial.origins.get(line.run))
+            trial.require("resume", is_due, f"{line.run} went on from {line.fields[2]}'s checkpoint")
         is_given_torn = any(line.fields[1] == "torn" for line in of_kind(attempt, "exit")) and habits.form != "ckpt"
         trial.require("resume", not is_given_torn, f"attempt {number} was given a torn checkpoint")
         saves = sorted(line.step for line in story.whole(before))

@@ -56,6 +56,7 @@ def run_case(case: Case, rig: Rig, evidence: Path) -> Report:
     report = Report(case, 0, frozenset(), trial.violations)
     try:
         SCENARIOS[case.scenario].play(trial)
+        trial.afterwards()
     except Exception as error:
         trial.note(traceback.format_exc())
         trial.require(UNFINISHED, False, str(error) if isinstance(error, AssertionError) else repr(error))
@@ -83,21 +84,25 @@ def run_all(
     is_enough: Callable[[list[Report]], bool] = lambda _: False,
 ) -> list[Report]:
     """An interrupt ends it early, with the cases that had finished by then."""
-    waiting, reports = deque(cases), []
+    in_turn = deque(case for case in cases if PLACES[case.place].trial.takes_turns)
+    waiting, reports = deque(case for case in cases if case not in in_turn), []
 
-    def work_while_the_rig_is_sound(rig: Rig) -> None:
-        while waiting and not is_enough(reports):
+    def line_of(job: int) -> deque[Case]:
+        return in_turn if in_turn and job == 0 else waiting
+
+    def work_while_the_rig_is_sound(job: int, rig: Rig) -> None:
+        while line_of(job) and not is_enough(reports):
             with suppress(IndexError):
-                reports.append(report := run_case(waiting.popleft(), rig, evidence))
+                reports.append(report := run_case(line_of(job).popleft(), rig, evidence))
                 sys.stderr.write(f"[{len(reports)}/{len(cases)}] {report}\n")
                 if report.spoils_the_rig:
                     return
 
     def work(job: int) -> None:
-        while waiting and not is_enough(reports):
+        while line_of(job) and not is_enough(reports):
             with Rig(Path(f"{base}-{job}"), installation) as rig:
                 rig.start()
-                work_while_the_rig_is_sound(rig)
+                work_while_the_rig_is_sound(job, rig)
 
     with ThreadPoolExecutor(jobs) as pool:
         try:
@@ -106,5 +111,6 @@ def run_all(
             sys.stderr.write("Interrupted. The cases under way will end first, and are not counted.\n")
         finally:
             waiting.clear()
+            in_turn.clear()
             finished = list(reports)
     return finished

@@ -65,6 +65,8 @@ class Trial:
     """A case on one node. Other places override the first group of methods."""
 
     unshared = False
+    takes_turns = False
+    """The place is one for all jobs, so one job has its cases, in a row."""
     file_server: FileServer | None = None
 
     def __init__(self, case: Case, rig: Rig) -> None:
@@ -88,6 +90,8 @@ class Trial:
         self.guarded: dict[Path, str] = {}
         """Files that must stay as they are, with their hashes."""
         self.removable: set[str] = set()
+        self.origins: dict[str, str] = {}
+        """For a run that `continue` has started, the run that it is to go on from."""
         self.intents: dict[str, Intent] = {}
         self.commands: list[Running] = []
         self.violations: list[tuple[str, str]] = []
@@ -137,6 +141,9 @@ class Trial:
         self.note(f"$ containerrun {' '.join(map(str, words))}")
         self.commands.append(self.project.start(*words, **options))
         return self.commands[-1]
+
+    def afterwards(self) -> None:
+        """Called once the scenario has been played and checked."""
 
     def close(self) -> None:
         self.mounts.close()
