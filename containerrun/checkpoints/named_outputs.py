@@ -27,6 +27,7 @@ _DOWNLOAD = re.compile(r"\b(wget|curl|aria2c|gdown|download|rclone|gsutil|s3)\b"
 _TIME_OR_HASH = re.compile(r"\d{4}-\d\d-\d\d|(?<![\d_])_?[1-9]\d{7}|(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8}")
 _IN_STEP_FOLDER = re.compile(r"(?i)/((step|iter|epoch|checkpoint|ckpt|last|best|final)[^/]*)?")
 _PYTHON = re.compile(rf"\b({RUNS_PYTHON}|uv|trl)\b|\.py\b")
+_COMMENT = re.compile(r"(?m)(^|\s)#.*")
 _SAY_WHAT_RUNS = ("command", "shell", "launcher")
 _MOST_ENTRIES = 2000
 
@@ -90,9 +91,15 @@ def _saved_unseen(plan: Plan, place: NamedOutput, other: RunDir) -> Iterator[str
 
 def _starts_python(plan: Plan) -> bool:
     """Tell whether the hook will see the saves. The commands may leave it to a shell script to start Python."""
-    scripts = sorted(path for path in named_in_settings(plan) if path.endswith((".sh", ".bash")))
-    commands = [value for key, value in plan.settings.items() if key.rpartition(".")[2] in _SAY_WHAT_RUNS]
-    return any(_PYTHON.search(text) for text in (*map(str, commands), *(text_of(Path(path)) for path in scripts)))
+    texts = [str(value) for key, value in plan.settings.items() if key.rpartition(".")[2] in _SAY_WHAT_RUNS]
+    texts += [text_of(Path(path)) for path in named_in_settings(plan) if path.endswith((".sh", ".bash"))]
+    return any(_PYTHON.search(_COMMENT.sub("", text)) for text in texts)
+
+
+def unwatched_outputs(plan: Plan) -> list[str]:
+    """List the absolute places that the settings name for outputs, if no hook sees what is saved there."""
+    places = [place.path for place in _places(plan) if place.is_output]
+    return places if places and not _starts_python(plan) else []
 
 
 def _models_by_hand(plan: Plan, place: NamedOutput) -> Iterator[str]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from shlex import join
 from typing import NamedTuple
 
+from containerrun.checkpoints.named_outputs import unwatched_outputs
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
 from containerrun.log import passed_over
@@ -93,7 +94,7 @@ def written_models(
         top + save.path[len(real_top) :] if is_within(save.path, real_top) else save.path
         for save in seen_saves(run, stage, machine)
     }
-    places = [top + "/", *sorted(path for path in seen if not is_within(path, top))]
+    places = [top + "/", *sorted(path for path in seen if not is_within(path, top)), *unwatched_outputs(run.plan)]
     left_out, config = [run.set_aside, run.build], run.plan.config
     if if_in_doubt:
         left_out += [run.path / "rescued", run.diverted]

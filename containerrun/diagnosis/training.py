@@ -127,24 +127,33 @@ def _is_certainly_short(steps: list[int], total: int, epochs: set[int], *, count
     return steps[-1] + stride + 1 < 0.9 * total
 
 
-def _stage_is_short(run: RunDir, history: History, progress: Snapshot) -> bool:
-    name, rank, step, total = progress["stage"], progress.get("rank", 0), progress.get("step"), progress.get("total")
-    if step is None or not total or step >= 0.9 * total or not progress.keys() & {"loss", "val_loss"}:
-        return False
-    log, start = run.rank_log(name, rank), history.stages[name].offsets.get(rank, 0)
-    tail, parser = read_end(log, _TAIL_BYTES, start), parser_for(run, name)
+def _last_steps(run: RunDir, stage: str, rank: int, start: int, total: int) -> tuple[list[int], set[int]]:
+    """Read the last steps of that total in a log, from an offset on, and the epochs that it names among them."""
+    log, parser = run.rank_log(stage, rank), parser_for(run, stage)
     steps, epochs, epoch = list[int](), set[int](), None
     if size_of(log) - start > _TAIL_BYTES:
         with log.open("rb") as head:
             head.seek(start)
             epoch = -1 if EPOCH.search(head.read(_HEAD_BYTES)) else None
-    for line in tail.splitlines():
+    for line in read_end(log, _TAIL_BYTES, start).splitlines():
         if named := EPOCH.findall(line):
             epoch = int(named[-1])
         if (reading := parser.read(line)) and reading.step is not None and reading.total == total:
             steps.append(reading.step)
             epochs |= {epoch} if epoch is not None else set()
-    is_known = trainer_of(run.plan.stage(name)).finds_checkpoints and not parser.is_own_only
+    return steps, epochs
+
+
+def _stage_is_short(run: RunDir, history: History, progress: Snapshot) -> bool:
+    name, rank, step, total = progress["stage"], progress.get("rank", 0), progress.get("step"), progress.get("total")
+    if step is None or not total or step >= 0.9 * total or not progress.keys() & {"loss", "val_loss"}:
+        return False
+    steps, epochs = list[int](), set[int]()
+    # An attempt that goes on from the last checkpoint may have no step left to take.
+    for start in reversed(history.of_kind(events.StageStarted)):
+        if start.stage == name and not steps:
+            steps, epochs = _last_steps(run, name, rank, start.offsets.get(rank, 0), total)
+    is_known = trainer_of(run.plan.stage(name)).finds_checkpoints and not parser_for(run, name).is_own_only
     steps = steps or [step] * is_known
     return _is_certainly_short(steps, total, epochs, counts_all_epochs=is_known)
 

@@ -59,14 +59,14 @@ cr_find_leftovers() {
 # The patterns of names are those of trainers/in_rank/model_files.py.
 cr_is_named_as_model() {
     # shellcheck disable=SC2254 # a pattern
-    case $1 in $cr_checkpoints | $cr_checkpoints/*) return ;; esac
+    case $1 in $cr_checkpoints | $cr_checkpoints/*) return 0 ;; esac
     printf '%s\n' "$1" | grep -Eqi "$cr_save_names"
 }
 
 # Under any other name, what is not lines of text may be one too.
 cr_may_be_model() {
     cr_is_named_as_model "$1" && return
-    case $1 in *.bin | *.np[yz] | *.pkl | *.h5) return ;; esac
+    case $1 in *.bin | *.np[yz] | *.pkl | *.h5) return 0 ;; esac
     cr_head=$(head -c 4096 "$1" | tr -c '\000\n' x | tr '\000\n' 0n)
     case $cr_head in *0*) ;; *n*) return 1 ;; *) [ ${#cr_head} = 4096 ] ;; esac
 }
