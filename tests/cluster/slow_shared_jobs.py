@@ -59,6 +59,20 @@ def test_a_sweep_in_containers_has_true_endings_after_a_killed_driver_and_a_canc
     project.assert_nothing_left()
 
 
+def test_all_save_before_the_job_is_requeued_at_its_time_limit(project, bed):
+    project.copy_demo()
+    add_demo(project, "job", gpus=1, runs_per_gpu=2, slurm={"time": "1", "requeue": True, "options": ["--hold"]})
+    [job] = {submit(project, name, "--set", "data.epochs=3") for name in ("job:a", "job:b")}
+    slurm(project, "scontrol", "release", job)
+    wait_for_job(project, job, "RUNNING")
+    wait_until(lambda: job_state(project, job) == "PENDING", "the requeue", timeout_s=90)
+    assert [project.status(name)["state"] for name in ("job:a", "job:b")] == ["queued", "queued"]
+    project.ok("down", "job:a")
+    bed.host("login", "root").output("scontrol", "update", f"JobId={job}", "StartTime=now")
+    project.ok("wait", "job:b")
+    assert [project.status(name)["attempt"] for name in ("job:a", "job:b")] == [1, 2]
+
+
 @pytest.mark.parametrize("partition", ["main", "warning"])
 def test_all_go_on_after_a_preemption(project, bed, partition):
     project.copy_demo()

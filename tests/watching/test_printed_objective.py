@@ -2,12 +2,15 @@
 
 import json
 
+import pytest
+
 from containerrun.logs.files import Follower
 from containerrun.logs.lines import ProgressParser
 from containerrun.logs.readings import Known, Readings
 
 
-def test_it_has_the_step_that_the_hook_gives(tmp_path):
+@pytest.mark.parametrize("wanted", ["mean_token_accuracy", "eval_mean_token_accuracy"])
+def test_it_has_the_step_that_the_hook_gives(tmp_path, wanted):
     log, reports = tmp_path / "log", tmp_path / "reports"
     log.write_text("{'loss': '1.574', 'mean_token_accuracy': '0.4014', 'epoch': '1.25'}\n")
     messages = [
@@ -16,5 +19,5 @@ def test_it_has_the_step_that_the_hook_gives(tmp_path):
     ]
     usual = {"kind": "progress", "time": 1, "pid": 7}
     reports.write_text("".join(json.dumps(usual | one, separators=(",", ":")) + "\n" for one in messages))
-    readings = Readings(ProgressParser(wanted="mean_token_accuracy"), Follower(log), reports, Known()).read()
+    readings = Readings(ProgressParser(wanted=wanted), Follower(log), reports, Known()).read()
     assert [(one.step, one.metrics) for one in readings if one.metrics] == [(10, {"mean_token_accuracy": 0.40138})]

@@ -43,7 +43,7 @@ def _has_time(job: events.Submitted) -> bool:
 
 
 def _join(run: RunDir) -> events.Submitted | None:
-    for note in sorted(_open_jobs(run.plan).glob("*.json")):
+    for note in sorted(_open_jobs(run.plan).glob("*.json"), key=lambda note: note.stem.zfill(12)):
         with passed_over(OSError, Error, msgspec.DecodeError):
             job = msgspec.json.decode(note.read_bytes(), type=events.Submitted)
             if not _has_time(job):
