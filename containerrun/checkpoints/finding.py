@@ -9,9 +9,11 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import BinaryIO
 
-from containerrun.checkpoints.reported import ReportedSaves
+from containerrun.checkpoints.reported import ReportedSaves, unreported_checkpoints
+from containerrun.checkpoints.saves import seen_saves
 from containerrun.checkpoints.step_names import StepNames
 from containerrun.config.schema import Stage
+from containerrun.plan.beside import evaluations_of
 from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.model import Plan, trainer_of
 from containerrun.plan.paths import behind_links
@@ -75,7 +77,9 @@ class Listing:
         self.left_out: set[str] = set()
         """The paths that are not to be looked at."""
         self._proven: dict[File, Checkpoint] = {}
-        self._reported = ReportedSaves(RunDir(facts.run_dir), stage.name, self.setup)
+        self._run, self._is_evaluated = RunDir(facts.run_dir), bool(evaluations_of(plan.stages, stage))
+        self._run.plan = plan
+        self._reported = ReportedSaves(self._run, stage.name, self.setup)
         self._likely_trainer = plan.assumed_for(stage).likely_trainer
         self._may_change_hosts = plan.is_remote and bool(plan.config.spare_hosts)
 
@@ -123,9 +127,13 @@ class Listing:
         """
         if not (self.pattern or self.trainer.finds_checkpoints) and (used := self.observed(seen)):
             self.trainer = TRAINERS[used.trainer]
-        if not (self.pattern or self.trainer.finds_checkpoints):
-            return self._reported.whole()
-        candidates = self.candidates()
+        if self.pattern or self.trainer.finds_checkpoints:
+            candidates = self.candidates()
+        elif (reported := self._reported.whole()) or not self._is_evaluated:
+            return reported
+        else:  # an `on_checkpoint` stage says that there are some
+            begun = [save.path for save in seen_saves(self._run, self._stage, self.files)]
+            candidates = [file for path in unreported_checkpoints(begun) for file in self.files.glob(glob.escape(path))]
         if self._may_change_hosts and self.trainer.name in HOOKED:
             candidates += self._last_of(seen)
         self._proven = {file: self._proven[file] for file in candidates if file in self._proven}

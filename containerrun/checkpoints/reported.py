@@ -10,10 +10,11 @@ from pathlib import Path
 from containerrun.logs.reports import Message, Reports
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint, Setup
-from containerrun.trainers.in_rank.model_files import has_model_word, is_cache, may_be_result
+from containerrun.trainers.in_rank.model_files import has_model_word, is_cache, is_surely_model, may_be_result
 from containerrun.trainers.wholeness import is_whole
 
 _MOST_CHECKED = 20
+_REPORTED = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".distcp", "/")
 _PART = re.compile(r"(?<![a-z])(optim|sched|(opt|scaler|rng|random|ema|args|config)(?![a-z]))", re.IGNORECASE)
 _BEST = re.compile(r"(?<![a-z])best", re.IGNORECASE)
 
@@ -26,6 +27,12 @@ def likely_checkpoints(paths: list[str]) -> list[str]:
     """Leave out data and results, and what is only saved beside a model, such as an optimizer's state."""
     paths = [path for path in paths if not (is_cache(path) or _is_result(path))]
     return _preferred(_preferred(paths, lambda path: not _PART.search(os.path.basename(path))), has_model_word)
+
+
+def unreported_checkpoints(begun: list[str]) -> list[str]:
+    """Pick the latest models among the saves that no hook reports with a step, such as numpy's, joblib's or Keras's."""
+    paths = [path for path in dict.fromkeys(begun) if is_surely_model(path) and not path.endswith(_REPORTED)]
+    return [path for path in likely_checkpoints(paths) if not _PART.search(os.path.basename(path))][-_MOST_CHECKED:]
 
 
 def _is_result(path: str) -> bool:

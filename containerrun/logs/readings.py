@@ -147,9 +147,8 @@ class Readings:
             if message := message_in(self._messages[0]):
                 if (before := message["at"] - start) > len(lines) and self._has_more_lines:
                     break
-                self._expect_objective(message)
                 cut = max(done, *(lines.rfind(ending, done, max(0, before)) + 1 for ending in (b"\n", b"\r")))
-                readings += self._from_lines(lines[done:cut], start + cut, skims)
+                readings += self._without_repeated([*self._from_lines(lines[done:cut], start + cut, skims)], message)
                 with suppress(LookupError, TypeError, ValueError, AttributeError):  # a script can write there too
                     readings += map(self._note_objective, self._from_message(message))
                 done, self._known.at = cut, message["at"]
@@ -160,11 +159,14 @@ class Readings:
         self._lines = lines[done:]
         return readings
 
-    def _expect_objective(self, message: Message) -> None:
-        """A trainer prints a step's values just before its hook sends them with that step. The line does not count."""
-        if self.parser.named and message["kind"] == "progress" and not self._has_own_step:
-            with suppress(LookupError, TypeError, ValueError, AttributeError):
-                self._note_objective(Reading(None, None, None, None, None, dict(message["values"])))
+    def _without_repeated(self, printed: list[Reading], message: Message) -> list[Reading]:
+        """Leave out the metrics that a trainer prints just before its hook sends them. Only the hook has their step."""
+        values = message.get("values")
+        if not (printed and message["kind"] == "progress" and isinstance(values, dict)) or self.parser.regex:
+            return printed
+        sent = [words_of(name) for name in values if not self._has_own_step]
+        kept = [{name: x for name, x in (one.metrics or {}).items() if words_of(name) not in sent} for one in printed]
+        return [one._replace(metrics=metrics or None) for one, metrics in zip(printed, kept, strict=True)]
 
     def _note_objective(self, sent: Reading) -> Reading:
         """Give the objective its own spelling, so that what was printed and what is sent are one curve."""

@@ -102,7 +102,8 @@ def _run_problems(plan: Plan) -> Iterator[Error | str]:
         fix = suggestion(config.data.after, names[:-1], "Name the stage that writes the shards.")
         yield StartProblem(f"data.after: no stage before the last is named {config.data.after}. {fix}")
     if plan.from_checkpoint and not first_to_resume(plan):
-        yield '--from-checkpoint: the command cannot be told of one. Set resume_args, as in "--resume ${checkpoint}".'
+        fix = "Set resume_args, as in --set 'resume_args=--resume ${checkpoint}'."  # `continue` reads no file
+        yield f"--from-checkpoint: the command cannot be told of one. {fix}"
     variables: dict[str, str] = {}
     for name in config.params:
         if (other := variables.setdefault(variable_name(name), name)) != name:
