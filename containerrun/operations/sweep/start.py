@@ -80,8 +80,11 @@ class SweepTrial:
             return True
         if self.is_searched and earlier.failure and earlier.failure.kind == "nan":
             return False  # a search is expected to meet values that diverge, and they would again
-        has_lost = earlier.history.called_off and earlier.history.called_off.is_loser
-        return not (earlier.is_live or earlier.state == State.SUCCEEDED or has_lost)
+        return not (earlier.is_live or earlier.state == State.SUCCEEDED or self.has_lost)
+
+    @property
+    def has_lost(self) -> bool:
+        return bool(self.earlier and (called_off := self.earlier.history.called_off) and called_off.is_loser)
 
     @property
     def plan(self) -> Plan:
@@ -223,8 +226,10 @@ class SweepStart:
         files = self._code.changes_since(runs)
         changes = [f"the code: {some(files)}"] if files else []
         for trial, run in zip(earlier, runs, strict=True):
-            now = dotted_keys.settings(self._read(trial))
-            if changed := dotted_keys.changed_settings(settings_of(run.plan), now):
+            before, now = settings_of(run.plan), dotted_keys.settings(self._read(trial))
+            if not trial.has_lost:  # the objective has made no difference to it, so a misspelled one can be mended
+                before, now = ({key: it[key] for key in it if key != "objective"} for it in (before, now))
+            if changed := dotted_keys.changed_settings(before, now):
                 changes += changed
                 break
         if changes:
