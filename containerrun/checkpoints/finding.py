@@ -9,8 +9,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import BinaryIO
 
-from containerrun.checkpoints.reported import ReportedSaves, unreported_checkpoints
-from containerrun.checkpoints.saves import seen_saves
+from containerrun.checkpoints.reported import ReportedSaves, seen_saves, unreported_checkpoints
 from containerrun.checkpoints.step_names import StepNames
 from containerrun.config.schema import Stage
 from containerrun.plan.beside import evaluations_of

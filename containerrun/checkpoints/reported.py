@@ -4,19 +4,46 @@ import glob
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
+from containerrun.config.schema import Stage
 from containerrun.logs.reports import Message, Reports
+from containerrun.plan.bind import Binding
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint, Setup
+from containerrun.trainers.files import Files
 from containerrun.trainers.in_rank.model_files import has_model_word, is_cache, is_surely_model, may_be_result
+from containerrun.trainers.in_rank.saves import read_list
 from containerrun.trainers.wholeness import is_whole
 
 _MOST_CHECKED = 20
 _REPORTED = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".distcp", "/")
 _PART = re.compile(r"(?<![a-z])(optim|sched|(opt|scaler|rng|random|ema|args|config)(?![a-z]))", re.IGNORECASE)
 _BEST = re.compile(r"(?<![a-z])best", re.IGNORECASE)
+
+
+class Save(NamedTuple):
+    path: str
+    """On the host. A folder's ends with a slash."""
+    attempt: int
+    log_size: int
+    """Of the first rank's log, as the save began."""
+
+
+def seen_saves(run: RunDir, stage: Stage, files: Files) -> list[Save]:
+    """Lists the saves that the stage's Python ranks have begun, oldest first."""
+    view, saves = Binding(run.plan, stage, run.facts(1, stage.name)).view, []
+    name = run.task(1, stage.name, 0).saves.name
+    for file in files.glob(f"{glob.escape(str(run.private))}/attempt*/{glob.escape(stage.name)}/*/{name}"):
+        attempt = int(file.path.split("/")[-4].removeprefix("attempt"))
+        with suppress(OSError), files.open(file.path) as stream:
+            for path, log_size in dict(read_list(os.fsdecode(stream.read()))).items():
+                if on_host := view.outside(path):
+                    saves.append(Save(on_host + "/" * path.endswith("/"), attempt, log_size))
+    return sorted(saves, key=lambda save: (save.attempt, save.log_size))
 
 
 def _preferred(paths: list[str], is_better: Callable[[str], object]) -> list[str]:

@@ -4,11 +4,10 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from shlex import join
-from typing import NamedTuple
 
 from containerrun.checkpoints.named_outputs import unwatched_outputs
+from containerrun.checkpoints.reported import seen_saves
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
 from containerrun.log import passed_over
@@ -23,32 +22,10 @@ from containerrun.record.layout import PRIVATE, RunDir, text_of
 from containerrun.trainers.files import File, Files
 from containerrun.trainers.in_rank import written
 from containerrun.trainers.in_rank.model_files import UNFINISHED_FOLDER, could_be_model, looks_like_model
-from containerrun.trainers.in_rank.saves import read_list
 from containerrun.trainers.wholeness import is_whole
 
 _NEVER_ENTERED = (PRIVATE, ".git", "site-packages", "node_modules", "__pycache__", f"{UNFINISHED_FOLDER}*")
 _PATIENCE_SECONDS = 600
-
-
-class Save(NamedTuple):
-    path: str
-    """On the host. A folder's ends with a slash."""
-    attempt: int
-    log_size: int
-    """Of the first rank's log, as the save began."""
-
-
-def seen_saves(run: RunDir, stage: Stage, files: Files) -> list[Save]:
-    """Lists the saves that the stage's Python ranks have begun, oldest first."""
-    view, saves = Binding(run.plan, stage, run.facts(1, stage.name)).view, []
-    name = run.task(1, stage.name, 0).saves.name
-    for file in files.glob(f"{glob.escape(str(run.private))}/attempt*/{glob.escape(stage.name)}/*/{name}"):
-        attempt = int(file.path.split("/")[-4].removeprefix("attempt"))
-        with suppress(OSError), files.open(file.path) as stream:
-            for path, log_size in dict(read_list(os.fsdecode(stream.read()))).items():
-                if on_host := view.outside(path):
-                    saves.append(Save(on_host + "/" * path.endswith("/"), attempt, log_size))
-    return sorted(saves, key=lambda save: (save.attempt, save.log_size))
 
 
 def last_saved(run: RunDir, history: History) -> str:

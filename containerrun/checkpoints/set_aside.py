@@ -8,7 +8,8 @@ from itertools import islice
 from shlex import join, quote
 
 from containerrun.checkpoints.choosing import Checkpoints
-from containerrun.checkpoints.saves import seen_saves, written_models
+from containerrun.checkpoints.reported import seen_saves
+from containerrun.checkpoints.saves import written_models
 from containerrun.config.schema import Stage
 from containerrun.errors import Error, NoUsableCheckpoint, Unreachable
 from containerrun.log import passed_over

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from itertools import pairwise
 
-from containerrun.checkpoints.saves import seen_saves
+from containerrun.checkpoints.reported import seen_saves
 from containerrun.config.schema import Stage
 from containerrun.diagnosis import hints
 from containerrun.diagnosis.blame import subject

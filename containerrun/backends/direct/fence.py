@@ -11,7 +11,7 @@ from pathlib import Path
 from shlex import quote
 
 from containerrun.backends.direct.node_set import NodeSet
-from containerrun.checkpoints.saves import seen_saves
+from containerrun.checkpoints.reported import seen_saves
 from containerrun.errors import Error
 from containerrun.log import passed_over
 from containerrun.machines.base import Machine

@@ -6,7 +6,7 @@ from itertools import pairwise
 from shlex import quote
 
 from containerrun.checkpoints.choosing import Checkpoints
-from containerrun.checkpoints.saves import seen_saves
+from containerrun.checkpoints.reported import seen_saves
 from containerrun.config.schema import Stage
 from containerrun.diagnosis.blame import subject, with_hint
 from containerrun.diagnosis.error_lines import read_error
