@@ -73,6 +73,27 @@ for fold in range(2):
         if os.environ["CR_ATTEMPT"] == "2":
             sys.exit(1)
 """
+PICKLER = """
+import os, pickle, signal
+
+class Dying:
+    def __reduce__(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+if os.environ["CR_ATTEMPT"] == "1":
+    for state in (1, 2, [bytes(1 << 18), Dying()]):
+        pickle.dump(state, open("state.pkl", "wb"))
+print("found", pickle.load(open("state.pkl", "rb")))
+"""
+
+
+def test_a_pickle_in_a_container_whose_script_sets_pythonpath(project, bed):
+    project.write("train.py", PICKLER)
+    project.write("train.sh", "PYTHONPATH=. python3 train.py\n")
+    keys = {"runtime": "docker", "image": bed.image("python"), "gpus": 0, "retries": 1, "resumes_itself": True}
+    project.add_run("job", command="bash train.sh", **keys)
+    project.ok("up", "job")
+    assert "found 2" in project.log()
 
 
 def test_saves_in_place_and_then_a_second_program(project, bed):
