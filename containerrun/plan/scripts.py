@@ -60,7 +60,7 @@ def shell_texts(binding: Binding) -> list[str]:
         words = [binding.scope().text(word, "") for word in words]
     texts = [_without_comments(stage.prelude), _without_comments(shell or " ".join(words))]
     seen: set[str] = set()
-    folder = binding.view.workspace if binding.is_frozen else binding.plan.config.workspace
+    folder = (binding.is_frozen and binding.view.outside(binding.view.workspace)) or binding.plan.config.workspace
     for text in texts:  # it grows
         for name in _SCRIPT.findall(text):
             # "$(dirname "$0")/setup.sh" is most often the workspace's.

@@ -20,10 +20,11 @@ TRAIN = """
             time.sleep(0.1)
         print(f"step {step}/1000000 | loss 1.0", flush=True)
         if rank == 1:
-            with open(f"{folder}/ckpt_{step}.pt", "w") as file:
-                if sys.argv[2] == "torn" and step == 20 and first:
+            is_cut = sys.argv[2] != "whole" and step == 20 and first
+            with open(f"{folder}/ckpt_{step - (is_cut and sys.argv[2] == 'in-place')}.pt", "wb") as file:
+                if is_cut:
                     time.sleep(3600)
-                file.write("weights")
+                file.write(b"weights")
         time.sleep(0.1)
 """
 KEYS = {"hosts": ["login", "node2"], "spare_hosts": ["node1"], "gpus": 0, "retries": 1, "resumes_itself": True}
@@ -49,8 +50,9 @@ def test_a_node_without_power_is_replaced_and_fenced(project, bed, others):
 
 
 @pytest.mark.on("login")
-def test_a_node_that_was_saving_is_waited_for(project, bed):
-    start(project, "dies", "torn")
+@pytest.mark.parametrize("how", ["torn", "in-place"])
+def test_a_node_that_was_saving_is_waited_for(project, bed, how):
+    start(project, "dies", how)
     bed.power_off("node2")
     wait_until(lambda: "waiting out node_timeout" in json.dumps(project.events("warning")), "the wait")
     assert not project.events("host_replaced")

@@ -26,7 +26,7 @@ from containerrun.record.history import read_history
 from containerrun.record.journal import read_journal
 from containerrun.record.layout import RunDir, TaskFolder
 from containerrun.trainers.in_rank.fence import fence_line
-from containerrun.trainers.in_rank.model_files import looks_like_model
+from containerrun.trainers.in_rank.model_files import UNFINISHED_FOLDER, looks_like_model
 from containerrun.trainers.in_rank.saves import read_list
 from containerrun.trainers.wholeness import is_whole
 
@@ -74,6 +74,9 @@ class Fence:
                 return False  # what saves is not Python, or goes by the hook
         view = Binding(run.plan, stage, run.facts(1, name)).view
         begun = {view.outside(path) for path, _ in read_list(self._read(witness, task.saves))[-_LAST_SAVES:]}
+        folders = {os.path.dirname(path) for path in begun if path}
+        if any(witness.glob(f"{glob.escape(folder)}/{UNFINISHED_FOLDER}*") for folder in folders):
+            return False  # the file that it will replace is still whole
         for file in (file for path in filter(None, begun) for file in witness.glob(glob.escape(path.rstrip("/")))):
             is_later = looks_like_model(file.path) and (not saved or file.modified > saved[-1].modified + 1)
             if (whole := is_whole(file, witness)) is False or (whole is None and is_later):

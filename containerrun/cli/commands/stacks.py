@@ -26,5 +26,5 @@ def command(run: str | None, as_json: bool) -> None:
     if any(rank.main.name.startswith("python") and not rank.where and rank.main.state in "RS" for rank in stacks.ranks):
         Messages().warn(
             "a Python rank gave no stack. That needs `stacks = true`, Python 3.7 or later without -I, -E or -S, "
-            "and a PYTHONPATH that is only added to."
+            "and a PYTHONPATH that no Makefile or program has replaced."
         )

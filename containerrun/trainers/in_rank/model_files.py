@@ -39,7 +39,7 @@ _FOR_GREP = {
     "downloads": rf"{_LIBRARY_FOLDER.pattern}|^/\.dockerenv$",
     # What a stop waits for, also under a temporary name, and what it never waits for.
     "save_names": rf"{_MODEL_ENDING}([.-][^/]*)?$|(ckpt|checkpoint)[^/]*/[^/]*$"
-    rf"|({_MODEL_NOUN}|/state_|/optim|/\.tmp)[^/]*$",
+    rf"|({_MODEL_NOUN}|/state_|/optim|/\.tmp)[^/]*$|/\{UNFINISHED_FOLDER}",
     "log_names": rf"{_LOG_OR_SOURCE.pattern}|\.(txt|yaml|db)$|\.(json|sqlite|log\.|db-)|[/_-]logs?$"
     r"|/(heartbeat|progress)$|^/(dev/|proc/|memfd:)| \(deleted\)$|/(\.containerrun|wandb|__pycache__)/",
 }
