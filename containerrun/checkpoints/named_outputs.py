@@ -127,10 +127,19 @@ def check_named_places_are_free(plan: Plan) -> None:
         if place.is_output and not is_file and not _starts_python(plan):
             for path in _models_by_hand(plan, place):
                 raise WouldOverwrite(f"this run could save over {path}, which is not its own. {WAYS_ON}")
+    check_no_other_run_saves_there(plan)
+
+
+def check_no_other_run_saves_there(plan: Plan, own: RunDir | None = None) -> None:
+    """Raise WouldOverwrite if another run is saving, or has saved, in a named place. `own` has trained before."""
+    for place in () if plan.overwrite else _places(plan):
+        # Until the other has saved in a folder, nothing shows that the two would choose different names.
+        is_for_one = _is_model_file(place) or (place.is_output and not _starts_python(plan))
         for other, _ in index.writers_to(place.key):
             if other.plan.uid == plan.uid or None not in (plan.node_rank, other.plan.node_rank):
                 continue
-            if is_file and other.plan.identity != plan.identity and is_running(other):
+            if is_for_one and other.plan.identity != plan.identity and is_running(other):
                 raise WouldOverwrite(f"this run would save to {place.path}, as {other.label} is doing. {WAYS_ON}")
             for path in _saved_unseen(plan, place, other):
-                raise WouldOverwrite(f"this run could save over {path}, which {other.label} saved. {WAYS_ON}")
+                if not (own and Traces(own).in_attempt(changed_at(path))):
+                    raise WouldOverwrite(f"this run could save over {path}, which {other.label} saved. {WAYS_ON}")

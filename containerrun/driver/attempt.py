@@ -8,7 +8,11 @@ from msgspec.structs import replace
 
 from containerrun.backends.base import Allocation, Executor, Site
 from containerrun.checkpoints.choosing import Checkpoints, Choice, check_stage_checkpoint, shown_step
-from containerrun.checkpoints.named_outputs import check_named_places_are_free, claim_named_places
+from containerrun.checkpoints.named_outputs import (
+    check_named_places_are_free,
+    check_no_other_run_saves_there,
+    claim_named_places,
+)
 from containerrun.checkpoints.ownership import check_place_is_free, check_place_is_still_free
 from containerrun.checkpoints.set_aside import set_aside, set_aside_until_resumed
 from containerrun.code import outputs, sending
@@ -385,6 +389,9 @@ class Attempt:
         if is_first:
             check_named_places_are_free(plan)
             claim_named_places(plan, run)
+        # After the claim, so that of two runs that start at once, at least one sees the other.
+        if is_first or stage.name in history.stages:
+            check_no_other_run_saves_there(plan, None if is_first else run)
         check_place_is_still_free(plan, stage, checkpoints)
         may_start_over = stage.name in history.stages and not (choice.checkpoint and can_resume)
         if may_start_over and (kept := set_aside(run, history, stage, checkpoints, hosts)):

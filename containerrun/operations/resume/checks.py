@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from containerrun.backends.base import Scheduler
 from containerrun.backends.registry import scheduler_for
 from containerrun.checkpoints.choosing import Checkpoints
+from containerrun.checkpoints.named_outputs import check_no_other_run_saves_there
 from containerrun.checkpoints.ownership import check_place_is_still_free
 from containerrun.checkpoints.saves import last_saved
 from containerrun.checkpoints.set_aside import check_can_start_over
@@ -148,6 +149,7 @@ def choose_checkpoints(revision: Revision, scheduler: Scheduler, findings: Findi
             checkpoints = Checkpoints(run, history, stage, files, hosts)
             chosen[stage.name] = checkpoint = checkpoints.choose().checkpoint
             check_place_is_still_free(plan, stage, checkpoints)
+            check_no_other_run_saves_there(plan, run)
             resumes = checkpoints.can_resume()
             if not (checkpoint and resumes):
                 check_can_start_over(run, history, stage, checkpoints, hosts)
