@@ -160,6 +160,7 @@ def test_when_it_fails(project, reader):
     reader.follow("docs/guide/6-when-it-fails.md#mend-it-and-go-on")
     assert steps(project) == [*range(1, 121), *range(101, 201)]
     mended = project.status()["progress"]
+    assert mended["val_loss"] == 1.17  # as the first page shows it
     (debugged,) = reader.follow("docs/guide/6-when-it-fails.md#use-a-debugger")
     assert "step 5/5" in debugged.stdout and len(project.run_dirs()) == 1
 
