@@ -104,7 +104,7 @@ def draw_habits(dice: random.Random, case: Case) -> Habits:
         on_term=pick(dice, {"dies": 6, "tidies": 1, "saves": 2}),
         slow_saves=chance(0.2),
         talk=pick(dice, {"steps": 6, "chatty": 2, "silent": 1.5}),
-        pause=pick(dice, {0.02: 90, 3: 9.5, 75: 0.5}),
+        pause=pick(dice, {0.02: 93, 3: 6.7, 75: 0.3}),
         last_step=pick(dice, {STEPS: 8, STEPS - 1: 0.5, 7: 1.5}),
         hangs_alone=chance(0.5),
         torch=pick(dice, {"plain": 17, "optimizer": 1.5, "ddp": 1.5}) if is_torch else "",
@@ -124,7 +124,7 @@ def draw_setup(dice: random.Random, case: Case) -> Setup:
     setup.uses_shell, setup.builds = dice.random() < 0.25, dice.random() < 0.05
     setup.says_how_to_resume = habits.out != "unmounted" and habits.saving != "never" and dice.random() < 0.3
     setup.edits = dice.random() < 0.5
-    setup.in_the_way = pick(dice, {None: 5, "earlier-run": 0.4 if habits.torch else 2.5, "own-model": 2.5})
+    setup.in_the_way = pick(dice, {None: 5, "earlier-run": 0.4 if habits.torch else 2, "own-model": 2.5})
     if dice.random() < 0.15:
         setup.keys |= {"retries": dice.choice([1, 2]), "retry_delay": "0.2s"}
     for key, value in (("grace", "1s"), ("promote_if", "always")):

@@ -187,7 +187,7 @@ def one_run(trial: Trial) -> None:
     code = _await_end(trial)
     second_is_due = trial.case.second_moment == "in-resume"
     # Loading torch is most of a case's cost, so fewer of those are resumed.
-    goes_on = second_is_due or trial.dice.random() < (0.05 if code == 0 else 0.5 if trial.setup.habits.torch else 0.9)
+    goes_on = second_is_due or trial.dice.random() < (0.05 if code == 0 else 0.35 if trial.setup.habits.torch else 0.75)
     trial.facts.add(f"exit {code}")
     while goes_on and trial.run_dirs():
         before = checks.between_starts(trial, code)

@@ -12,8 +12,8 @@ _MOSTLY_HOST = ("host", "host", "docker")
 SEVERAL_NODES = ("ssh", "ssh-unshared", "slurm")
 DIRECT = ("host", "docker", "ssh", "ssh-unshared")
 
-place("host", 72)(Trial)
-place("docker", 15, runtimes=("docker",))(Trial)
+place("host", 84)(Trial)
+place("docker", 9, runtimes=("docker",))(Trial)
 
 
 class _FromLogin(Trial):
@@ -25,13 +25,13 @@ class _FromLogin(Trial):
         return left if left or away else [f"process: {command}" for command in self.project.processes().values()]
 
 
-@place("ssh", 3.5, nodes=2, runtimes=_MOSTLY_HOST)
+@place("ssh", 2, nodes=2, runtimes=_MOSTLY_HOST)
 class OverSsh(_FromLogin):
     def place_keys(self) -> dict[str, Any]:
         return super().place_keys() | {"hosts": [node.name for node in self.nodes]}
 
 
-@place("ssh-unshared", 3, nodes=2, runtimes=_MOSTLY_HOST)
+@place("ssh-unshared", 1.8, nodes=2, runtimes=_MOSTLY_HOST)
 class Unshared(OverSsh):
     unshared = True
 
@@ -49,7 +49,7 @@ class Unshared(OverSsh):
         return [*super().folders(), *(node.path(folder) for node in self.nodes for folder in self._private())]
 
 
-@place("slurm", 4, nodes=2, runtimes=_MOSTLY_HOST)
+@place("slurm", 2.2, nodes=2, runtimes=_MOSTLY_HOST)
 class UnderSlurm(_FromLogin):
     def place_keys(self) -> dict[str, Any]:
         # A requeue waits for the job's credential to expire, which takes a minute here.
