@@ -52,8 +52,11 @@ def _ends_a_hang_soon(trial: Trial) -> None:
 
 @fault("hang", 0.6, _TRAINING, prepare=_ends_a_hang_soon)
 def hang(trial: Trial) -> None:
-    if frozen(trial.rank(one := trial.dice.choice(trial.ranks))):
-        trial.strike(Blow([failed("stall", rank=one)], lethal=True, killed=1, cuts_saves=one == 0))
+    """The ranks of train.sh do not wait for each other, so all of those are frozen."""
+    ranks = trial.ranks if trial.case.program == "sh" else [trial.dice.choice(trial.ranks)]
+    if [one for one in ranks if frozen(trial.rank(one))]:
+        endings = [failed("stall", rank=one) for one in (*ranks, *[None] * (len(ranks) > 1))]
+        trial.strike(Blow(endings, lethal=True, killed=1, cuts_saves=0 in ranks))
 
 
 @fault("truncated-log", 0.8, _TRAINING, ("host", "docker", *_SHARED_NODES))

@@ -111,7 +111,7 @@ class Trial:
             return {"runtime": "host"}
         mounts = [f"{folder}:{folder}" for folder in (self.ledger.folder, self.store)]
         mounts += [f"{venv}:{venv}:ro" for venv in workspace.environments(self)]
-        return {"image": self.rig.image("gcc" if self.case.program == "sh" else "python"), "mounts": mounts}
+        return {"image": self.rig.image("python"), "mounts": mounts}
 
     def prepare(self) -> None:
         """Called once the workspace is written."""

@@ -56,3 +56,24 @@ def test_an_early_end_is_known_after_an_attempt_that_had_no_step_left(project):
     project.ok("up", "job")
 
     assert project.status()["ended_early"] is True
+
+
+def test_no_save_begins_between_the_look_for_one_and_the_signal(project):
+    pid, looked, model = (project.root / name for name in ("pid", "looked", "last.ckpt"))
+    # The supervisor sorts the files that it has found open. This one lets the rank begin its save first, if it can.
+    project.script(
+        project.bin / "sort",
+        f"""
+        /usr/bin/sort "$@" || exit
+        grep -qs "^exit 1" {project.dir}/log_job_runs/2*/.containerrun/attempt1/*/*/journal || exit 0
+        touch {looked}
+        until [ -s {model} ] || ! grep -qs "^State:.[RSD]" "/proc/$(cat {pid})/status"; do sleep 0.05; done
+        """,
+    )
+    fails = f"until [ -s {pid} ]; do sleep 0.05; done; exit 1"
+    saves = f"echo $$ >{pid}; until [ -e {looked} ]; do sleep 0.05; done; exec 5>{model}; echo half >&5; sleep infinity"
+    project.add_run("job", ranks_per_node=2, shell=f'if [ "$RANK" = 1 ]; then {fails}; fi; {saves}')
+
+    project.run("up", "job").expect(1)
+
+    assert looked.exists() and not model.exists()

@@ -1,6 +1,7 @@
 #!/bin/bash
 # train.py for a program that no hook can see into. Its other ranks only wait for the first.
-# shellcheck disable=SC2153,SC2154 # set by habits.sh and by containerrun
+# shellcheck disable=SC2153,SC2154,SC2329 # set by habits.sh and by containerrun; called by name
+set -o pipefail
 here=$(dirname "$0")
 # shellcheck source=/dev/null
 . "$here/habits.sh"
@@ -23,9 +24,12 @@ note() {
     local IFS=$'\t'
     printf '%s\t%s\t%s\t%s\t%s\t%s\n' "$run" "${CR_TAG-}" "${CR_STAGE-}" "$attempt" "$rank" "$*" >>"$LEDGER/ledger.log"
 }
-digest() { local sum; read -r sum _ < <(sha256sum) && echo "$sum"; }
-code() { cat "$here/train.sh" "$here/habits.sh" | digest; }
-leave() { note exit "$1" "$2" "$(code)"; exit "$1"; }
+# A signal to the rank's group may end a child, and leave this shell.
+twice() { "$@" || "$@"; }
+sum_of() { sum=$("$@" | sha256sum) && sum=${sum%% *}; }
+digest() { twice sum_of "$@" || exit; }
+code() { digest cat "$here/train.sh" "$here/habits.sh"; }
+leave() { code && note exit "$1" "$2" "$sum"; exit "$1"; }
 full() { echo "cannot write: No space left on device" >&2; leave 1 disk; }
 say() { [[ $TALK == silent ]] || echo "$1" || full; }
 
@@ -53,11 +57,13 @@ header() {
     printf %-248s "{\"__metadata__\":{\"step\":\"$step\",\"by\":\"$run\",\"in\":\"${CR_STAGE-}$attempt\"},\"w\":{\"dtype\":\"U8\",\"shape\":[4096],\"data_offsets\":[0,4096]}}"
 }
 
+content() { header && printf %4096s ''; }
+
 # Sets found_step and found_by, unless the file is torn.
 load() {
-    [[ -f $1 && $(stat -Lc %s "$1") == 4352 ]] || return
-    IFS='"' read -r _ _ _ _ _ found_step _ _ _ found_by _ < <(tail -c +9 "$1")
-    return 0
+    local LC_ALL=C text
+    [[ -f $1 ]] && text=$(tail -c +9 "$1") && ((${#text} == 248 + 4096)) || return
+    IFS='"' read -r _ _ _ _ _ found_step _ _ _ found_by _ <<<"$text"
 }
 
 save() {
@@ -66,8 +72,8 @@ save() {
     path_of "$step"
     first=$path
     [[ $SAVING != renamed ]] || first=$path.tmp kind=written
-    sum=$({ header; printf %4096s ''; } | digest)
-    [[ -d ${path%/*} ]] || mkdir -p "${path%/*}" || full
+    digest content
+    [[ -d ${path%/*} ]] || twice mkdir -p "${path%/*}" || full
     note saving "$path" "$step"
     { command exec 5>"$first" && header >&5; } || full
     note opened "$path" "$step"
@@ -76,7 +82,7 @@ save() {
     printf "%${left}s" '' >&5 || full
     note "$kind" "$path" "$step" "$sum"
     exec 5>&-
-    [[ $first == "$path" ]] || { mv "$first" "$path" && note saved "$path" "$step" "$sum"; }
+    [[ $first == "$path" ]] || { twice mv "$first" "$path"; [[ ! -e $first ]] && note saved "$path" "$step" "$sum"; }
     [[ $SAVING == rotating && " ${saves[*]} " != *" $path "* ]] || return 0
     saves+=("$path")
     ((${#saves[@]} < 3)) || { note removed "${saves[0]}" "$step" && rm "${saves[0]}" && saves=("${saves[@]:1}"); }
@@ -88,13 +94,13 @@ resume() {
     if [[ $RESUME == itself ]]; then
         for ((i = STEPS; i >= 0; i--)); do
             path_of "$i"
-            load "$path" && [[ $found_by == "$run" ]] && break
+            twice load "$path" && [[ $found_by == "$run" ]] && break
             path=
         done
     fi
     [[ -n $path ]] || return 0
     [[ ! -d $path ]] || path=$path/model.$FORM
-    load "$path" || { echo "error: $path is damaged" >&2; leave 4 torn; }
+    twice load "$path" || { echo "error: $path is damaged" >&2; leave 4 torn; }
     step=$found_step
     note resumed "$path" "$step" "$found_by"
     say "resuming from step $step"
@@ -111,7 +117,10 @@ heed_term() {
 
 crash() { echo "error: the server refused $secret" >&2; leave 3 crash; }
 
-note start "$(code)" "$(printf %s "$secret" | digest)" "${CR_GPU_UUIDS-}" "${words[@]}"
+digest printf %s "$secret"
+secret_sum=$sum
+code
+note start "$sum" "$secret_sum" "${CR_GPU_UUIDS-}" "${words[@]}"
 [[ $ON_TERM == dies ]] || trap 'termed=1' TERM
 if ((rank)); then
     ((rank != last_rank || attempt != 1 || !CRASHES_AT)) || { sleep "0.$CRASHES_AT"; crash; }
