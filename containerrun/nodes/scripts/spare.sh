@@ -144,7 +144,18 @@ cr_is_held() {
 }
 
 # SIGTERM ends a program that has no handler, so it too waits for a save that is under way.
-cr_has_open_model() { cr_find_processes && cr_first_that cr_is_named_as_model "$(cr_open_files)"; } 2>/dev/null
+# The ranks are paused from the look until the signal, or a save could begin between the two.
+cr_term_unless_saving() {
+    cr_paused=''
+    cr_find_processes
+    for cr_pid in $cr_pids; do
+        read -r cr_stat <"/proc/$cr_pid/stat" || continue
+        case ${cr_stat##*) } in [Tt]*) ;; *) cr_paused="$cr_paused $cr_pid" ;; esac
+    done
+    [ -z "$cr_paused" ] || kill -STOP $cr_paused
+    if cr_first_that cr_is_named_as_model "$(cr_open_files)"; then cr_helper cr_term_after_save; else cr_term; fi
+    [ -z "$cr_paused" ] || kill -CONT $cr_paused
+} 2>/dev/null
 
 cr_term_after_save() {
     cr_tell saving "$cr_path"
@@ -156,7 +167,8 @@ cr_term_after_save() {
         cr_nap 0.2
     done
     cr_tell saved
-    cr_tell term
+    # A model that is still open has been waited for long enough.
+    if [ "$cr_misses" -lt 3 ] || cr_first_that cr_is_named_as_model "$cr_open"; then cr_tell term; else cr_tell look; fi
 }
 
 # torchrun and its kin kill their workers 30 seconds after SIGTERM, unless they are paused.

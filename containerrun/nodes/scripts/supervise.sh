@@ -231,7 +231,7 @@ cr_stop() {
     [ ! -e "$cr_job/stacks/lost-peer" ] || cr_stacks stopping "$cr_logs"
     cr_clock
     cr_stopped_at=$cr_now
-    if [ "$1" != lease ] && cr_has_open_model; then cr_helper cr_term_after_save; else cr_term; fi
+    if [ "$1" = lease ]; then cr_term; else cr_term_unless_saving; fi
     cr_read_requests
     if [ "$1" = signal ] && [ -n "$cr_asked_to_stop" ]; then cr_stopping=request; fi
     cr_note stopping "$cr_stopping"
@@ -389,6 +389,7 @@ cr_loop() {
             meta) cr_meta= ;;
             held) cr_held=1 ;;
             unleased) cr_on_unleased ;;
+            look) cr_term_unless_saving ;;
             term) cr_term ;;
             kill) cr_kill ;;
             saving | saved | awaiting | serving | unready) cr_note "$cr_what" "$cr_who${cr_how:+ $cr_how}" ;;
