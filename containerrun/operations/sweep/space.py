@@ -97,9 +97,9 @@ def lifted(settings: SearchSettings, lift: Callable[[str], str]) -> SearchSettin
 
 
 def spelled(values: Range, number: float) -> str:
-    """Spell a number of a range with few enough digits to read, and enough to tell its trials apart."""
+    """Spell the nearest number of a range, with few enough digits to read and enough to tell its trials apart."""
     if values.kind == "int":
-        return str(int(number))
+        return str(int(min(max(number, values.low), values.high)))
     narrowness = max(abs(values.low), abs(values.high)) / (values.high - values.low)
     rounded = float(f"{number:.{4 + max(0, round(math.log10(narrowness)))}g}")
     return repr(min(max(rounded, values.low), values.high))

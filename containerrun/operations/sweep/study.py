@@ -24,6 +24,9 @@ warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning
 Values = dict[str, str]
 """By key, as typed after `--set KEY=`."""
 _TPE_TRIES, _RANDOM_TRIES = 10, 10_000
+_TPE_MARGIN = 0.1
+"""TPE is given a range that is so much wider at each end, and what it draws there counts as that end.
+Otherwise it would never try one, though the best value is often an end, such as no dropout or no warm-up."""
 
 
 class Told(NamedTuple):
@@ -35,20 +38,26 @@ class Told(NamedTuple):
     step: int = 0
 
 
-def _distribution(values: Range | list[str]) -> BaseDistribution:
+def _distribution(values: Range | list[str], margin: float) -> BaseDistribution:
     if isinstance(values, list):
         return CategoricalDistribution(values)
+    low, high = values.low, values.high
+    if values.kind == "log":
+        factor = high**margin / low**margin
+        return FloatDistribution(low / factor, high * factor, log=True)
+    more = (high - low) * margin
     if values.kind == "int":
-        return IntDistribution(int(values.low), int(values.high), step=values.step)
-    return FloatDistribution(values.low, values.high, log=values.kind == "log")
+        more -= more % values.step
+        return IntDistribution(round(low - more), round(high + more), step=values.step)
+    return FloatDistribution(low - more, high + more)
 
 
 def _parsed(values: Range | list[str], text: str) -> Any:
     return text if isinstance(values, list) else int(text) if values.kind == "int" else float(text)
 
 
-def _study(space: Space, told: Sequence[Told]) -> optuna.Study:
-    study, distributions = optuna.create_study(), {key: _distribution(values) for key, values in space.items()}
+def _study(space: Space, distributions: dict[str, BaseDistribution], told: Sequence[Told]) -> optuna.Study:
+    study = optuna.create_study()
     for trial in told:
         with suppress(KeyError, ValueError):  # it lies outside the space, which has been changed since
             frozen = optuna.trial.create_trial(
@@ -64,8 +73,9 @@ def _study(space: Space, told: Sequence[Told]) -> optuna.Study:
 
 def _asked(space: Space, seed: int, number: int, told: Sequence[Told] | None) -> Iterator[Values]:
     """Yield what TPE proposes after these trials or, with None, what the random sampler does."""
-    distributions = {key: _distribution(values) for key, values in sorted(space.items())}
-    study = _study(space, told or ())
+    margin = 0 if told is None else _TPE_MARGIN
+    distributions = {key: _distribution(values, margin) for key, values in sorted(space.items())}
+    study = _study(space, distributions, told or ())
     for again in count():
         own = int(digest(f"{seed} {number} {again}", 8), 16)
         if told is None:
