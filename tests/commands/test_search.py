@@ -75,8 +75,22 @@ def test_tpe_goes_where_the_scores_are_good_and_nothing_is_drawn_twice():
     ranges = space.read_search({"search": "tpe", "space": {"x": "uniform(0, 1)"}}, (), {}).space
     told = [study.Told({"x": str(n / 20)}, TrialState.COMPLETE, abs(n - 16)) for n in range(21)]
     told.append(study.Told({"x": "7"}, TrialState.COMPLETE, -1))  # from a range that has been narrowed since
-    assert all(0.6 < float(study.propose(ranges, 0, number, told, {})["x"]) < 1 for number in range(5))
+    assert all(0.6 < float(study.propose(ranges, 0, number, told, {})["x"]) <= 1 for number in range(5))
     taken = []
     while drawn := study.draw({"a": ["1", "2"], "b": ["x", "y"]}, 0, len(taken), taken):
         taken.append(drawn)
     assert len(taken) == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "tried", "end"),
+    [
+        ("uniform(0, 1)", [n / 20 for n in range(1, 21)], "0.0"),
+        ("int(0, 400, 2)", range(20, 401, 20), "0"),
+        ("log(1, 1024)", [2 ** (n / 2) for n in range(1, 21)], "1.0"),
+    ],
+)
+def test_tpe_tries_the_end_towards_which_the_scores_improve(text, tried, end):
+    ranges = space.read_search({"search": "tpe", "space": {"x": text}}, (), {}).space
+    told = [study.Told({"x": str(x)}, TrialState.COMPLETE, x) for x in tried]
+    assert min((study.propose(ranges, 0, number, told, {})["x"] for number in range(5)), key=float) == end
