@@ -26,7 +26,8 @@ class Break(NamedTuple):
 
 def _resumes_from_a_series(setup: Setup) -> bool:
     habits = setup.habits
-    return setup.says_how_to_resume and (habits.resume, habits.saving, setup.in_the_way) == ("flag", "series", None)
+    has_a_series = habits.saving in ("series", "rotating", "folders") and habits.out != "absolute"
+    return setup.says_how_to_resume and habits.resume == "flag" and has_a_series
 
 
 _SUPERVISOR = "nodes/scripts/supervise.sh"
@@ -43,7 +44,7 @@ BREAKS = {
         "status", _SUPERVISOR, 'cr_note exit "$1" "$2"', 'cr_note exit "$1" 0', ("host", "crash")
     ),
     "resumes from the oldest checkpoint": Break(
-        "resume", "checkpoints/rules.py", ".path))[::-1]", ".path))", ("host", "rank"), _resumes_from_a_series
+        "resume", "checkpoints/rules.py", ".path))[::-1]", ".path))", ("host", "one-run"), _resumes_from_a_series
     ),
     "empties the log at each attempt": Break("logs", _SUPERVISOR, '>>"$2" 2>&1', '>"$2" 2>&1', ("host", "in-retry")),
     "starts a helper that it never ends": Break(

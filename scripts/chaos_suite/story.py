@@ -80,7 +80,7 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, lines: list[Line]) -> "Outcome":
-        val = next((float(line.fields[0]) for line in reversed(of_kind(lines, "val"))), None)
+        val = next((float(line.fields[0]) for line in reversed(of_kind(lines, "val")) if line.fields[0]), None)
         steps = [int(line.fields[0]) for line in of_kind(lines, "step")]
         # A trainer that prints no validation loss prints no total either.
         is_short = val is not None and steps[-1] < 0.9 * STEPS
