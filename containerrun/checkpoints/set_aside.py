@@ -125,9 +125,9 @@ def set_aside(run: RunDir, history: History, stage: Stage, checkpoints: Checkpoi
         return ""
     newest = max(copied, key=lambda file: (file.size, file.modified)).path
     return (
-        f"this attempt is given no checkpoint and may save over the last one's, so a copy is kept in "
+        "this attempt is given no checkpoint, so it starts over unless the script finds one. The last model is kept in "
         f"{_place(run, history.attempt - 1, newest)}{f', with {len(copied) - 1} more' * (len(copied) > 1)}. "
-        "If the script goes on by itself, set resumes_itself = true."
+        "Set resume_args if the script takes a checkpoint, or resumes_itself = true if it finds its own."
     )
 
 

@@ -1,16 +1,19 @@
 """Counts the steps that a run has taken since the checkpoint from which it would go on."""
 
 import os
+from itertools import pairwise
 
 from containerrun.checkpoints.choosing import Checkpoints
-from containerrun.diagnosis.progress import Snapshot
+from containerrun.diagnosis.progress import EPOCH, Snapshot, parser_for
 from containerrun.errors import Error
+from containerrun.logs.files import read_range
 from containerrun.record import events
 from containerrun.record.history import History
 from containerrun.record.layout import RunDir
 from containerrun.record.steps import read_marks
 
 _NOTICED_WITHIN_SECONDS = 3
+_TAIL_BYTES = 1 << 14
 
 
 def step_of(saved: events.CheckpointSaved, seconds_per_step: float | None) -> int | None:
@@ -43,6 +46,17 @@ def _saved_step(run: RunDir, history: History, progress: Snapshot, checkpoint: s
     return chosen.step if chosen else None
 
 
+def _counts_within_epochs(run: RunDir, history: History, progress: Snapshot) -> bool:
+    """Tell it from the log's end, since the marks miss an epoch that passes between two of the driver's looks."""
+    stage, rank, end = progress["stage"], progress.get("rank", 0), progress.get("offset", 0)
+    start = max(history.stages[stage].offsets.get(rank, 0), end - _TAIL_BYTES)
+    text = read_range(run.rank_log(stage, rank), start, max(0, end - start))
+    if "reports" in progress or len(set(EPOCH.findall(text))) < 2:
+        return False
+    steps = [read.step for read in parser_for(run, stage).read_all(text) if read.step and read.loss is not None]
+    return any(later < earlier for earlier, later in pairwise(steps))
+
+
 def unsaved_steps(run: RunDir, history: History, progress: Snapshot | None, checkpoint: str | None) -> int | None:
     """Return None where the step, or that of the checkpoint, is not known."""
     if not progress or (step := progress.get("step")) is None or progress["stage"] not in history.stages:
@@ -52,7 +66,7 @@ def unsaved_steps(run: RunDir, history: History, progress: Snapshot | None, chec
     if not (checkpoint or "loss" in progress or "reports" in progress):
         return None  # a bar may be counting anything
     marks = {attempt: found[-1] for (attempt, stage), found in read_marks(run).items() if stage == progress["stage"]}
-    if any(mark.wraps for mark in marks.values()):
+    if any(mark.wraps for mark in marks.values()) or _counts_within_epochs(run, history, progress):
         return None  # the log counts within an epoch
     if marks and progress["stage"] in history.active and history.attempt not in marks:
         return 0  # the step is still the last attempt's

@@ -1,5 +1,6 @@
 """Ranks that can be asked to save lose no step when Slurm ends their job. slow_slurm_saving.py has more."""
 
+import re
 from functools import partial
 
 import pytest
@@ -27,6 +28,7 @@ def test_a_preemption_waits_for_a_save(project):
     slurm(project, "sbatch", "-p", "urgent", "-N2", "--gres=gpu:8", "--wrap", "true")
     for log in logs:
         await_steps(log, attempt=2)
+    assert re.search(r"attempt: +2, from /.*\n +requeued: .* ago: .*pre-empted", project.ok("status", "sudden").stdout)
 
     slurm(project, "scancel", project.status("sudden")["slurm_job"])
     project.run("wait", "sudden").expect(130)

@@ -56,3 +56,12 @@ def test_a_number_in_a_name_is_a_step_only_if_the_log_agrees(step, certain, log_
 )
 def test_the_lead_before_a_time_limit(step, pause, save, whole, expected):
     assert lead_seconds(step, pause, save, whole) == expected
+
+
+def test_epochs_that_pass_between_two_looks_give_no_count(project):
+    lines = [f"epoch {epoch} step {step} loss 2.5\n" for epoch in (1, 2, 3) for step in (5, 10)]
+    project.write("lines.txt", "".join(lines))
+    project.add_run("job", shell="cat lines.txt; exit 1")
+    project.run("up", "job").expect(1)
+    status = project.status()
+    assert (status["progress"]["step"], status["unsaved_steps"]) == (10, None)

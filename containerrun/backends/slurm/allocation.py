@@ -249,7 +249,9 @@ class SlurmAllocation(Allocation):
     def requeue_after(self, outcome: Outcome) -> bool:
         """Have the job start again if that is the cure, and say whether it will."""
         if outcome == REQUEUED:
-            event_log.append(self._run, events.Requeued(job=self._job, reason="Slurm requeued the job"))
+            is_preempted = "DUE TO PREEMPTION" in slurm_words(self._run, read_history(self._run))
+            reason = f"Slurm {'pre-empted and ' * is_preempted}requeued the job"
+            event_log.append(self._run, events.Requeued(job=self._job, reason=reason))
             return True
         if not (failure := outcome.failure):
             return False

@@ -30,7 +30,8 @@ def _cell(text: str, width: int = _CELL_WIDTH) -> str:
 
 def _table(ranking: Ranking, versions: list[Versions]) -> str:
     figures = ranking.known_figures
-    heading = ["run", *ranking.params, "state", "step", *figures, *(own.what for own in versions)]
+    titles = [f"last_{name}" if name in ranking.params else name for name in figures]  # a script may print its `lr`
+    heading = ["run", *ranking.params, "state", "step", *titles, *(own.what for own in versions)]
     rows = [heading + ["note"] * ranking.has_notes]
     for at, entry in enumerate(ranking.entries):
         status = entry.status

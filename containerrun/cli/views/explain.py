@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import time
 from contextlib import suppress
 
 from containerrun.checkpoints.choosing import Checkpoints
@@ -60,7 +61,24 @@ def unsaved_text(status: Status) -> str:
     if not (count := status.unsaved_steps):
         return ""
     steps = f"{counted(count, 'step')} since {'the checkpoint' if status.checkpoint else 'the start'}"
-    return f"{steps}, which a stop without a save would lose" if status.is_live else f"lost {steps}"
+    is_training = status.is_live and status.state != State.QUEUED
+    return f"{steps}, which a stop without a save would lose" if is_training else f"lost {steps}"
+
+
+def _requeued_text(status: Status) -> str:
+    if not (requeues := status.history.of_kind(events.Requeued)):
+        return ""
+    ago = duration(max(0, time.time() - requeues[-1].seconds))
+    return f"{f'{len(requeues)} times, last ' * (len(requeues) > 1)}{ago} ago: {requeues[-1].reason}"
+
+
+def _attempt_text(status: Status) -> str:
+    if (history := status.history).attempt < 2:
+        return ""
+    start = history.stages.get(history.stage or "")
+    if not (start and start.checkpoint and start in history.since(events.AttemptStarted)):
+        return str(history.attempt)
+    return f"{history.attempt}, from {start.checkpoint}"
 
 
 def resume_command(run: RunDir, checkpoint: str = "") -> str:
@@ -192,7 +210,9 @@ def explain(status: Status) -> str:
     """Say on one screen how the run is going or how it ended. A failure ends with its lines and the log's path."""
     run, history, failure = status.run, status.history, status.failure
     headline = f"{run.label} {'is ' if status.is_live or status.state == 'lost' else ''}{status.state}"
-    headline += f" {'for' if status.is_live else 'after'} {duration(status.elapsed_seconds)}"
+    is_back_in_line = status.state == State.QUEUED and history.attempt > 0
+    when = "again after" if is_back_in_line else "for" if status.is_live else "after"
+    headline += f" {when} {duration(status.elapsed_seconds)}"
     rows = [("reason", status.reason), ("stage", status.stage if run.plan.pipeline else None)]
     rows += [
         (
@@ -200,7 +220,7 @@ def explain(status: Status) -> str:
             ", ".join(run.plan.node_name(node) for node in sorted(history.unreachable)) if status.is_live else "",
         )
     ]
-    rows += [("attempt", str(history.attempt) if history.attempt > 1 else None)]
+    rows += [("attempt", _attempt_text(status)), ("requeued", _requeued_text(status))]
     rows += [("Slurm job" if status.run.plan.config.cluster == "slurm" else "job", history.slurm_job)]
     rows += [("progress", _progress_text(status)), ("checkpoint", status.checkpoint)]
     rows.append(("unsaved", unsaved_text(status)))
