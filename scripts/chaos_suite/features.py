@@ -168,7 +168,6 @@ class After(Feature):
     def ended(self, statuses: dict[str, checks.Status]) -> None:
         if statuses[self.first]["state"] != "succeeded":
             self.group.strike(self.trial.member("z"), lambda z: z.strike(Blow([STOPPED])))
-            self.trial.blows[-1].attempts = range(1)
 
     def go_on(self) -> None:
         group = self.group

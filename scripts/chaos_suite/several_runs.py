@@ -5,6 +5,7 @@ from functools import partial
 from itertools import combinations
 
 from chaos_suite import checks, story
+from chaos_suite.broken import BREAKS, Break
 from chaos_suite.cases import FAULTS, pick, scenario
 from chaos_suite.drawing import SAVE_EVERY
 from chaos_suite.features import FEATURES
@@ -15,6 +16,20 @@ checks.CHECKS["cards"] = "No card had more runs than it may, and runs that waite
 _WEIGHT = 7
 _MORE_OFTEN = ("sweep+keep", "queue+upgrade", "service+retries")
 _NEVER = ("sweep+search",)
+BREAKS["gives a queued run any card, busy or not"] = Break(
+    "cards",
+    "operations/start/queueing.py",
+    "pools, gpus.share, group",
+    "[], True, group",
+    ("queue+upgrade",),
+)
+BREAKS["does not wait for a service"] = Break(
+    "features",
+    "driver/service.py",
+    "all(journal.serving for journal in self.journals.values())",
+    "True",
+    ("service+retries",),
+)
 
 
 def _prepare(group: Group, features: list[Feature]) -> None:
@@ -43,6 +58,7 @@ def _start(group: Group, features: list[Feature]) -> None:
     may_be_saving = trial.setup.habits.saving != "never" and group.dice.random() < 0.3
     point = f"save-{2 * SAVE_EVERY}" if may_be_saving else f"step-{group.dice.randint(2, 7)}"
     ledger.hold(point, 1)
+    ledger.hold("end", 1)
     for tag in group.tags:
         group.start(*trial.up_words("-d", "--tag", tag, *["--queue"] * bool(group.at_once)))
     for feature in features:

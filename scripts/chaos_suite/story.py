@@ -57,7 +57,7 @@ def must_survive(lines: list[Line], *, by_rename: bool, is_told_to_resume: bool)
         if kept and not of_kind(attempt, "resumed"):
             furthest = max(kept.values(), key=lambda line: line.step)
             steps = {line.step for line in of_kind(attempt, "saving") if line.path == furthest.path}
-            if not (is_told_to_resume and steps == {furthest.step} and "/last." not in furthest.path):
+            if steps and not (is_told_to_resume and steps == {furthest.step} and "/last." not in furthest.path):
                 yield furthest
         for line in attempt:
             if line.kind in ("removed", "written" if by_rename else "saving"):
