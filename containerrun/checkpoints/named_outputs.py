@@ -23,6 +23,7 @@ from containerrun.trainers.in_rank.model_files import is_surely_model
 
 WAYS_ON = "To keep both, write ${run_dir} in place of that folder. To let this run save over it, add --overwrite."
 _NOT_A_SAVE = re.compile(r"(?i)cache|_home|glob|shared|resume|load|init|pretrained|(?<![a-z])(from|base|teacher)")
+_FOR_LOGS = re.compile(r"(?i)^(>+|tee)$|(?<![a-z])(log(s|dir|file|ging)?|results?|wandb|tensorboard)(?![a-z])")
 _DOWNLOAD = re.compile(r"\b(wget|curl|aria2c|gdown|download|rclone|gsutil|s3)\b")
 _TIME_OR_HASH = re.compile(r"\d{4}-\d\d-\d\d|(?<![\d_])_?[1-9]\d{7}|(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8}")
 _IN_STEP_FOLDER = re.compile(r"(?i)/((step|iter|epoch|checkpoint|ckpt|last|best|final)[^/]*)?")
@@ -38,6 +39,7 @@ class NamedOutput(NamedTuple):
     """Whether its flag says that it is written. Otherwise it may as well be read."""
     key: str
     """Its key in the index of writers, which runs share if they use the path for the same purpose."""
+    flag: str
 
 
 def _places(plan: Plan) -> Iterator[NamedOutput]:
@@ -50,7 +52,7 @@ def _places(plan: Plan) -> Iterator[NamedOutput]:
         is_fetched = os.path.basename(path) in fetched
         if not (is_free or is_fetched or _NOT_A_SAVE.search(flag) or is_within(config.workspace, path)):
             use = "" if is_output else f"{plan.file}\0{plan.name}\0{flag}"
-            yield NamedOutput(path, is_output, f"{path}/{digest(f'{use}{plan.hosts}')}")
+            yield NamedOutput(path, is_output, f"{path}/{digest(f'{use}{plan.hosts}')}", flag)
 
 
 def _is_model_file(place: NamedOutput) -> bool:
@@ -134,7 +136,8 @@ def check_no_other_run_saves_there(plan: Plan, own: RunDir | None = None) -> Non
     """Raise WouldOverwrite if another run is saving, or has saved, in a named place. `own` has trained before."""
     for place in () if plan.overwrite else _places(plan):
         # Until the other has saved in a folder, nothing shows that the two would choose different names.
-        is_for_one = _is_model_file(place) or (place.is_output and not _starts_python(plan))
+        may_get_models = place.is_output and not _FOR_LOGS.search(place.flag)
+        is_for_one = _is_model_file(place) or (may_get_models and not _starts_python(plan))
         for other, _ in index.writers_to(place.key):
             if other.plan.uid == plan.uid or None not in (plan.node_rank, other.plan.node_rank):
                 continue

@@ -47,7 +47,7 @@ LIBRARY = """
                 pickle.dump(state, file)
 """
 ORDINARY = """
-    import os, pickle, subprocess, traceback, zipfile
+    import os, pickle, signal, subprocess, sys, traceback, zipfile
 
     def held(name="model.bin"):
         return subprocess.check_output(["cat", name])
@@ -60,6 +60,26 @@ ORDINARY = """
             file.write(b"rescued")
             assert (file.name, file.mode, held()) == ("model.bin", "wb", b"first")
     assert held() == b"rescued"
+
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+    for content, leave in (b"done", sys.exit), (b"torn", lambda: signal.raise_signal(signal.SIGUSR1)):
+        try:
+            with open("model.bin", "wb") as file:
+                file.write(content)
+                leave()
+        except SystemExit:
+            assert held() == b"done"
+
+    file = open("model.bin", "wb")
+    try:
+        file.write(b"all of it"), next(iter([]))
+    except StopIteration:
+        file.close()
+    assert held() == b"all of it"
+
+    child = subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=open("model.bin", "wb"))
+    child.communicate(b"the child's")
+    assert held() == b"the child's"
 
     file = open("model.bin", "wb")
     file.write(b"flushed")

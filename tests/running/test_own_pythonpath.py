@@ -20,6 +20,8 @@ SCRIPT = """
     main() {
         export PYTHONPATH=$PWD/lib
         "$(command -v python3)" check.py exported
+        export ROOT=${PYTHONPATH%/lib}
+        python3 "$PYTHONPATH/../check.py" read && [ "$ROOT" = "$PWD" ]
     }
     main
 """
@@ -41,4 +43,4 @@ def test_every_way_of_setting_it(project):
     project.ok("up", "train")
 
     logs = [(project.run_dirs()[-1] / f"stages/{stage['name']}/rank0.log").read_text().split() for stage in stages]
-    assert logs == [["prefix", "env", "sh", "exported"], ["first", "second"], ["after"], ["words"]]
+    assert logs == [["prefix", "env", "sh", "exported", "read"], ["first", "second"], ["after"], ["words"]]

@@ -14,8 +14,12 @@ cr_keep_hooks() {
     # The stand-ins are on the PATH only for a command that needs them, so that `which python` tells the truth.
     case $PATH in *"$cr_hooks/stand-ins:"*) PATH=${PATH//"$cr_hooks/stand-ins:"/} ;; esac
     case " $1" in
-        ' export '*) ;;
-        *' PYTHONPATH='*' '* | *' sh '*) PATH=$cr_hooks/stand-ins:$PATH ;;
+        ' export '*PYTHONPATH=*) ;;
+        *' PYTHONPATH='*' '*) PATH=$cr_hooks/stand-ins:$PATH ;;
+        # A command that reads the variable, as in `python $PYTHONPATH/train.py`, gets what the script has put there.
+        *\$PYTHONPATH* | *\$\{PYTHONPATH*)
+            PYTHONPATH=${PYTHONPATH#"$cr_hooks"} PYTHONPATH=${PYTHONPATH#:} PATH=$cr_hooks/stand-ins:$PATH ;;
+        *' sh '*) PATH=$cr_hooks/stand-ins:$PATH ;;
     esac
 }
 

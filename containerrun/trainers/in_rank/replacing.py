@@ -25,8 +25,10 @@ _OURS = f"{UNFINISHED_FOLDER}{zlib.crc32(os.fsencode(os.environ.get('CR_RUN_ID',
 _ATTEMPT = os.environ.get("CR_ATTEMPT", "1")
 _TO_REPLACE = ("wb", "bw", "w+b", "wb+")
 _NEWER_PICKLES = (b"\x80\x03", b"\x80\x04", b"\x80\x05")
-_LIBRARIES = (__package__, "numpy", "torch", "joblib", "zipfile", "gzip", "tarfile")
-"""These flush in mid-save."""
+_LIBRARIES = (__package__, "numpy", "torch", "joblib", "zipfile", "gzip", "tarfile", "shutil")
+"""These flush, or use the descriptor, in mid-save."""
+_NO_ERRORS = ("SystemExit", "GeneratorExit", "StopIteration", "EOFError", "Empty")
+"""With these a script leaves a block, or a loop, when its work is done."""
 _tidied: set[str] = set()
 
 
@@ -62,6 +64,8 @@ def end(beside: str, path: str, is_whole: bool) -> None:
     if is_whole and os.path.exists(beside):
         with suppress(OSError):
             shutil.copymode(path, beside)
+            os.chown(beside, -1, (old := os.stat(path)).st_gid)
+            os.chown(beside, old.st_uid, -1)  # only root may
         try:
             os.replace(beside, path)
         except OSError:  # the file is mounted by itself, or its file system cannot rename
@@ -77,6 +81,17 @@ def _is_cut_short(path: str) -> bool:
         return head in _NEWER_PICKLES and file.read(1) != b"."
 
 
+def _has_interrupted(error: BaseException) -> bool:
+    """Tells whether it is an error, or comes from a signal's handler, which is passed the frame that it cut into."""
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        for value in entry.tb_next.tb_frame.f_locals.values():
+            if value is entry.tb_frame or (type(value) is tuple and any(one is entry.tb_frame for one in value)):
+                return True
+        entry = entry.tb_next
+    return type(error).__name__ not in _NO_ERRORS
+
+
 class _Replacing:
     """A file that takes another's place once it is closed, unless an error has closed it."""
 
@@ -86,23 +101,31 @@ class _Replacing:
         self._path, self._beside, self._handled = path, beside, sys.exc_info()[1]
         writes.unfinished[path] = beside, os.getpid()
 
+    def _reveal_for_script(self) -> None:
+        caller = sys._getframe(1).f_back
+        if not caller or str(caller.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            writes.tell("replacing", "reveal", self._path)
+
     def flush(self) -> None:
         super().flush()  # type: ignore[misc]
-        if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            writes.tell("replacing", "reveal", self._path)  # the script wants others to see it
+        self._reveal_for_script()  # it wants others to see it
+
+    def fileno(self) -> Any:
+        self._reveal_for_script()  # another process may write to it, also after it has been closed here
+        return super().fileno()  # type: ignore[misc]
 
     def close(self) -> None:
-        is_whole = False
+        is_whole, error = False, None if sys.exc_info()[1] is self._handled else sys.exc_info()[1]
         try:
             super().close()  # type: ignore[misc]
-            is_whole = sys.exc_info()[1] in (None, self._handled)
+            is_whole = error is None or not _has_interrupted(error)
         finally:
             if writes.unfinished.get(self._path) == (self._beside, os.getpid()):
                 del writes.unfinished[self._path]
                 with writes.unwatched():
                     # In `pickle.dump(state, open(path, "wb"))` the file goes without a sign of the error.
-                    was_dropped = getattr(self, "_finalizing", False)
-                    end(self._beside, self._path, is_whole and not (was_dropped and _is_cut_short(self._beside)))
+                    is_in_doubt = error is not None or getattr(self, "_finalizing", False)
+                    end(self._beside, self._path, is_whole and not (is_in_doubt and _is_cut_short(self._beside)))
 
 
 class _Writer(_Replacing, io.BufferedWriter):
