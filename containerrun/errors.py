@@ -98,6 +98,17 @@ class Findings:
         except Error as problem:
             self.add(problem.reworded(f"{prefix}{problem}"))
 
+    @contextmanager
+    def asking_cluster(self, *, lenient: bool) -> Iterator[None]:
+        """Collect a problem. If `lenient`, a cluster that does not answer is only marked as not checked."""
+        with self.collect():
+            try:
+                yield
+            except Unreachable as error:
+                if not lenient:
+                    raise
+                self.unchecked.append(str(error))
+
     def refuse(self) -> None:
         """Raise every problem as one error, with the code of the one that waiting would help least."""
         if len(self.problems) == 1:

@@ -457,7 +457,7 @@ def made_headway(run: RunDir) -> bool:
 
 
 def may_requeue_after_loss(run: RunDir, restarts: int) -> bool:
-    """A lost node costs no retry, but a run that only ever loses nodes must end."""
+    """Tell whether to requeue. A lost node costs no retry, but a run that only ever loses nodes must end."""
     return restarts < _FRUITLESS_REQUEUES or made_headway(run)
 
 

@@ -81,7 +81,7 @@ class Listeners:
     @property
     def is_listening(self) -> bool:
         plan = self._run.plan
-        if not self._by_process or (plan.node_rank is not None and plan.config.nodes > 1):
+        if not self._by_process or plan.is_spread_by_hand:
             return False  # nodes that were started by hand would not all be asked
         needs_folder = any(message["need_one_folder"] for message in self._by_process.values())
         return not (needs_folder and len(plan.nodes_of(self._stage)) > 1 and self.remote_machines())

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from containerrun.checkpoints.ownership import is_running
 from containerrun.code.left_behind import Traces, changed_at
 from containerrun.code.named_data import absolute_words, named_in_settings, walk
-from containerrun.config.scripts import RUNS_PYTHON
+from containerrun.config.scripts import MENTIONS_PYTHON
 from containerrun.errors import WouldOverwrite
 from containerrun.plan.model import Plan, digest
 from containerrun.plan.paths import host_path, is_within
@@ -27,7 +27,7 @@ _FOR_LOGS = re.compile(r"(?i)^(>+|tee)$|(?<![a-z])(log(s|dir|file|ging)?|results
 _DOWNLOAD = re.compile(r"\b(wget|curl|aria2c|gdown|download|rclone|gsutil|s3)\b")
 _TIME_OR_HASH = re.compile(r"\d{4}-\d\d-\d\d|(?<![\d_])_?[1-9]\d{7}|(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{8}")
 _IN_STEP_FOLDER = re.compile(r"(?i)/((step|iter|epoch|checkpoint|ckpt|last|best|final)[^/]*)?")
-_PYTHON = re.compile(rf"\b({RUNS_PYTHON}|uv|trl)\b|\.py\b")
+_PYTHON = re.compile(rf"{MENTIONS_PYTHON}|\b(uv|trl)\b")
 _COMMENT = re.compile(r"(?m)(^|\s)#.*")
 _SAY_WHAT_RUNS = ("command", "shell", "launcher")
 _MOST_ENTRIES = 2000

@@ -70,7 +70,7 @@ def check_place_is_free(plan: Plan, stage: Stage, listing: Listing, run: RunDir)
         )
 
 
-def check_place_is_still_free(plan: Plan, stage: Stage, checkpoints: Checkpoints) -> None:
+def check_place_is_still_free(plan: Plan, checkpoints: Checkpoints) -> None:
     """Raises WouldOverwrite if another run has saved in this stage's place since it began."""
     listing = checkpoints.listing
     if not plan.overwrite and is_fixed_place(listing) and (claim := checkpoints.later_claim()):

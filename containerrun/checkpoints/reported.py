@@ -9,12 +9,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from containerrun.checkpoints.rules import is_named_best
 from containerrun.config.schema import Stage
 from containerrun.logs.reports import Message, Reports
 from containerrun.plan.bind import Binding
 from containerrun.record.layout import RunDir
 from containerrun.trainers.base import Checkpoint, Setup
-from containerrun.trainers.files import Files
+from containerrun.trainers.files import File, Files
 from containerrun.trainers.in_rank.model_files import has_model_word, is_cache, is_surely_model, may_be_result
 from containerrun.trainers.in_rank.saves import read_list
 from containerrun.trainers.wholeness import is_whole
@@ -22,7 +23,6 @@ from containerrun.trainers.wholeness import is_whole
 _MOST_CHECKED = 20
 _REPORTED = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".distcp", "/")
 _PART = re.compile(r"(?<![a-z])(optim|sched|(opt|scaler|rng|random|ema|args|config)(?![a-z]))", re.IGNORECASE)
-_BEST = re.compile(r"(?<![a-z])best", re.IGNORECASE)
 
 
 class Save(NamedTuple):
@@ -33,11 +33,15 @@ class Save(NamedTuple):
     """Of the first rank's log, as the save began."""
 
 
+def task_files_named(name: str, run: RunDir, stage: Stage, files: Files) -> list[File]:
+    """Finds the file of that name in the folder of each of the stage's tasks, over all attempts."""
+    return files.glob(f"{glob.escape(str(run.private))}/attempt*/{glob.escape(stage.name)}/*/{name}")
+
+
 def seen_saves(run: RunDir, stage: Stage, files: Files) -> list[Save]:
     """Lists the saves that the stage's Python ranks have begun, oldest first."""
     view, saves = Binding(run.plan, stage, run.facts(1, stage.name)).view, []
-    name = run.task(1, stage.name, 0).saves.name
-    for file in files.glob(f"{glob.escape(str(run.private))}/attempt*/{glob.escape(stage.name)}/*/{name}"):
+    for file in task_files_named(run.task(1, stage.name, 0).saves.name, run, stage, files):
         attempt = int(file.path.split("/")[-4].removeprefix("attempt"))
         with suppress(OSError), files.open(file.path) as stream:
             for path, log_size in dict(read_list(os.fsdecode(stream.read()))).items():
@@ -107,7 +111,7 @@ class ReportedSaves:
         if self._whole[key] is False:
             return None
         # best.pt may hold earlier weights than those of the step at which it was written.
-        step = None if _BEST.search(os.path.basename(path)) else save.get("step")
+        step = None if is_named_best(path) else save.get("step")
         return Checkpoint(path, step, witness[0].modified, tuple(dict.fromkeys((path, last))), proven=True)
 
     def whole(self) -> list[Checkpoint]:

@@ -22,6 +22,10 @@ def version(checkpoint: Checkpoint) -> Version:
     return checkpoint.path, checkpoint.modified
 
 
+def is_named_best(path: str) -> bool:
+    return bool(_BEST.search(path))
+
+
 def foreign_at_last_start(starts: list[events.StageStarted]) -> set[Version]:
     """Adds up the foreign checkpoints, of which each start records only the changes."""
     foreign: dict[str, float] = {}
@@ -58,7 +62,7 @@ def in_resuming_order(ordered: list[Checkpoint]) -> list[Checkpoint]:
     best.pt may have been written last, but it holds an earlier step, or only weights.
     """
     each = {checkpoint.path if checkpoint.step is None else checkpoint.step: checkpoint for checkpoint in ordered}
-    return sorted(each.values(), key=lambda found: found.step is not None or not _BEST.search(found.path))[::-1]
+    return sorted(each.values(), key=lambda found: found.step is not None or not is_named_best(found.path))[::-1]
 
 
 def is_headway(saved: events.CheckpointSaved, earlier: list[events.CheckpointSaved]) -> bool:

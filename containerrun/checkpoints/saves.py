@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shlex import join
 
 from containerrun.checkpoints.named_outputs import unwatched_outputs
-from containerrun.checkpoints.reported import seen_saves
+from containerrun.checkpoints.reported import seen_saves, task_files_named
 from containerrun.config.schema import Stage
 from containerrun.errors import Error
 from containerrun.log import passed_over
@@ -52,8 +52,7 @@ def _files_at(machine: Machine, places: list[str], left_out: list[str]) -> Itera
 def _first_start(run: RunDir, history: History, stage: Stage, files: Files) -> float | None:
     """Tells when the stage first started, by the file system's clock where that can be read."""
     starts = [start.seconds for start in history.of_kind(events.StageStarted) if start.stage == stage.name]
-    name = run.task(1, stage.name, 0).script.name
-    scripts = files.glob(f"{glob.escape(str(run.private))}/attempt*/{glob.escape(stage.name)}/*/{name}")
+    scripts = task_files_named(run.task(1, stage.name, 0).script.name, run, stage, files)
     return min((script.modified for script in scripts), default=starts[0]) if starts else None
 
 

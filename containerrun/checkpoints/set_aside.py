@@ -55,12 +55,20 @@ def _has_copy(run: RunDir, file: File, files: Files) -> bool:
     return any(copy.size == file.size and abs(copy.modified - file.modified) < 1e-3 for copy in files.glob(pattern))
 
 
+def _parts_of(checkpoint: Checkpoint, files: Files) -> list[File]:
+    patterns = [glob.escape(path) + below for path in checkpoint.files for below in ("", "/**")]
+    return [file for pattern in patterns for file in files.glob(pattern)]
+
+
+def _without_copy(run: RunDir, found: list[File], files: Files) -> list[File]:
+    by_path = {file.path: file for file in found if not file.is_folder}
+    return [file for file in by_path.values() if not _has_copy(run, file, files)]
+
+
 def _at_risk(run: RunDir, history: History, stage: Stage, checkpoints: Checkpoints, machine: Machine) -> list[File]:
     models = newest_of_each_series(written_models(run, history, stage, machine, if_in_doubt=True), machine)
-    for path in (path for checkpoint in checkpoints.own()[-1:] for path in checkpoint.files):
-        models += machine.glob(glob.escape(path)) + machine.glob(glob.escape(path) + "/**")
-    found = {file.path: file for file in models if not file.is_folder}
-    return [file for file in found.values() if not _has_copy(run, file, machine)]
+    models += [file for checkpoint in checkpoints.own()[-1:] for file in _parts_of(checkpoint, machine)]
+    return _without_copy(run, models, machine)
 
 
 def _check_room(run: RunDir, machine: Machine, files: list[File]) -> None:
@@ -149,8 +157,6 @@ def set_aside_until_resumed(
     if checkpoint.step is not None or _is_known_to_resume(run, stage):
         return
     for machine in machines:
-        patterns = [glob.escape(path) + below for path in checkpoint.files for below in ("", "/**")]
-        files = {file.path: file for pattern in patterns for file in machine.glob(pattern) if not file.is_folder}
-        if new := [file for file in files.values() if not _has_copy(run, file, machine)]:
+        if new := _without_copy(run, _parts_of(checkpoint, machine), machine):
             with passed_over(NoUsableCheckpoint):
                 _copy(run, history, machine, new)

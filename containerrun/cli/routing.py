@@ -46,11 +46,11 @@ def _set_in_file(file: Path, name: str, overrides: Sequence[str] = (), *, to_clu
     if not on and table.keys().isdisjoint(CLUSTERS):
         return ""
     from containerrun.backends import transports  # a run on this machine need not load these
-    from containerrun.plan.draft import Draft
+    from containerrun.plan.draft import quick_draft
 
     if not on and not any(transports.has_transport(key) for key in table):
         return ""
-    draft = Draft(Request(Identity(str(file), name, None), tuple(overrides)), Findings(), lambda _: 1, lambda _: None)
+    draft = quick_draft(Request(Identity(str(file), name, None), tuple(overrides)), Findings())
     if on and (host := str(draft.scope.fill(table["on"], "on"))) != HERE:
         return _checked(host, "on")
     return transports.address_of(draft.plan_for_hooks().config) if to_cluster else ""

@@ -29,9 +29,9 @@ def index_folders(file: Path | None) -> list[Path]:
 
 
 def _run_root(identity: Identity) -> str:
-    from containerrun.plan.draft import Draft  # only a run that the index lacks needs the planner
+    from containerrun.plan.draft import quick_draft  # only a run that the index lacks needs the planner
 
-    return Draft(Request(identity), Findings(), lambda _: 1, lambda _: None).plan().config.run_root
+    return quick_draft(Request(identity), Findings()).plan().config.run_root
 
 
 def _unindexed(file: Path | None, name: str, tag: str | None) -> Iterator[RunDir]:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 PYTHON = r"python[\d.]*"
 """The name of an interpreter, as a regular expression."""
 RUNS_PYTHON = rf"{PYTHON}|torchrun|accelerate|deepspeed"
+MENTIONS_PYTHON = rf"\b({RUNS_PYTHON})\b|\.py\b"
+"""To search shell text for a sign that it starts Python."""
 SHELL = r"(?:ba|da|z)?sh"
 _LARGEST_SCRIPT = 1 << 20
 _WORD = r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\$\([^()]*\)|(?<==)\([^()]*\)|[<>]&|\\.|[^\s;&|()'"\\])+"""

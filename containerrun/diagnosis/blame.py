@@ -36,20 +36,22 @@ _MISSING_CAUSES = ("not-found", "not-executable", "old-driver", "ptx-toolchain")
 _MISSING = re.compile(r"ModuleNotFoundError|ImportError|No module named|cannot open shared object")
 
 
+def _on_node(run: RunDir, node: int) -> str:
+    return f" on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 or run.plan.is_remote else ""
+
+
 def subject(run: RunDir, stage: str, node: int, rank: int | None) -> str:
     """Name the process that a message is about."""
     if run.plan.stage(stage).is_build:
         return "the build"
     who = run.plan.stage(stage).launcher if rank is None else f"rank {rank}"
-    where = f" on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 or run.plan.is_remote else ""
-    return who + where + (f" of stage {stage}" if run.plan.pipeline else "")
+    return who + _on_node(run, node) + (f" of stage {stage}" if run.plan.pipeline else "")
 
 
 def service_failure(run: RunDir, stage: Stage, node: int, kind: str, what: str) -> Failure:
     rank = run.plan.ranks_of(stage, node)[0]
-    where = f" on {run.plan.node_name(node)}" if run.plan.config.nodes > 1 or run.plan.is_remote else ""
     log = str(run.rank_log(stage.name, rank).relative_to(run.path))
-    return Failure(kind, f"service {stage.name}{where} {what}", stage.name, node, rank, log=log)
+    return Failure(kind, f"service {stage.name}{_on_node(run, node)} {what}", stage.name, node, rank, log=log)
 
 
 def service_ending(run: RunDir, stage: Stage, journals: dict[int, Journal], *, was_missed: bool) -> Outcome | None:

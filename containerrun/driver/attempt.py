@@ -1,13 +1,13 @@
 """Makes one attempt: gets the nodes ready, builds, and walks the stages that have not finished."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
 
 from containerrun.backends.base import Allocation, Executor, Site
-from containerrun.checkpoints.choosing import Checkpoints, Choice, check_stage_checkpoint, shown_step
+from containerrun.checkpoints.choosing import Checkpoints, Choice, shown_step
+from containerrun.checkpoints.from_record import check_stage_checkpoint
 from containerrun.checkpoints.named_outputs import (
     check_named_places_are_free,
     check_no_other_run_saves_there,
@@ -18,7 +18,7 @@ from containerrun.checkpoints.set_aside import set_aside, set_aside_until_resume
 from containerrun.code import outputs, sending
 from containerrun.config.schema import Stage
 from containerrun.diagnosis import hints
-from containerrun.diagnosis.blame import skipped_text, with_hint
+from containerrun.diagnosis.blame import with_hint
 from containerrun.diagnosis.progress import saved_progress
 from containerrun.driver.build import Builder
 from containerrun.driver.checks.code import check_code
@@ -28,7 +28,9 @@ from containerrun.driver.monitor import AttemptOver, Monitor
 from containerrun.driver.package_record import PackageRecorder
 from containerrun.driver.service import ServiceRun
 from containerrun.driver.signals import Signals
+from containerrun.driver.site_record import record_site
 from containerrun.driver.stage import AdoptedStage, StageRun
+from containerrun.driver.worker_count import WorkerCount
 from containerrun.errors import Error, NoUsableCheckpoint, Unreachable, WouldOverwrite
 from containerrun.machines.local import LocalMachine
 from containerrun.nodes.stage_cards import cards_of
@@ -40,13 +42,10 @@ from containerrun.plan.model import trainer_of
 from containerrun.plan.usage import stages_read
 from containerrun.record import event_log, events
 from containerrun.record.history import effective_plan, read_history
-from containerrun.record.journal import LAUNCHER
 from containerrun.record.layout import PRIVATE, RunDir
 from containerrun.record.meta import meta_text
 from containerrun.record.states import SUCCEEDED, Failure, Outcome, State, failed
 from containerrun.secrets.references import Secrets
-
-_WORKERS_START_SECONDS = 30
 
 
 class Attempt:
@@ -69,8 +68,7 @@ class Attempt:
         self._stage: str | None = None
         self._packages = PackageRecorder(run, self._number)
         self._site: Site
-        self._uncounted: dict[StageRun, float | None] = {}
-        """The stages under a launcher, and when each one's first worker was seen."""
+        self._workers = WorkerCount(run)
         self._evaluations: dict[str, Evaluations] = {}
         """Those of the stage that is training."""
         self._evaluated: set[str] = set()
@@ -97,6 +95,10 @@ class Attempt:
         self._packages.finish()
         return outcome
 
+    def _prepare_nodes(self) -> None:
+        self._executor.remote.begin_attempt()
+        self._site = self._monitor.when_reachable(self._plan.nodes, partial(self._executor.prepare, self._number))
+
     def _begin(self, cause: str) -> set[str]:
         """Get as far as the stages. Returns those that need no starting."""
         run, plan, finished = self._run, self._plan, self._history.finished
@@ -107,9 +109,8 @@ class Attempt:
                 number=self._number, cause=cause, phase=State.BUILDING if must_build else State.RUNNING
             ),
         )
-        self._executor.remote.begin_attempt()
-        self._site = self._monitor.when_reachable(plan.nodes, partial(self._executor.prepare, self._number))
-        self._record_site()
+        self._prepare_nodes()
+        record_site(run, plan, self._site, self._number)
         outputs.make_ready(run)
         self._with_copies(partial(sending.send_code, push=self._executor.remote.push))
         if must_build:
@@ -121,8 +122,7 @@ class Attempt:
     def _adopt(self) -> set[str]:
         """Takes over the tasks that are running already. Returns the stages that need no starting."""
         run, plan, history = self._run, self._plan, self._history
-        self._executor.remote.begin_attempt()
-        self._site = self._monitor.when_reachable(plan.nodes, partial(self._executor.prepare, self._number))
+        self._prepare_nodes()
         active = [stage for stage in plan.all_stages if stage.name in history.active]
         stages = list(map(self._adopted_run, active))
         for running in stages:
@@ -296,7 +296,7 @@ class Attempt:
 
     def _wait_for(self, names: list[str]) -> None:
         def have_ended() -> bool:
-            self._count_workers()
+            self._workers.look()
             self._evaluate()
             return not any(running.name in names for running in self._monitor.stages)
 
@@ -308,41 +308,8 @@ class Attempt:
             event_log.append(self._run, events.Note(f"waiting for stage {', '.join(awaited)}"))
         self._wait_for(names)
 
-    def _count_workers(self) -> None:
-        """Warns if a launcher has started too few workers. One that trains alone still exits 0."""
-        for running, first_seen in list(self._uncounted.items()):
-            workers = {who for journal in running.journals.values() for who in journal.started} - {LAUNCHER}
-            if workers and not first_seen:
-                self._uncounted[running] = time.monotonic()
-            if not running.alive or (first_seen and time.monotonic() - first_seen > _WORKERS_START_SECONDS):
-                del self._uncounted[running]
-                if len(workers) < len(running.offsets):
-                    message = f"{running.stage.launcher} started {len(workers)} of {len(running.offsets)} ranks"
-                    event_log.append(self._run, events.Warned(f"{message}. Check launcher_args, and any file in them."))
-
-    def _record_site(self) -> None:
-        site = self._site
-        for node, gpus in site.gpus.items():
-            event_log.append(
-                self._run,
-                events.GpusTaken(
-                    node=node,
-                    host=site.hosts[node],
-                    uuids=[gpu.uuid for gpu in gpus],
-                    indexes=[gpu.number for gpu in gpus],
-                ),
-            )
-        for name, image in site.images[self._plan.nodes[0]].items():
-            ids = {site.hosts[node]: images[name].id for node, images in site.images.items() if name in images}
-            used = events.ImageUsed(
-                name=name, id=image.id, digest=image.digest, ids=ids, skipped_entrypoint=image.skipped_entrypoint
-            )
-            event_log.append(self._run, used)
-            if image.skipped_entrypoint and self._plan.config.docker.use_entrypoint and self._number == 1:
-                event_log.append(self._run, events.Note(skipped_text(image.skipped_entrypoint, self._plan)))
-
     def _free_port(self) -> int:
-        """A job's ports were chosen as it began. Its driver is on the first node, and can look for more."""
+        """Take one of the ports that were chosen as the job began, or look for another here, on the first node."""
         return next(self._site.ports, 0) or LocalMachine().free_ports(1)[0]
 
     def _facts(self, stage: str) -> Facts:
@@ -392,12 +359,12 @@ class Attempt:
         # After the claim, so that of two runs that start at once, at least one sees the other.
         if is_first or stage.name in history.stages:
             check_no_other_run_saves_there(plan, None if is_first else run)
-        check_place_is_still_free(plan, stage, checkpoints)
-        may_start_over = stage.name in history.stages and not (choice.checkpoint and can_resume)
-        if may_start_over and (kept := set_aside(run, history, stage, checkpoints, hosts)):
-            event_log.append(run, events.Warned(kept))
-        if stage.name in history.stages and choice.checkpoint and can_resume:
-            set_aside_until_resumed(run, history, stage, choice.checkpoint, hosts)
+        check_place_is_still_free(plan, checkpoints)
+        if stage.name in history.stages:
+            if choice.checkpoint and can_resume:
+                set_aside_until_resumed(run, history, stage, choice.checkpoint, hosts)
+            elif kept := set_aside(run, history, stage, checkpoints, hosts):
+                event_log.append(run, events.Warned(kept))
         checkpoints.begin()
         if choice.warning:
             event_log.append(run, events.Warned(choice.warning))
@@ -423,7 +390,7 @@ class Attempt:
         goes_on = choice.checkpoint or stage.resumes_itself
         running.follow(checkpoints, choice, saved_progress(run, history) if goes_on else None)
         if binding.launcher(nodes[0]):
-            self._uncounted[running] = None
+            self._workers.follow(running)
         return running
 
     def _start_build(self) -> StageRun:

@@ -133,11 +133,15 @@ def store(key: str, run: RunDir, log: bytes) -> None:
     shutil.rmtree(partial, ignore_errors=True)
 
 
+def workspace_lock(plan: Plan) -> Lock:
+    return Lock(Path(plan.config.workspace, ".containerrun-build.lock"))
+
+
 class Builder:
     def __init__(self, run: RunDir, plan: Plan, executor: Executor, site: Site, monitor: Monitor) -> None:
         self._run, self._plan, self._executor, self._site, self._monitor = run, plan, executor, site, monitor
         self._node = plan.nodes[0]
-        self._lock = Lock(Path(plan.config.workspace, ".containerrun-build.lock"))
+        self._lock = workspace_lock(plan)
 
     def make(self, start: Callable[[], StageRun]) -> None:
         """Take the build from the cache, or compile it in the task that `start` starts. Raises AttemptOver."""

@@ -120,8 +120,7 @@ class EvaluationRun(BesideRun):
                 self._report_failure()
             if can_look:
                 _on_both(self.executor, task, f": >{quote(str(reading_file(task)))}")
-        # Only its last round finishes the stage.
-        event_log.append(self.run, events.StageEnded(self.name, succeeded=False, progress=None, checkpoints=[]))
+        super().end(outcome)
 
 
 def _is_being_written(machine: Machine, path: str) -> bool:
@@ -175,7 +174,7 @@ class Evaluations:
         return not (self.round or self._waiting())
 
     def _look_on_other_hosts(self, trainer: StageRun) -> None:
-        """The driver itself lists a host's own files only when the stage ends."""
+        """Record a checkpoint on a host's own disk now. Otherwise those are listed only when the stage ends."""
         checkpoints, tracker = trainer.checkpoints, trainer.tracker
         if checkpoints and tracker and not checkpoints.are_local and time.monotonic() >= self._next_remote_look:
             began = time.monotonic()

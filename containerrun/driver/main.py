@@ -41,7 +41,7 @@ _NEVER_RETRIED = ("nan", "build", "timeout", "preempted")
 
 
 def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float | None:
-    """None if there is to be no retry."""
+    """Return the seconds to wait before a retry, or None if there is to be none."""
     if (
         not failure
         or (failure.kind in _NEVER_RETRIED and failure.cause != NOT_READY)
@@ -49,9 +49,9 @@ def retry_delay(plan: Plan, history: History, failure: Failure | None) -> float 
         or failure.cause in (hints.GPU_MEMORY, hints.NO_CHECKPOINT, hints.WOULD_OVERWRITE, NOT_RESUMED, CODE_CHANGED)
     ):
         return None
-    if plan.node_rank is not None and plan.config.nodes > 1:
+    if plan.is_spread_by_hand:
         return None  # a node that starts again alone can only hang
-    stage = plan.stage(failure.stage) if failure.stage else plan.main_stage
+    stage = plan.stage_or_main(failure.stage)
     stage = plan.main_stage if stage.service and not stage.retries else stage
     return pause_before_retry(stage, history) if retries_used(history) < stage.retries else None
 
@@ -83,7 +83,7 @@ def _pause(signals: Signals, seconds: float) -> bool:
 def _attempts(
     run: RunDir, executor: Executor, signals: Signals, allocation: Allocation, secrets: Secrets, adopted: bool
 ) -> Outcome | None:
-    """None if the run will start again in another allocation."""
+    """Make attempts until there is an outcome. Returns None if the run will start again in another allocation."""
     cause = "start" if not read_history(run).attempt else "requeue" if allocation.restarts else "resume"
     if is_called_off(run) or not choose_values(run, signals):
         return STOPPED
@@ -109,7 +109,7 @@ def _attempts(
 
 
 def _lacks_secret(run: RunDir, secrets: Secrets) -> Outcome | None:
-    """As when its env_file has gone while a Slurm job waited."""
+    """Return a failure if a secret is missing, as when the env_file has gone while a Slurm job waited."""
     problems = lacking(run.plan, secrets)
     return failed(Failure("start", " ".join(problems).rstrip("."))) if problems else None
 
@@ -122,7 +122,7 @@ def drive(
     *,
     adopted: bool = False,
 ) -> None:
-    """The run directory is all that it needs. A fork of `up` passes on what that has connected, claimed and read."""
+    """Take the run to its end, from its directory alone. A fork of `up` passes on its connections and claims."""
     log.start(run.activity_log)
     scheduler = scheduler or scheduler_for(run.plan)
     secrets = load_secrets(run.plan, Findings()) if secrets is None else secrets

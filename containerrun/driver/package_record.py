@@ -19,7 +19,7 @@ _LONGEST_PAUSE_SECONDS = 60
 
 
 class PackageRecorder:
-    """It asks in a thread, since Python may take seconds to start from a network file system."""
+    """Records each stage's packages from a thread, since Python may be slow to start from a network file system."""
 
     def __init__(self, run: RunDir, attempt: int) -> None:
         self._run, self._attempt = run, attempt
@@ -39,7 +39,7 @@ class PackageRecorder:
         self._threads[-1].start()
 
     def _follow(self, stage: str, asks: list[Callable[[], str]]) -> None:
-        """A better answer may come later, when the trainer itself starts."""
+        """Ask until the attempt is over, since a better answer may come when the trainer itself starts."""
         first, known, pause, is_over = text_of(path := self._run.packages(stage)), "", 0.25, False
         while not is_over:
             is_over = self._is_over.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))

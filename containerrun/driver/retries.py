@@ -10,7 +10,7 @@ _PAUSE_SECONDS = 10.0
 
 
 def retries_used(history: History) -> int:
-    """Count them since the run last got further."""
+    """Count the retries since the run last got further."""
     return sum(
         isinstance(event, events.AttemptEnded) and event.retry_in is not None for event in history.since_headway()
     )
@@ -30,7 +30,7 @@ def _failed_at_once(stage: Stage, history: History) -> bool:
 
 
 def pause_before_retry(stage: Stage, history: History) -> float:
-    """What fails at once, or again, may be meeting an outage that needs time to pass."""
+    """Choose the pause. What fails at once, or again, may be meeting an outage that needs time to pass."""
     if stage.retry_delay is not None:
         return stage.retry_delay
     return _PAUSE_SECONDS if retries_used(history) or _failed_at_once(stage, history) else 0.0

@@ -39,6 +39,10 @@ class BesideRun(StageRun):
         self.started_at -= max(0, time.time() - self.adopted.seconds)
         return self.executor.attach(self.tasks)
 
+    def end(self, outcome: Outcome, *, can_look: bool = True) -> None:
+        """Record that it has ended, and not that it has finished: a later stage or checkpoint may need it again."""
+        event_log.append(self.run, events.StageEnded(self.name, succeeded=False, progress=None, checkpoints=[]))
+
 
 class ServiceRun(BesideRun):
     def __init__(self, run: RunDir, executor: Executor, stage: Stage, tasks: list[Task], peers: list[StageRun]) -> None:
@@ -62,7 +66,7 @@ class ServiceRun(BesideRun):
         return has_ended and not self.is_leaving
 
     def stop(self) -> None:
-        """The others go first, since a trainer may need it to finish a step and save."""
+        """Stop it once the other stages have gone, since a trainer may need it to finish a step and save."""
         self._must_stop = True
         if not (self._deadline or any(peer.alive for peer in self._peers if not peer.stage.service)):
             self._deadline = StopDeadline(self.stage.grace + _STOP_MARGIN)
@@ -95,7 +99,3 @@ class ServiceRun(BesideRun):
 
     def blame(self, unreachable: dict[int, float]) -> Outcome | None:
         return super().blame(unreachable) or service_ending(self.run, self.stage, self.journals, was_missed=False)
-
-    def end(self, outcome: Outcome, *, can_look: bool = True) -> None:
-        """It has not finished: whatever stage is left, in this attempt or another, will need it again."""
-        event_log.append(self.run, events.StageEnded(self.name, succeeded=False, progress=None, checkpoints=[]))

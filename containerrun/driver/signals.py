@@ -52,7 +52,7 @@ class Signals:
         return any(old.process == own and new.adopted for old, new in pairwise(started))
 
     def _beat(self) -> None:
-        """For readers on other hosts, which cannot see this process."""
+        """Keep the heartbeat going, for readers on other hosts, which cannot see this process."""
         missing, beat_at = 0, time.monotonic()
         while True:
             before, beat_at = beat_at, time.monotonic()

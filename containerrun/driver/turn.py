@@ -38,12 +38,6 @@ Ask = Callable[[RunDir, Callable[[float], object]], None]
 """Gives a trial of a TPE search its values. It is passed the way to pause."""
 
 
-def _argv(run: RunDir, module: str) -> list[str]:
-    """The waiter and the starter outlive this run, so they must not start by way of a link in its directory."""
-    words = release.module_argv(run, module)
-    return [os.path.realpath(word) if Path(word).is_relative_to(run.path) else word for word in words]
-
-
 def enqueue(run: RunDir, queued: events.Queued, secrets: Secrets) -> None:
     """Hand a recorded run to the waiter. It has its place on return, so runs stand in the order of typing."""
     plan = run.plan
@@ -53,7 +47,8 @@ def enqueue(run: RunDir, queued: events.Queued, secrets: Secrets) -> None:
     waiter = Waiter(str(plan.identity), plan.uid, needs, has_spares=bool(plan.config.spare_hosts))
     waiter = replace(waiter, runs_per_gpu=plan.config.runs_per_gpu)
     after = plan.after if awaited(plan, read_history(run)) else ""
-    argv, shared = _argv(run, "containerrun.operations.start.starter"), _argv(run, "containerrun.driver.waiter")
+    argv = release.lasting_argv(run, "containerrun.operations.start.starter")
+    shared = release.lasting_argv(run, "containerrun.driver.waiter")
     inherited = waiting_room.Inherited.of_this_process(carrying(plan))
     waits = (waiter, plan.is_remote, queued.group, queued.parallel)
     path = waiting_room.add(waiting_room.RoomEntry(str(run.path), *waits, argv, shared, inherited, after))
@@ -87,7 +82,7 @@ class _Turn:
             raise _Withdrawn
 
     def _wait_for_slot(self, give_way: Callable[[], object]) -> None:
-        """The waiter counts only the trials that it has started itself, and not those of one before it."""
+        """Wait for one of the sweep's `parallel` slots. A waiter counts only the trials that it started itself."""
         ticket = Line(self._queued.group).join(replace(self._waiter, needs=[Need(frozenset(["slot"]), 1)]))
         self._tickets.append(ticket)
         while True:
@@ -159,7 +154,7 @@ class _Turn:
         return False
 
     def _wait_for_gpus(self, ticket: Ticket) -> None:
-        """A host that does not answer has `node_timeout`. Then the run takes a spare, or lets others pass."""
+        """Wait for the cards. If a host is silent for `node_timeout`, the run takes a spare or lets others pass."""
         answered_at, warned, cost, woken_at = time.monotonic(), False, 0.0, time.monotonic()
         ticket.renew()
         while True:
@@ -233,7 +228,7 @@ def _queued_as(run: RunDir, entry: Path) -> events.Queued | None:
 
 
 def main(path: Path, ticket_name: str, lock: int, ask: Ask | None) -> None:
-    """`lock` is the open entry, with the lock that says that the run is awake."""
+    """Take a woken run's turn. `lock` is its open entry, with the lock that says that it is awake."""
     os.lseek(lock, 0, os.SEEK_SET)
     with open(lock, "rb", closefd=False) as file:
         entry = waiting_room.RoomEntry.decode(file.read())

@@ -64,7 +64,7 @@ def _idle(cards: set[str]) -> set[str]:
 
 
 def _shared(cards: set[str]) -> dict[str, Seats]:
-    """Those that this user's runs share."""
+    """Find those of the cards that this user's runs share, with their seats."""
     if not cards:
         return {}
     with nvml.kept_open():
@@ -121,7 +121,7 @@ class _Room:
         poll.poll(seconds * 1000)
 
     def _wake(self, run: _Run) -> None:
-        """Its process holds a lock on the entry, so that no waiter wakes a run twice."""
+        """Start the run's process. That holds a lock on the entry, so that no waiter wakes a run twice."""
         if run.process:
             return
         with suppress(FileNotFoundError, BlockingIOError), run.entry.open("rb") as file:
@@ -203,7 +203,7 @@ class _Room:
 
 
 def main(folder: Path) -> None:
-    """Standard input is the locked file by which this process holds its runs' places."""
+    """Serve a room until it is empty. Standard input is the locked file that holds its runs' places."""
     room, cost = _Room(folder), 0.0
     threading.Thread(target=room.watch_records, daemon=True).start()
     while os.fstat(0).st_nlink:  # or else /tmp has been cleaned, and a new waiter takes over

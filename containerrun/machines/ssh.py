@@ -20,6 +20,7 @@ from containerrun.gpu.cards import Gpu
 from containerrun.log import passed_over
 from containerrun.machines.base import Machine, Occupants, supervised_gpus
 from containerrun.machines.channel import Channel, dial, unreachable
+from containerrun.machines.local import LocalMachine
 from containerrun.record.layout import size_of
 from containerrun.record.processes import ProcessId
 from containerrun.trainers.files import File
@@ -285,3 +286,8 @@ class SshMachine(Machine):
                 copy.seek(have)
                 copy.write(chunk)
         return is_more
+
+
+def machine_named(host: str | None) -> Machine:
+    """Return that host, or with no name this machine, for questions that belong to no run."""
+    return SshMachine(host, "") if host else LocalMachine()

@@ -19,8 +19,7 @@ from containerrun.gpu.health import CARD_XIDS, CONTAINED_XID, PROGRAM_XIDS, xid_
 from containerrun.log import passed_over
 from containerrun.machines import gpu_health
 from containerrun.machines.base import Machine
-from containerrun.machines.local import LocalMachine
-from containerrun.machines.ssh import POLL_PATIENCE, SshMachine
+from containerrun.machines.ssh import POLL_PATIENCE, SshMachine, machine_named
 from containerrun.nodes.node import Node
 from containerrun.nodes.runtimes.base import RUN_VARIABLE
 from containerrun.nodes.scripts import script_text
@@ -94,7 +93,7 @@ class CardWatch:
 
     def __init__(self, run: RunDir, attempt: int, node: int, host: str, gpus: list[Gpu]) -> None:
         self._run, self._attempt, self._node, self._gpus = run, attempt, node, gpus
-        self._machine = SshMachine(host, "") if host else LocalMachine()
+        self._machine = machine_named(host)
         self._interval = min(run.plan.config.metrics_interval, _LONGEST_INTERVAL)
         self._told: set[CardNotice] = set()
         self._slow_readings: Counter[str] = Counter()

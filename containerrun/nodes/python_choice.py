@@ -11,7 +11,7 @@ import os
 import re
 from shlex import quote
 
-from containerrun.config.scripts import RUNS_PYTHON
+from containerrun.config.scripts import MENTIONS_PYTHON
 from containerrun.nodes.scripts import script_text
 from containerrun.plan.bind import Binding
 from containerrun.plan.model import launcher_of
@@ -27,7 +27,7 @@ _PIP_INSTALLS = re.compile(
 )
 _NAMED = re.compile(r"""(?:^|[\s;&|("']|\$PWD/|(?<![./\w])\./)(\.?\w[\w.-]*)/bin/(?:activate|pip|python)""")
 _CHOOSES = re.compile(r"/bin/(activate|python)|\b(conda|mamba|micromamba|pixi|poetry|module|workon)\s")
-_STARTS_PYTHON = re.compile(rf"\b({RUNS_PYTHON})\b|\.py\b")
+_STARTS_PYTHON = re.compile(MENTIONS_PYTHON)
 _UV_RUN = re.compile(r"\buv(?:\s+-\S+)*\s+run\b(.*)")
 _SELECTION = re.compile(r"\s(--(?:extra|group|package)[ =][\w.-]+|--(?:all-(?:extras|groups|packages)|no-dev|frozen))")
 

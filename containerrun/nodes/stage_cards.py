@@ -8,7 +8,7 @@ from containerrun.plan.model import Plan
 
 
 def cards_of(plan: Plan, stage: Stage, held: list[Gpu]) -> list[Gpu]:
-    """Services and evaluations take the last cards, so that the trainer's start at the first."""
+    """Choose the stage's cards. Services and evaluations take the last, so that the trainer's start at the first."""
     others = [] if stage.own_node else [other for other in companions(plan.stages, stage) if not other.own_node]
     taken = {gpu for other in others for gpu in cards_of(plan, other, held)}
     free = [gpu for gpu in held if gpu not in taken]

@@ -36,7 +36,7 @@ def stop_own_containers(machine: Machine, run: RunDir, task: str = "") -> None:
             machine.sh(_for_labelled(run, "--stop-labelled", label, "0") + "; true")
 
 
-def _after(run: RunDir, name: str) -> list[Stage]:
+def _stages_after(run: RunDir, name: str) -> list[Stage]:
     names = [stage.name for stage in run.plan.stages]
     return run.plan.stages[names.index(name) + 1 if name in names else 0 :]
 
@@ -51,7 +51,7 @@ def _on_the_host(run: RunDir, binding: Binding, task: Task, *, has_lease: bool) 
         starts.append(f"if command -v {name} >/dev/null; then {use}; fi")
     ends = [f'set -- {quote(str(_wrappers(run)))}/used.*; [ -e "$1" ] || return 0']
     ends += [f"cr_seconds={math.ceil(task.grace)}", '! grep -q ^killing "$cr_job/journal" || cr_seconds=0']
-    is_last = binding.stage.is_beside or all(later.is_beside for later in _after(run, binding.stage.name))
+    is_last = binding.stage.is_beside or all(later.is_beside for later in _stages_after(run, binding.stage.name))
     if not (is_last or has_lease):
         # A later stage may use them. Under Slurm, nobody would come back to this node for them.
         ends.append('grep -q ^stopping "$cr_job/journal" || return 0')

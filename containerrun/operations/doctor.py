@@ -15,7 +15,7 @@ from containerrun.nodes import probes
 from containerrun.nodes.probes import OK, PROBLEM, Finding, ask
 from containerrun.nodes.runtimes.registry import users_by_runtime
 from containerrun.parallel import in_parallel
-from containerrun.plan.draft import Draft
+from containerrun.plan.draft import quick_draft
 from containerrun.plan.model import Identity, Plan, Request
 from containerrun.record import index
 from containerrun.record.processes import this_host
@@ -80,12 +80,12 @@ def _read(file: Path, only: str | None) -> tuple[list[Plan], list[Finding]]:
     with whole.collect():
         names = list(read_runs(file, whole)[1])
     if only and not whole.problems and only not in names:
-        Draft(Request(Identity(str(file), only, None)), whole, lambda _: 1, lambda _: None)  # raises, with the names
+        quick_draft(Request(Identity(str(file), only, None)), whole)  # raises, with the names
     found += [Finding(PROBLEM, "file", str(problem), []) for problem in whole.problems]
     for name in [] if whole.problems else [only] if only else names:
         findings = Findings()
         with findings.collect():
-            plans.append(Draft(Request(Identity(str(file), name, None)), findings, lambda _: 1, lambda _: None).plan())
+            plans.append(quick_draft(Request(Identity(str(file), name, None)), findings).plan())
         # A run whose nodes are started by hand is sound with --node-rank.
         problems = [str(problem) for problem in findings.problems if not isinstance(problem, NodesNotPlaced)]
         found += [Finding(PROBLEM, "run", f"{name}: {problem}", []) for problem in problems]

@@ -7,13 +7,7 @@ from containerrun.errors import Error
 from containerrun.gpu import cards, line
 from containerrun.machines import gpu_health
 from containerrun.machines.base import Machine
-from containerrun.machines.local import LocalMachine
-from containerrun.machines.ssh import SshMachine
 from containerrun.record import strikes
-
-
-def machine_named(host: str | None) -> Machine:
-    return SshMachine(host, "") if host else LocalMachine()
 
 
 def listing(machine: Machine) -> list[dict[str, Any]]:

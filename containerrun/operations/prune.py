@@ -20,7 +20,7 @@ from containerrun.finish import promotion, retention
 from containerrun.nodes.runtimes.base import Leftover
 from containerrun.nodes.runtimes.registry import users_by_runtime
 from containerrun.operations.stop import settle
-from containerrun.plan.draft import Draft
+from containerrun.plan.draft import quick_draft
 from containerrun.plan.model import Identity, Plan, Request
 from containerrun.plan.paths import is_within
 from containerrun.record import events, index, links
@@ -42,15 +42,11 @@ class Removal(NamedTuple):
     remove: Callable[[], object]
 
 
-def _newest(identity: Identity) -> RunDir | None:
-    return next(filter(links.identity_of, index.newest_first([index.identity_folder(identity)])), None)
-
-
 def current_plan(identity: Identity) -> Plan:
     """Read the plan with the newest run's --set values, which may hold its run_root or a larger `keep`."""
-    overrides = tuple(run.plan.overrides) if (run := _newest(identity)) else ()
+    overrides = tuple(run.plan.overrides) if (run := index.newest_indexed(identity)) else ()
     findings = Findings()
-    plan = Draft(Request(identity, overrides), findings, lambda _: 1, lambda _: None).plan()
+    plan = quick_draft(Request(identity, overrides), findings).plan()
     findings.refuse()
     return plan
 
@@ -77,7 +73,7 @@ def all_plans(file: Path, findings: Findings) -> list[Plan]:
         try:
             plans.append(current_plan(identity))
         except Error as error:
-            if _newest(identity):
+            if index.newest_indexed(identity):
                 findings.warn(f"{identity} is left alone: {error}")
     return plans
 
@@ -151,7 +147,7 @@ def _remove_named(run: RunDir, findings: Findings) -> None:
         link.unlink()
         if earlier := next((one for one in index.runs_of(identity, str(root)) if one.path.parent == root), None):
             links.point(links.LATEST, earlier)
-    if was_promoted and not _newest(identity):  # nothing is left that a later run could be mistaken to go on from
+    if was_promoted and not index.newest_indexed(identity):  # no run is left that a later one would go on from
         for link in root.glob(f"{links.PROMOTED}*"):
             if link.is_symlink() and os.readlink(link).partition("/")[0] == run.id:
                 link.unlink()

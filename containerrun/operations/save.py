@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from containerrun.checkpoints.asking import Answer, LastSaves, Listeners, SaveRequest, patience
 from containerrun.checkpoints.choosing import Checkpoints
+from containerrun.config.scripts import RUNS_PYTHON
 from containerrun.errors import Busy, Error
 from containerrun.log import passed_over
 from containerrun.operations.follow import follow
@@ -17,7 +18,7 @@ from containerrun.status.model import Status
 from containerrun.status.observer import Observer
 
 _WHO_LISTENS = "From their first step, Hugging Face and Lightning do, and a Python loop that tests $CR_SAVE_REQUEST."
-_PYTHON = re.compile(r"python|\.py\b|\.sh\b|torchrun|accelerate|deepspeed|\buv\b")
+_PYTHON = re.compile(rf"{RUNS_PYTHON}|\.(py|sh)\b|\buv\b")
 _REPORT_SECONDS = 2
 """How long what a rank says may take to get here."""
 

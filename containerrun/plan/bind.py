@@ -263,7 +263,7 @@ class Binding:
 
     def torchrun_variables(self, node: int) -> dict[str, str]:
         """Returns the ranks' variables, if we start them in the place of the node's launcher."""
-        if self.plan.node_rank is not None and self.plan.config.nodes > 1:
+        if self.plan.is_spread_by_hand:
             return {}  # torchrun holds the ranks back until the last node has been started
         words = self.words(self.scope(node_rank=node), "launcher_args")
         return launcher_of(self.stage).torchrun_variables(words, self.topology(node))

@@ -1,20 +1,18 @@
 """Finds keys that contradict each other, or that need another key."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from containerrun import limits
 from containerrun.config.schema import CLUSTERS, Stage
 from containerrun.errors import Error, Findings, NodesNotPlaced, StartProblem
 from containerrun.plan import beside, placing, promote_if
+from containerrun.plan.beside import GpuCount
 from containerrun.plan.bind import variable_name
 from containerrun.plan.model import Plan, launcher_of, trainer_of
 from containerrun.plan.paths import parse_mount
 from containerrun.plan.usage import first_to_resume, has_known_checkpoints, stages_read
 from containerrun.text import suggestion
-
-GpuCount = Callable[[Any], int]
 
 
 def check(plan: Plan, findings: Findings, gpu_count: GpuCount) -> None:

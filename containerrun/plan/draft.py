@@ -249,3 +249,8 @@ class Draft:
         check_places(config)
         consistency.check(plan, findings, self.gpu_count)
         return plan
+
+
+def quick_draft(request: Request, findings: Findings) -> Draft:
+    """Read a run without asking any machine or showing progress. `gpus = "all"` counts as one."""
+    return Draft(request, findings, lambda _: 1, lambda _: None)

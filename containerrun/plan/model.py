@@ -142,8 +142,16 @@ class Plan(Struct, frozen=True, kw_only=True):
     def uses_after_checkpoint(self) -> bool:
         return bool(re.search(r"\$\{[^}]*\bafter\.checkpoint\b|\$\{?CR_AFTER_CHECKPOINT", repr(self.config)))
 
+    @property
+    def is_spread_by_hand(self) -> bool:
+        """Whether it is one of several nodes, each of which the user starts with --node-rank."""
+        return self.node_rank is not None and self.config.nodes > 1
+
     def stage(self, name: str) -> Stage:
         return self.build_stage if name == BUILD else next(stage for stage in self.stages if stage.name == name)
+
+    def stage_or_main(self, name: str | None) -> Stage:
+        return self.stage(name) if name else self.main_stage
 
     @property
     def build_stage(self) -> Stage:

@@ -206,3 +206,8 @@ class TrialFinder:
                 if name in self._known or identity_of(run) == trial_identity(self._sweep, number):
                     found[number] = self._known[name] = run
         return dict(sorted(found.items()))
+
+
+def newest_indexed(identity: Identity) -> RunDir | None:
+    """Find the identity's newest run that can be read, in whichever run_root."""
+    return next(filter(identity_of, newest_first([identity_folder(identity)])), None)

@@ -152,3 +152,9 @@ def python() -> str:
 def module_argv(run: RunDir, module: str) -> list[str]:
     """Return the command that runs a module from the run's copy, or from the installation if it has none."""
     return [python(), "-S", str(_link(run)), module] if _link(run).exists() else [sys.executable, "-m", module]
+
+
+def lasting_argv(run: RunDir, module: str) -> list[str]:
+    """Return that command for a process that may outlive the run, and so must not start by a link in its directory."""
+    words = module_argv(run, module)
+    return [os.path.realpath(word) if Path(word).is_relative_to(run.path) else word for word in words]

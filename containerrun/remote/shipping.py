@@ -28,7 +28,7 @@ from containerrun.config.merge import Table, load_run, read_runs
 from containerrun.config.schema import Run
 from containerrun.errors import Error, Findings
 from containerrun.plan import dotted_keys
-from containerrun.plan.draft import Draft
+from containerrun.plan.draft import Draft, quick_draft
 from containerrun.plan.model import Plan, Request
 from containerrun.plan.paths import FOR_RESULTS, host_path, is_within, shared_paths
 from containerrun.plan.secrets import load_secrets
@@ -107,7 +107,7 @@ def _plan_of(draft: Draft) -> Plan:
 
 
 def outline_of(request: Request) -> RunOutline:
-    draft = Draft(request, Findings(), lambda _: 1, lambda _: None)
+    draft = quick_draft(request, Findings())
     file, name, _ = request.identity
     table = load_run(Path(file), name, request.overrides, Findings(), request.document)
     template = re.sub(r"\$\{\s*env\.(\w+)\s*\}", r"$${\1}", str(table.get("remote_workspace", "")))

@@ -110,13 +110,13 @@ def _checkpoints(axes: Axes, places: list[float], ink: str) -> list[LegendKey]:
     return [LegendKey("triangle", GREY, "checkpoint")] if places else []
 
 
-def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "--", *, labelled: bool = True) -> None:
+def _rules(axes: Axes, marks: list[tuple[float, str]], ink: str, style: str = "--") -> None:
     """Draw vertical lines. A label that would run into the one before is left out."""
     left, right = axes.get_xlim()
     taken = -math.inf
     for x, text in sorted(marks)[-_MOST_MARKS:]:
         axes.axvline(x, color=ink, linestyle=style, linewidth=0.9)
-        if labelled and len(marks) <= _MOST_LABELS and x - taken > (right - left) / 35:
+        if len(marks) <= _MOST_LABELS and x - taken > (right - left) / 35:
             taken, place = x, axes.get_xaxis_transform()
             axes.text(x, 0.98, text[:24], transform=place, rotation=90, va="top", ha="right", size=8, color=ink)
 

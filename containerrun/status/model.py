@@ -194,7 +194,7 @@ class Status:
         """The checkpoint that the next attempt would take; of a run that has succeeded, its last."""
         if not (self.history.checkpoint or (self.history.active and (self.reason or not self.is_live))):
             return None
-        from containerrun.checkpoints.choosing import next_checkpoint  # it can reach other hosts, which `ps` need not
+        from containerrun.checkpoints.from_record import next_checkpoint  # it reaches hosts, which `ps` need not
 
         return next_checkpoint(self.run, self.history)
 

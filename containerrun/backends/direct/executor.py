@@ -37,7 +37,7 @@ class DirectExecutor(Executor):
         self._run, self.nodes, self._gpus, self.is_remote = run, nodes, gpus, nodes.is_remote
         self.remote: DirectRemote = DirectRemote(run, nodes)
         self.health: DirectHealth = DirectHealth(run, self.remote, gpus)
-        self._is_spread_by_hand = nodes.plan.node_rank is not None and nodes.plan.config.nodes > 1
+        self._is_spread_by_hand = nodes.plan.is_spread_by_hand
         self._ends: dict[Task, int] = {}
         self._attached: list[Task] = []
         """Those that are not yet followed."""

@@ -29,7 +29,7 @@ class Script:
 
 
 class ShellAgent:
-    """Each side holds a pipe open, so the kernel tells the other when it dies."""
+    """Talks to one container's agent.sh. Each side holds a pipe open, so the kernel tells the other when it dies."""
 
     def __init__(self, container: str) -> None:
         self._container, self._numbers = container, count()
@@ -38,7 +38,7 @@ class ShellAgent:
         self._orders = self._pipe("orders", os.O_RDWR)
 
     def _pipe(self, name: str, mode: int) -> int:
-        """It is named last, as the agent may be looking."""
+        """Make a pipe and open it. It is named last, as the agent may be looking."""
         os.mkfifo(new := FOLDER / "new")
         new.chmod(0o666)  # the `pod` table may give that container another user
         descriptor = os.open(new, mode | os.O_NONBLOCK)

@@ -101,7 +101,7 @@ def _fix_for(said: str) -> str:
 
 
 def check_cluster(plan: Plan, kubectl: Kubectl, findings: Findings) -> None:
-    """Dry-run the pod too: a Job whose pods break a quota or a policy is accepted, and then gets none."""
+    """Dry-run the Job and a pod, since a Job whose pods break a quota or a policy is accepted, and then gets none."""
     settings = manifest.settings_of(plan)
     _check_volume(plan, kubectl)
     job, *others = revealed(example_objects(plan))

@@ -73,7 +73,7 @@ def pod_name(run: RunDir, history: History, node: int) -> str:
 
 
 def _delete(kubectl: Kubectl, label: str, value: str) -> None:
-    """A pod on a node that is away goes when the node is back."""
+    """Delete the objects with that label. A pod on a node that is away goes when the node is back."""
     selector = ["-l", f"{label}={value}", "--ignore-not-found"]
     kubectl.run("delete", "jobs,services", *selector, "--wait=false")
     with passed_over(Refusal):  # a user who may not list Secrets loses them with their Job
@@ -106,7 +106,7 @@ def remove_unrecorded(plan: Plan) -> None:
 
 
 def _submit(run: RunDir, lane: str = "") -> events.Submitted:
-    """The Job starts suspended: what it owns can be made only after it, and must be there before its pods."""
+    """Make the run's Job. It starts suspended, as what it owns must be made after it and before its pods."""
     plan, settings, secrets = run.plan, manifest.settings_of(run.plan), require_secrets(run.plan)
     with passed_over(Error):
         remove(run, read_history(run))

@@ -36,7 +36,7 @@ def helper_job(settings: Kubernetes, name: str, container: Object, uid: int, gid
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"name": name, "labels": labels | ({"kueue.x-k8s.io/queue-name": queue} if queue else {})},
+        "metadata": {"name": name, "labels": labels | manifest.queue_label(queue)},
         "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 0, "template": template},
     }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from containerrun.errors import Refusal, Unreachable
 
+NOT_INSTALLED = "kubernetes: kubectl is not on the PATH. Install it."
 _SECONDS = 60
 _SERVER_SAYS = re.compile(r"Error from server|is invalid|error validating data|doesn't have a resource type")
 _NO_ANSWER = re.compile(r"Error from server \((ServiceUnavailable|Timeout|TooManyRequests|InternalError)\)")
@@ -25,7 +26,7 @@ class Kubectl:
         try:
             done = subprocess.run(self.argv(*words), input=stdin.encode(), capture_output=True, timeout=_SECONDS)
         except FileNotFoundError:
-            raise Unreachable("kubernetes: kubectl is not on the PATH. Install it.") from None
+            raise Unreachable(NOT_INSTALLED) from None
         except subprocess.TimeoutExpired:
             raise Unreachable(f"kubernetes: kubectl had no answer in {_SECONDS}s. Check the network.") from None
         if not done.returncode:

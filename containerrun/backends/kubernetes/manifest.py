@@ -39,7 +39,7 @@ def settings_of(plan: Plan) -> Kubernetes:
 
 
 def driver_image(settings: Kubernetes) -> str:
-    """The run's copy of containerrun has compiled parts, which fit only the Python that it was installed for."""
+    """Name the driver's image. By default it has our Python, which the compiled parts of the run's copy need."""
     return settings.driver_image or f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
 
 
@@ -64,7 +64,7 @@ def eviction_seconds(plan: Plan) -> int:
 
 
 def new_job_name(plan: Plan) -> str:
-    """With a pod's index it must fit a host name's 63 characters."""
+    """Make a name for a Job. With a pod's index it must fit a host name's 63 characters."""
     words = re.sub(r"[^a-z0-9]+", "-", str(plan.identity).lower())[:40].strip("-")
     return "-".join(filter(None, ["cr", words, os.urandom(4).hex()]))
 
@@ -86,7 +86,7 @@ def merged(ours: Any, theirs: Any) -> Any:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)` and `$$` in commands and variables."""
+    """Escape `$`, since Kubernetes expands `$(NAME)` and `$$` in commands and variables."""
     return text.replace("$", "$$")
 
 
@@ -206,6 +206,10 @@ def _labels(plan: Plan, job: str) -> dict[str, str]:
     return OURS | {RUN_LABEL: plan.uid, JOB_LABEL: job}
 
 
+def queue_label(queue: str) -> dict[str, str]:
+    return {"kueue.x-k8s.io/queue-name": queue} if queue else {}
+
+
 def job(run: RunDir, name: str, secrets: Secrets, lane: str = "") -> Object:
     """Make the Job. Of those that share a `lane`, one runs at a time."""
     plan, folder, settings = run.plan, JobFolder(run, name), settings_of(run.plan)
@@ -229,11 +233,10 @@ def job(run: RunDir, name: str, secrets: Secrets, lane: str = "") -> Object:
         more["securityContext"] = {"supplementalGroups": groups}
     spec = pod_spec(settings, inside, os.getuid(), os.getgid(), more | (_in_lane(name, lane) if lane else {}))
     labels = _labels(plan, name)
-    queue = {"kueue.x-k8s.io/queue-name": settings.queue} if settings.queue else {}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"name": name, "labels": labels | queue},
+        "metadata": {"name": name, "labels": labels | queue_label(settings.queue)},
         "spec": {
             "completionMode": "Indexed",
             "completions": plan.config.nodes,

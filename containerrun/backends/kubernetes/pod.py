@@ -65,7 +65,7 @@ class _Leader:
         self._record_requeue("pod 0 was replaced")
 
     def _record_requeue(self, reason: str) -> None:
-        """Say it for a driver that could not."""
+        """Record a requeue for a driver that ended before it could."""
         history = read_history(self._run)
         if history.slurm_job == self._folder.job and history.driver and not history.outcome:
             event_log.append(self._run, events.Requeued(self._folder.job, reason))

@@ -45,13 +45,8 @@ class KubernetesScheduler(Scheduler):
             findings.add("notify: the driver's image must have Apprise. Set kubernetes.driver_image to one that does.")
         if problems or not all(stage.image for stage in plan.stages):
             return
-        with findings.collect():
-            try:
-                checks.check_cluster(plan, cluster.kubectl_for(plan), findings)
-            except Unreachable as error:
-                if not lenient:
-                    raise
-                findings.unchecked.append(str(error))
+        with findings.asking_cluster(lenient=lenient):
+            checks.check_cluster(plan, cluster.kubectl_for(plan), findings)
 
     def dry_run(self, gpus: GpuRequest, findings: Findings) -> Placement:
         findings.unchecked.append("the nodes' GPUs and images, which are found inside the pods.")

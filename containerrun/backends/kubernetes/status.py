@@ -38,7 +38,7 @@ def _is_ending(pod: Object) -> bool:
 
 
 def _is_cut_off(pod: Object) -> bool:
-    """The control plane marks such a pod unready, and nobody is there to say the same of its containers."""
+    """Tell whether the pod's node is away: the control plane marks it unready, while its containers stay ready."""
     running = [one["ready"] and "running" in one["state"] for one in _containers(pod)]
     return bool(running and all(running) and _condition(pod, "Ready", "False"))
 
@@ -86,7 +86,7 @@ def _why_waiting(node: int, pod: Object | None, member: Member, last_event: Call
 def judge(
     name: str, listed: ListedJob, members: list[Member], end: str, *, has_driver: bool, last_event: Callable[[str], str]
 ) -> Alive | Gone:
-    """`last_event` gives the cluster's last word on a pod, or with "" on the Job."""
+    """Say how the run is. `last_event` gives the cluster's last word on a pod, or with "" on the Job."""
     newest = {int(pod["metadata"]["annotations"][INDEX]): pod for pod in listed.pods}
     by_uid = {pod["metadata"]["uid"]: pod for pod in listed.pods}
     is_alive = any(member.seems_alive for member in members)

@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from containerrun.backends.kubernetes import helper_pod, manifest, relay
-from containerrun.backends.kubernetes.kubectl import Kubectl
+from containerrun.backends.kubernetes.kubectl import NOT_INSTALLED, Kubectl
 from containerrun.backends.kubernetes.relayed_calls import Call
 from containerrun.config.schema import Kubernetes, Run
 from containerrun.errors import Error, Refusal, Unreachable
@@ -35,7 +35,7 @@ _KEEP = 'mkdir -p "${0%/*}" && printf %s "$1" >"$0.new" && chmod +x "$0.new" && 
 
 
 def _is_mounted_here(config: Run, settings: Kubernetes) -> bool:
-    """A laptop may have a /home or /data of its own, so outside a pod only the `mount` key says that this is it."""
+    """Tell whether we see the volume. A laptop may have its own /data, so outside a pod only `mount` says so."""
     is_known = settings.mount or "KUBERNETES_SERVICE_HOST" in os.environ
     return bool(is_known) and is_within(os.path.realpath(config.workspace), os.path.realpath(settings.path))
 
@@ -136,7 +136,7 @@ class Gateway(Transport):
         try:
             self._session = _GatewaySession(self._kubectl, target)
         except OSError:
-            raise Unreachable("kubernetes: kubectl is not on the PATH. Install it.") from None
+            raise Unreachable(NOT_INSTALLED) from None
         if not (greeting := self._session.answer(_ANSWER_SECONDS)):
             return self._session.end() or "it does not answer"
         self._pod, self._socket, problem = json.loads(greeting)

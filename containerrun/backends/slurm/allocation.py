@@ -42,16 +42,8 @@ _NEAR_END_SECONDS, _STALE_SECONDS = 5, 600
 
 def slurm_words(run: RunDir, history: History) -> str:
     """What the job has printed since it was last submitted or started. Earlier jobs wrote to the same file."""
-    start = max(
-        [
-            0,
-            *(
-                event.slurm_log_size
-                for event in history.events
-                if isinstance(event, events.Submitted | events.AllocationEntered)
-            ),
-        ]
-    )
+    starts = (event for event in history.events if isinstance(event, events.Submitted | events.AllocationEntered))
+    start = max((event.slurm_log_size for event in starts), default=0)
     own = os.fsdecode(read_range(run.slurm_log, max(start, size_of(run.slurm_log) - (1 << 16)), 1 << 16))
     return own + text_of(seat.with_name(seats.LOG)) if (seat := seats.seat_of(history)) else own
 
@@ -78,18 +70,18 @@ def _nodes_left(history: History) -> int:
     return sum(isinstance(event, events.Requeued) and bool(event.excluded) for event in history.since_headway())
 
 
-def _names(nodes: str) -> list[str]:
+def _host_names(nodes: str) -> list[str]:
     return slurm.command(["scontrol", "show", "hostnames", nodes]).split() if nodes not in ("", "(null)") else []
 
 
 def _exclusion(run: RunDir, fields: dict[str, str], rank: int) -> tuple[str, str]:
     """Slurm's name for the node, and all that the job is to stay off. Raises Error if it has nowhere to go."""
-    node = _names(os.environ["SLURM_JOB_NODELIST"])[rank]
+    node = _host_names(os.environ["SLURM_JOB_NODELIST"])[rank]
     if fields.get("Requeue") == "0":
         raise Error("this site does not requeue jobs unless asked. Set slurm.requeue = true.")
-    if node in _names(fields.get("ReqNodeList", "")):
+    if node in _host_names(fields.get("ReqNodeList", "")):
         raise Error(f"slurm.options ask for {node} by name. Leave the choice of nodes to Slurm.")
-    excluded, script = ",".join([*_names(fields.get("ExcNodeList", "")), node]), text_of(run.batch_script)
+    excluded, script = ",".join([*_host_names(fields.get("ExcNodeList", "")), node]), text_of(run.batch_script)
     try:
         slurm.command(["sbatch", "--test-only", f"--exclude={excluded}"], script, overriding_variables(script))
     except Refusal as error:
@@ -123,7 +115,7 @@ class SlurmAllocation(Allocation):
         job, submitted = os.environ["SLURM_JOB_ID"], read_history(run).slurm_job
         ours = slurm.is_this_job(submitted)  # we may requeue only a job that we submitted
         self._run, self._job = run, submitted if submitted and ours else job
-        self._ours, self.restarts = ours, int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._ours, self.restarts = ours, slurm.restarts()
         self._may_requeue, self._is_shared = ours and settings.requeue is not False, seats.seat_of(read_history(run))
         self.replaces_nodes = self._may_requeue and not self._is_shared
         cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
@@ -148,7 +140,7 @@ class SlurmAllocation(Allocation):
             self._ask_again_at = time.monotonic() + 30
             return
         self._ask_again_at = math.inf
-        limit, used = (slurm.seconds_of(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
+        limit, used = slurm.limit_and_used(fields)
         end = math.inf if limit is None or used is None else time.monotonic() + limit - used
         to_stop = min(max(stage.grace for stage in self._run.plan.stages) + 20, (limit or 0) / 4)
         if self._signal:
@@ -234,7 +226,7 @@ class SlurmAllocation(Allocation):
     def _goes_on_by_retries(self, failure: Failure) -> bool:
         """Tell whether ranks with `retries` have acted on the request to save. With no key, a limit may be a budget."""
         run = self._run
-        stage = run.plan.stage(failure.stage) if failure.stage else run.plan.main_stage
+        stage = run.plan.stage_or_main(failure.stage)
         if not (self._may_requeue and stage.retries):
             return False
         return STOP in Listeners(run, read_history(run).attempt, stage.name).look().latest
@@ -292,7 +284,7 @@ class SlurmAllocation(Allocation):
     def _leave_node(self, failure: Failure) -> bool:
         """Requeue the job without the node that has a bad card. That is a retry, and is counted as one."""
         run = self._run
-        stage = run.plan.stage(failure.stage) if failure.stage else run.plan.main_stage
+        stage = run.plan.stage_or_main(failure.stage)
         if failure.node is None or _nodes_left(read_history(run)) >= stage.retries:
             return False
         if not wait_for_controller(run):

@@ -74,12 +74,12 @@ def answers() -> bool:
     except Unreachable:
         return not shutil.which("squeue")  # with no way to ask, it is for srun to say
     except Refusal:
-        return True
+        pass
     return True
 
 
 def submit(script: str, without: Container[str], *, test_only: bool = False) -> str:
-    """The job's id. `without` are variables that sbatch must not see."""
+    """Submit the script, and return the job's id. `without` are variables that sbatch must not see."""
     try:
         output = command(["sbatch", "--test-only" if test_only else "--parsable"], script, without)
     except Refusal as error:
@@ -116,6 +116,16 @@ def seconds_of(text: str) -> float | None:
     return (
         sum(int(n) * unit for n, unit in zip(found.groups("0"), (86400, 3600, 60, 1), strict=True)) if found else None
     )
+
+
+def limit_and_used(fields: dict[str, str]) -> tuple[float | None, float | None]:
+    """Read a job's time limit and the time that it has run, in seconds, from what `describe` gave."""
+    return seconds_of(fields.get("TimeLimit", "")), seconds_of(fields.get("RunTime", ""))
+
+
+def restarts() -> int:
+    """Count the times that Slurm has started this job again."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 class Listed(NamedTuple):

@@ -91,7 +91,7 @@ class SlurmExecutor(Executor):
 
     @cached_property
     def _unbound(self) -> list[str]:
-        """A site may pin a task to one core, and ours holds every rank. Where none can, srun warns of the flag."""
+        """Give the flag that keeps our task, with all its ranks, from being pinned. Where none can be, srun warns."""
         with passed_over(Error):
             return ["--cpu-bind=none"] * site.binds_cpus()
         return ["--cpu-bind=none"]

@@ -73,7 +73,7 @@ def prepare(run: RunDir, node: Node, master: str, *, holds: bool) -> Report:
 
 
 def run_task(run: RunDir, node: Node, task: Task, started: Callable[[], None]) -> str:
-    """Returns what went wrong beneath the supervisor, if anything."""
+    """Run the task to its end. Returns what went wrong beneath the supervisor, if anything."""
     stop_requested: list[int] = []
 
     def on_terminate(number: int, _: object) -> None:

@@ -184,19 +184,14 @@ class SlurmScheduler(Scheduler):
         for image in {stage.image for stage in plan.stages if stage.names_image_file}:
             if image and not os.path.exists(image):
                 findings.add(missing_file(image))
-        with findings.collect():
+        with findings.asking_cluster(lenient=lenient):
             script = batch_script(plan, str(example.path), str(example.slurm_log))
-            try:
-                if self.batch.queues:
-                    check_request(plan, findings)
-                    _check_site(plan, findings)
-                    _check_submission(script, findings)
-                else:
-                    _check_allocation(plan)
-            except Unreachable as error:
-                if not lenient:
-                    raise
-                findings.unchecked.append(str(error))
+            if self.batch.queues:
+                check_request(plan, findings)
+                _check_site(plan, findings)
+                _check_submission(script, findings)
+            else:
+                _check_allocation(plan)
 
     def dry_run(self, gpus: GpuRequest, findings: Findings) -> Placement:
         findings.unchecked.append("the nodes' GPUs and images, which are found inside the job.")
@@ -240,8 +235,7 @@ class SlurmScheduler(Scheduler):
         """Describe a run with no driver, in an allocation that we did not submit."""
         if start := history.last(events.AllocationEntered):
             ownership.check_cluster(start.job, start.cluster)
-            restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-            if os.environ.get("SLURM_JOB_ID") == start.job and restarts > start.restarts:
+            if os.environ.get("SLURM_JOB_ID") == start.job and slurm.restarts() > start.restarts:
                 return _ended(run, history, start.job, "PREEMPTED")  # we are in the job's next start
             state = listed.state if (listed := self._queue.find(start.job)) else ""
             if state in ("", *slurm.ENDED, *slurm.WAITING):

@@ -34,7 +34,7 @@ class _Job:
             signal.signal(number, lambda *_: None)
 
     def _on_terminate(self, *_: object) -> None:
-        """Slurm may know the job by its process group, which the drivers are not in."""
+        """Pass SIGTERM on, since Slurm may know the job by its process group, which the drivers are not in."""
         self._is_ending = True
         for driver in self._drivers.values():
             with suppress(ProcessLookupError):
@@ -50,7 +50,7 @@ class _Job:
             print(f"containerrun: cannot start {run.path}: {error}", flush=True)
             seats.note_gone(seat)
 
-    def _see_to(self, seat: Path, driver: "subprocess.Popen[bytes]") -> None:
+    def _reap_if_ended(self, seat: Path, driver: "subprocess.Popen[bytes]") -> None:
         run = self._seen[seat]
         if requests.is_asked(run.stop_request, seats.ABANDONED):
             os.killpg(driver.pid, signal.SIGKILL)
@@ -71,13 +71,13 @@ class _Job:
                     self._seen[seat] = run
                     self._start(seat, run)
             for seat, driver in list(self._drivers.items()):
-                self._see_to(seat, driver)
+                self._reap_if_ended(seat, driver)
             if not self._drivers and (self._is_ending or seats.close(self._folder, len(self._seen))):
                 return
             time.sleep(0.3)
 
     def requeue_if_asked(self) -> None:
-        """A requeue ends the whole job, so a run leaves it to us, and the others have time to save."""
+        """Requeue the job if a run has asked. Doing so itself, it would leave the others no time to save."""
         job = os.environ["SLURM_JOB_ID"]
         while any(run.plan_file.exists() and _awaits_requeue(seat, run) for seat, run in self._seen.items()):
             try:

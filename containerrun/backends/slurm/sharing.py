@@ -38,7 +38,7 @@ def _has_time(job: events.Submitted) -> bool:
     if not listed or listed.uid != os.getuid() or listed.state not in ("PENDING", "RUNNING"):
         return False
     fields = slurm.describe(job.job)
-    limit, used = (slurm.seconds_of(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
+    limit, used = slurm.limit_and_used(fields)
     return (used or 0) <= _MOST_TIME_USED * (limit or math.inf) and fields.get("PreemptTime", "None") == "None"
 
 
@@ -62,9 +62,7 @@ def _submit(groups: list[list[RunDir]], name: str, array: str) -> list[events.Su
         request["--output"] = f"{request['--output']}/{'%a' if array else 0}/{seats.LOG}"
         request["--open-mode"] = "truncate"
     request |= {"--array": array} if array else {}
-    # The job outlives its first run, so it must not start by way of a link in that run's directory.
-    argv = release.module_argv(runs[0], _JOB)
-    argv = [os.path.realpath(word) if Path(word).is_relative_to(runs[0].path) else word for word in argv]
+    argv = release.lasting_argv(runs[0], _JOB)
     task = '"$SLURM_ARRAY_TASK_ID"' if array else "0"
     script = script_text(directives(request), [f"exec {join([*argv, str(top)])}/{task}"])
     places = [(index, seat) for index, group in enumerate(groups) for seat in seats.fill(top / str(index), group)]

@@ -22,7 +22,7 @@ _MOST_REFUSALS = 10
 
 
 def wait_for_controller(run: RunDir) -> bool:
-    """False if the run was asked to stop first."""
+    """Wait until Slurm's controller answers. Returns False if the run was asked to stop first."""
     if slurm.answers():
         return True
     event_log.append(run, events.Note("waiting for Slurm's controller, which does not answer"))

@@ -3,10 +3,10 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_runs
+from containerrun.cli.starting import start_again
 from containerrun.cli.watch import watch_started
 from containerrun.operations.start.continuing import best_of, checkpoint_of
 from containerrun.operations.start.rerun import request_for
-from containerrun.operations.start.up import Options, Start
 from containerrun.record.states import State
 from containerrun.status.observer import Observer
 
@@ -47,10 +47,6 @@ def command(
         messages.warn(f"{origin.label} has reached its end, so there may be no steps left. Give it more with --set.")
     request = request_for(origin, overrides, tag, overwrite=overwrite)
     request = request._replace(from_checkpoint=checkpoint, args=(*request.args, *args))
-    settings = Options(allow_busy_gpus=allow_busy_gpus, queue=queue)
-    try:
-        new = Start(request, settings, messages.progress, messages.warn).start()
-    finally:
-        messages.clear()
+    new = start_again(request, messages, queue=queue, allow_busy_gpus=allow_busy_gpus)
     messages.say(f"{new.label} continues from {checkpoint}, and is in {new.path}")
     return watch_started(new, messages, detach=detach)

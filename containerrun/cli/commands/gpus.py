@@ -4,6 +4,7 @@ import click
 
 from containerrun.cli import options
 from containerrun.cli.messages import Messages, result, result_json, table
+from containerrun.machines.ssh import machine_named
 from containerrun.operations import gpus
 from containerrun.text import duration
 
@@ -21,7 +22,7 @@ def _row(card: dict[str, Any]) -> list[str]:
 @options.common
 def command(clear: str | None, host: str | None, as_json: bool) -> None:
     """List this machine's GPUs: whether each is healthy, who holds it, and who waits in line."""
-    machine = gpus.machine_named(host)
+    machine = machine_named(host)
     if clear is not None:
         Messages().say(gpus.clear(machine, clear))
     cards = gpus.listing(machine)

@@ -3,9 +3,9 @@ import click
 from containerrun.cli import options
 from containerrun.cli.messages import Messages
 from containerrun.cli.selection import select_run
+from containerrun.cli.starting import start_again
 from containerrun.cli.watch import watch_started
 from containerrun.operations.start.rerun import request_for
-from containerrun.operations.start.up import Options, Start
 from containerrun.status.observer import Observer
 
 
@@ -25,12 +25,8 @@ def command(
 
     It warns of what it cannot restore, and exits as `up` does.
     """
-    messages = Messages()
-    origin, settings = select_run(run, Observer()), Options(allow_busy_gpus=allow_busy_gpus, queue=queue)
+    messages, origin = Messages(), select_run(run, Observer())
     request = request_for(origin, overrides, tag, overwrite=overwrite)
-    try:
-        new = Start(request, settings, messages.progress, messages.warn).start()
-    finally:
-        messages.clear()
+    new = start_again(request, messages, queue=queue, allow_busy_gpus=allow_busy_gpus)
     messages.say(f"{new.label}, a rerun of {origin.label}, is in {new.path}")
     return watch_started(new, messages, detach=detach)

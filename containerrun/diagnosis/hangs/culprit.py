@@ -82,7 +82,7 @@ def with_culprit(stage: RunningStage, failure: Failure, stacks: Stacks) -> Failu
             write_whole(file, as_text(stacks, is_hung=True) + "\n")
             write_whole(file.with_suffix(".json"), json.dumps(as_json(stacks)))
             failure = replace(failure, hint=f"Every rank's stack is in {file}. {failure.hint or ''}".rstrip())
-    if culprit and len(stacks.ranks) == 1 and run.plan.node_rank is not None and run.plan.config.nodes > 1:
+    if culprit and len(stacks.ranks) == 1 and run.plan.is_spread_by_hand:
         culprit, reason = None, "the other nodes were started by hand, and cannot be seen"
     if not culprit:
         message = f"{failure.message.rstrip('.')}. No rank is blamed: {reason}"

@@ -145,7 +145,7 @@ class _StageWatch:
             _AWAITED in one.message and (one.stage, one.where) == (stage.name, where) for one in earlier
         )
         # Nodes that were started by hand cannot see all the ranks, nor start again.
-        if has_come_back or not self._activity.has_stepped or (plan.node_rank is not None and plan.config.nodes > 1):
+        if has_come_back or not self._activity.has_stepped or plan.is_spread_by_hand:
             return False
         if self._limits.is_auto:
             return True

@@ -11,10 +11,10 @@ from containerrun.backends import transports
 from containerrun.config.merge import load_run, read_runs
 from containerrun.errors import Error, Findings
 from containerrun.operations.cron import crontab, env_check, skipped
-from containerrun.plan.draft import Draft
+from containerrun.plan.draft import quick_draft
 from containerrun.plan.model import Identity, Request
 from containerrun.plan.secrets import refuse_typed
-from containerrun.record import events, index, links
+from containerrun.record import events, index
 from containerrun.record.processes import all_pids, read_proc
 from containerrun.status.observer import Observer
 
@@ -52,7 +52,7 @@ def _warn_of_silence(here: env_check.Resolution, env: dict[str, str], findings: 
 
 def _refuse_from_outside(request: Request, argv: list[str]) -> None:
     """A cluster has no cron, and a run that is only forwarded to it cannot be planned here in cron's environment."""
-    config = Draft(request, Findings(), lambda _: 1, lambda _: None).plan_for_hooks().config
+    config = quick_draft(request, Findings()).plan_for_hooks().config
     if transports.address_of(config):
         line = join(argv).replace("%", r"\%")
         raise Error(
@@ -102,7 +102,7 @@ def last_outcome(identity: Identity, observer: Observer) -> LastOutcome | None:
     found = []
     if no_start := skipped.last_no_start(identity):
         found.append(LastOutcome(events.seconds_of(no_start.time), no_start.outcome, no_start.reason))
-    if run := next(filter(links.identity_of, index.newest_first([index.identity_folder(identity)])), None):
+    if run := index.newest_indexed(identity):
         status = observer.status(run)
         refusal = status.history.passed_over
         detail = f"not promoted: {refusal}" if refusal else status.reason or ""

@@ -10,8 +10,7 @@ from containerrun.backends.registry import scheduler_for
 from containerrun.checkpoints.choosing import Checkpoints
 from containerrun.checkpoints.saves import saved_models
 from containerrun.errors import Busy, Error, Failed
-from containerrun.machines.local import LocalMachine
-from containerrun.machines.ssh import SshMachine
+from containerrun.machines.ssh import machine_named
 from containerrun.operations.fetch.model import BLOCK_BYTES, Item, Offer, Wanted
 from containerrun.plan.paths import is_within
 from containerrun.record.layout import PRIVATE, RunDir
@@ -27,7 +26,7 @@ _FOLDER_MARKS = ("config.json", "adapter_config.json", ".metadata")
 
 @cache
 def _machine(host: str) -> Files:
-    return SshMachine(host, "") if host else LocalMachine()
+    return machine_named(host)
 
 
 class _Listing:

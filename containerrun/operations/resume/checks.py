@@ -148,12 +148,12 @@ def choose_checkpoints(revision: Revision, scheduler: Scheduler, findings: Findi
             hosts = [] if findings.unchecked else scheduler.known_hosts.machines(stage)
             checkpoints = Checkpoints(run, history, stage, files, hosts)
             chosen[stage.name] = checkpoint = checkpoints.choose().checkpoint
-            check_place_is_still_free(plan, stage, checkpoints)
+            check_place_is_still_free(plan, checkpoints)
             check_no_other_run_saves_there(plan, run)
             resumes = checkpoints.can_resume()
             if not (checkpoint and resumes):
                 check_can_start_over(run, history, stage, checkpoints, hosts)
-            if plan.node_rank is not None and plan.config.nodes > 1:
+            if plan.is_spread_by_hand:
                 _check_nodes_agree(run, stage, checkpoint)
             if checkpoint and stage.name in revision.history.finished and resumes:
                 findings.warn(

@@ -22,7 +22,7 @@ from containerrun.config.schema import BUILD
 from containerrun.errors import Error, Findings
 from containerrun.finish.promotion import set_promoted_model_aside
 from containerrun.gpu.cards import Wanted
-from containerrun.operations.start.planning import planned_values, used_environment
+from containerrun.operations.start.planning import planned_values, with_used_environment
 from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
 from containerrun.plan.bind import Binding, Facts
@@ -144,8 +144,7 @@ def revise(run: RunDir, history: History, draft: Draft, now: Plan) -> Revision:
         plan = replace(plan, overrides=now.overrides, args=now.args, table=now.table)
         if keys:
             plan = with_assumptions(plan, draft.gpu_count)
-        used = used_environment(draft, plan, findings)
-        plan = replace(plan, environment={name: value for name, value in used.items() if value is not None})
+        plan = with_used_environment(draft, plan, findings)
         values = planned_values(Binding(plan, plan.main_stage, Facts()).scope())
         plan = replace(plan, settings=dotted_keys.settings(now), values=values)
     main = f"stages.{plan.main_stage.name}."

@@ -57,6 +57,11 @@ def _with_stored_paths(stored: dict[str, str | None]) -> dict[str, str]:
     return {name: value for name, value in merged.items() if value is not None}
 
 
+def _replace_environment(found: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(found)
+
+
 def restore(run: RunDir, history: History) -> None:
     """Give this process the run's environment. The secrets stay as the adopting command has them."""
     if found := _of_a_supervisor(run, history):
@@ -67,8 +72,7 @@ def restore(run: RunDir, history: History) -> None:
         found |= {name: os.environ[name] for name in (*secrets, *_OF_THE_SESSION) if name in os.environ}
     else:
         found = _with_stored_paths(variables.read_paths(run))
-    os.environ.clear()
-    os.environ.update(found)
+    _replace_environment(found)
 
 
 def for_resume(run: RunDir, findings: Findings, *, takes_todays: bool) -> None:
@@ -77,9 +81,7 @@ def for_resume(run: RunDir, findings: Findings, *, takes_todays: bool) -> None:
         return
     if not takes_todays and (moved := [name for name, value in first.paths.items() if os.environ.get(name) != value]):
         findings.warn(f"the run goes on with its own {', '.join(moved)}. To take this shell's, add --allow-changes.")
-        found = _with_stored_paths(first.paths)
-        os.environ.clear()
-        os.environ.update(found)
+        _replace_environment(_with_stored_paths(first.paths))
     if differing := variables.differences(run, first, with_paths=takes_todays):
         findings.warn(
             f"the run started with other variables than this shell's: {some(differing, 20)}. "

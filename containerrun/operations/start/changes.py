@@ -18,7 +18,15 @@ from containerrun.log import passed_over
 from containerrun.nodes.runtimes.base import Image
 from containerrun.operations.start.planning import Planned
 from containerrun.plan import dotted_keys
-from containerrun.plan.data.shards import Progress, Scan, is_pinned, parse_shard_table, read_data, shard_changes
+from containerrun.plan.data.shards import (
+    Progress,
+    Scan,
+    is_pinned,
+    only_stored,
+    parse_shard_table,
+    read_data,
+    shard_changes,
+)
 from containerrun.plan.model import Plan
 from containerrun.plan.suggested import start_command
 from containerrun.record import index, links
@@ -91,8 +99,7 @@ def check_shards_are_unchanged(run: RunDir, findings: Findings, progress: Progre
         return stored
     found = read_data(run.data_folder, replace(data, settle=0.0), Findings(), progress)
     if is_pinned(data):
-        mine = {shard.path for scan in stored.values() for shard in scan.shards}
-        found = {split: Scan([shard for shard in scan.shards if shard.path in mine]) for split, scan in found.items()}
+        found = only_stored(found, stored)
     elif not all(scan.sound for scan in found.values()):
         read_data(run.data_folder, data, findings, progress)
     if changed := shard_changes(stored, found):

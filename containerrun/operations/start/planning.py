@@ -75,6 +75,12 @@ def used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, 
     return draft.scope.used_environment | scope.used_environment
 
 
+def with_used_environment(draft: Draft, plan: Plan, findings: Findings) -> Plan:
+    """Give the plan those of these variables that are set."""
+    used = used_environment(draft, plan, findings)
+    return replace(plan, environment={name: value for name, value in used.items() if value is not None})
+
+
 def check_text(what: str, text: str) -> None:
     try:
         if len(text.encode()) > limits.VALUE_BYTES:
@@ -95,8 +101,7 @@ def _make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> 
     findings, config = draft.findings, plan.config
     preflight.check_files(plan, findings)
     plan = replace(plan, train_tokens=draft.train_tokens, pinned_suffixes=pinned_suffixes(draft.scans))
-    used = used_environment(draft, plan, findings)
-    plan = replace(plan, environment={name: value for name, value in used.items() if value is not None})
+    plan = with_used_environment(draft, plan, findings)
     secrets = check_secrets(plan, findings)
     plan = with_given(plan, secrets)
     for name, value in plan.environment.items():

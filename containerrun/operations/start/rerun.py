@@ -22,7 +22,7 @@ from containerrun.operations.start.planning import (
     given_checkpoint,
     new_draft,
     planned_values,
-    used_environment,
+    with_used_environment,
 )
 from containerrun.operations.start.shared_outputs import check_saves_apart
 from containerrun.plan import dotted_keys
@@ -33,6 +33,7 @@ from containerrun.plan.data.shards import (
     Progress,
     Scan,
     is_pinned,
+    only_stored,
     parse_shard_table,
     pinned_suffixes,
     read_data,
@@ -76,8 +77,7 @@ def _with_overrides(origin: RunDir, request: Request, findings: Findings, progre
     plan = replace(plan, args=now.args, from_checkpoint=now.from_checkpoint)
     frozen = replace(plan, config=replace(plan.config, workspace=origin.working_folder))
     plan = replace(plan, assumed=with_assumptions(frozen, draft.gpu_count).assumed)
-    used = used_environment(draft, plan, findings)
-    plan = replace(plan, environment={name: value for name, value in used.items() if value is not None})
+    plan = with_used_environment(draft, plan, findings)
     return replace(plan, overrides=[*old.overrides, *draft.request.overrides])
 
 
@@ -89,8 +89,7 @@ def _with_its_shards(
         return plan, {}
     stored = parse_shard_table(text_of(origin.shards))
     found = read_data(plan.config.workspace, replace(data, settle=0.0), Findings(), progress)
-    mine = {shard.path for scan in stored.values() for shard in scan.shards}
-    kept = {split: Scan([shard for shard in scan.shards if shard.path in mine]) for split, scan in found.items()}
+    kept = only_stored(found, stored)
     if changed := shard_changes(stored, kept):
         findings.warn(f"cannot restore the data: {'; '.join(changed)}.")
     if is_pinned(data) or all(scan.shards == kept[split].shards for split, scan in found.items()):

@@ -28,7 +28,6 @@ from containerrun.plan.model import Plan, Request, launcher_of
 from containerrun.record import index
 from containerrun.record.history import effective_plan, read_history
 from containerrun.record.layout import RunDir
-from containerrun.record.locks import Lock
 from containerrun.text import suggestion
 
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
@@ -47,7 +46,7 @@ def _named_stage(plan: Plan, name: str | None) -> Stage:
     names = [stage.name for stage in plan.stages]
     if name is not None and name not in names:
         raise Error(f"--stage: {plan.name} has no stage {name}. {suggestion(name, names, f'It has: {join(names)}.')}")
-    return plan.stage(name) if name else plan.main_stage
+    return plan.stage_or_main(name)
 
 
 def _as_one_rank(plan: Plan, stage: Stage) -> Plan:
@@ -103,7 +102,7 @@ def _build(session: Session, scratch: RunDir, binding: Binding, progress: Progre
         return
     session.node.machine.sh(f"printf %s {quote(SCRIPTS['build.sh'])} >{quote(str(scratch.build_script))}")
     argv = build_process(scratch, binding, 0, session.gpus).argv
-    lock = Lock(Path(plan.config.workspace, ".containerrun-build.lock"))
+    lock = build.workspace_lock(plan)
     try:
         if Path(plan.config.workspace).is_dir() and not lock.take():
             progress("waiting for another run's build in this workspace")

@@ -217,3 +217,9 @@ def shard_changes(before: dict[str, Scan], after: dict[str, Scan]) -> list[str]:
         "modified": [path for path in new if old.get(path, new[path]) != new[path]],
     }
     return [f"{counted(len(paths), how + ' shard')}: {some(paths)}" for how, paths in groups.items() if paths]
+
+
+def only_stored(found: dict[str, Scan], stored: dict[str, Scan]) -> dict[str, Scan]:
+    """Leave out of `found` the shards that have come since `stored`."""
+    paths = {shard.path for scan in stored.values() for shard in scan.shards}
+    return {split: Scan([shard for shard in scan.shards if shard.path in paths]) for split, scan in found.items()}

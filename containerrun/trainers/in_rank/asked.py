@@ -81,7 +81,10 @@ class _Listener:
         return is_agreed
 
     def patience(self) -> float:
-        """A rank that knows of the step is only slow. One that does not may be waiting for this one, a step on."""
+        """Returns how long to wait for the other ranks at the agreed step.
+
+        A rank that knows of the step is only slow. One that does not may be waiting for this one, a step on.
+        """
         assert self.ranks
         if self.ranks.add(f"{self.round}-known", 0) == self.ranks.count:
             return max(10, self.step_seconds)

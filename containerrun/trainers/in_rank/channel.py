@@ -9,7 +9,7 @@ FOLDER_VARIABLE, LOGS_VARIABLE = "CONTAINERRUN_REPORTS", "CONTAINERRUN_LOGS"
 RANK = os.environ.get("CR_RANK", "0")
 FOLDER = os.environ.get(FOLDER_VARIABLE, "")
 """This attempt's folder for the stage. It is read at once, since a script may clear its environment."""
-_LOG = f"{os.environ.get(LOGS_VARIABLE, '')}/rank{RANK}.log"
+LOG = f"{os.environ.get(LOGS_VARIABLE, '')}/rank{RANK}.log"
 _HIGH_DESCRIPTOR = 200
 
 
@@ -44,7 +44,7 @@ class _ReportFile:
     def log_size(self) -> int:
         """Returns how far the log has been written. The output's position tells that without asking a file server."""
         try:
-            return os.lseek(self._output, 0, os.SEEK_CUR) if self._output else os.stat(_LOG).st_size
+            return os.lseek(self._output, 0, os.SEEK_CUR) if self._output else os.stat(LOG).st_size
         except OSError:
             self._output = None
             return 0
@@ -52,7 +52,7 @@ class _ReportFile:
 
 def _is_the_log(descriptor: int) -> bool:
     try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(_LOG))
+        return os.path.samestat(os.fstat(descriptor), os.stat(LOG))
     except OSError:
         return False
 

@@ -69,7 +69,7 @@ def _listed() -> dict[str, int]:
     return {path: size for path, size in sizes.items() if os.path.exists(path) and is_extra(path)}
 
 
-def _list(path: str, size: int) -> None:
+def _add_to_list(path: str, size: int) -> None:
     with open(_LIST, "a") as file:
         file.write("\n" + json.dumps([path, size]))
 
@@ -96,7 +96,7 @@ def _keep_last(count: int) -> None:
 
 
 def lack_of_room(path: str, estimate: int) -> str:
-    """Leaves room for one more as well, which may be the script's own."""
+    """Says why there is no room for this checkpoint and one more, which may be the script's own, or nothing."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     size = max(_listed().values(), default=0) or estimate
@@ -110,7 +110,7 @@ def lack_of_room(path: str, estimate: int) -> str:
 @harmless
 def _finish(path: str, is_whole: bool) -> None:
     if is_whole:
-        _list(path, size_on_disk(path))
+        _add_to_list(path, size_on_disk(path))
     _keep_last(_KEPT)
 
 
@@ -129,7 +129,7 @@ def save(path: str, write: Callable[[], None], estimate: Callable[[], int], worl
     def prepare() -> str:
         problem = lack_of_room(path, estimate()) if is_writer else ""
         if is_writer and not problem:
-            _list(path, 0)
+            _add_to_list(path, 0)
         return problem
 
     if problem := on_all(prepare, world_size):

@@ -60,7 +60,7 @@ def _watch_threads(threading: Any) -> None:
 
 
 def _watch_workers(popen: Any) -> None:
-    """A pool replaces a worker that was killed, and waits for its task for ever."""
+    """Marks a worker's death, since a pool replaces one that was killed, and waits for its task for ever."""
     poll = popen.poll
 
     def poll_and_mark(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -251,7 +251,7 @@ def let_go(trainer: Any) -> None:
 
 
 def of(trainer: Any) -> FitSaver | None:
-    """Passes over the trial steps of the Tuner's callbacks, for which they take the other callbacks away."""
+    """Returns this trainer's saver. There is none in the Tuner's trial steps, which take the other callbacks away."""
     return current if current and current.trainer is trainer and current.callback in trainer.callbacks else None
 
 

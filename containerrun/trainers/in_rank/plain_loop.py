@@ -170,7 +170,7 @@ def _forget_request() -> None:
 
 
 def _take_own_path() -> None:
-    """A command may start several ranks, and each may remove its file. A fork of one that knows the path keeps it."""
+    """Gives this process a request file of its own, as each rank may remove its file. A fork keeps one in use."""
     global _path
     _forget_request()
     if not has_opted_in:

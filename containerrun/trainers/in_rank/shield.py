@@ -46,11 +46,11 @@ def _is_slurms() -> bool:
 
 
 def _bypass_pipes() -> None:
-    """Slurm's SIGTERM has ended a `tee` after the rank, and the next line that it printed would end the rank too."""
+    """Prints straight to the log. Slurm's SIGTERM has ended any `tee`, and a write to its pipe would end the rank."""
     for number in (1, 2):
         with suppress(OSError):
             if stat.S_ISFIFO(os.fstat(number).st_mode):
-                log = os.open(channel._LOG, os.O_WRONLY | os.O_APPEND)
+                log = os.open(channel.LOG, os.O_WRONLY | os.O_APPEND)
                 os.dup2(log, number)
                 os.close(log)
 
@@ -76,7 +76,7 @@ class _Shield:
 
 
 def _watch_from_thread() -> None:
-    """A handler does not run inside a collective, where SIGTERM must still end the rank."""
+    """Hears SIGTERM in a thread too: a handler does not run inside a collective, where it must still end the rank."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
 
@@ -126,7 +126,7 @@ def lower() -> None:
 
 
 def attach(module: Any) -> None:
-    """A loader's worker that dies takes its rank along. torch lets it exit with 0 when the rank ends it."""
+    """Shields a loader's workers, as one that dies takes its rank along. torch expects 0 when the rank ends one."""
 
     def shield_worker() -> None:
         _Shield(signal.SIG_DFL, 0)
