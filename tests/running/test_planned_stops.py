@@ -1,5 +1,6 @@
 """Saving on request, with a plain loop that needs no torch: `save`, `down` and SIGTERM."""
 
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -109,3 +110,16 @@ def test_a_script_that_only_copies_its_environment_is_not_asked(project):
     start(project, LOOP.replace('os.environ.get("CR_SAVE_REQUEST", "")', 'dict(os.environ) and ""'))
     assert "no rank listens" in project.run("save").expect(2).stderr
     assert "save" not in project.ok("down").stderr
+
+
+def test_a_trainer_in_a_process_group_of_its_own_gets_sigterm_and_no_sighup(project):
+    """`timeout` makes such a group. As on a busy machine, time passes between one process's signal and the next's."""
+    (project.bin / "sh").symlink_to(shutil.which("bash"))
+    slow_kill = '() { local pid; for pid in "${@:2}"; do builtin kill "$1" "$pid" && sleep 0.1; done; }'
+    project.write("train.sh", "trap 'echo saved; exit' TERM\necho ready\nsleep infinity & wait\n")
+    project.add_run("job", shell="timeout 1h dash train.sh; echo after")
+    project.ok("up", "job", "-d", env={"BASH_FUNC_kill%%": slow_kill})
+    project.wait_for_log("ready")
+    project.ok("down")
+    assert "saved" in project.log(0)
+    project.assert_nothing_left()

@@ -146,15 +146,19 @@ cr_is_held() {
 # SIGTERM ends a program that has no handler, so it too waits for a save that is under way.
 # The ranks are paused from the look until the signal, or a save could begin between the two.
 cr_term_unless_saving() {
-    cr_paused=''
+    cr_paused='' cr_to_wake=''
     cr_find_processes
     for cr_pid in $cr_pids; do
         read -r cr_stat <"/proc/$cr_pid/stat" || continue
-        case ${cr_stat##*) } in [Tt]*) ;; *) cr_paused="$cr_paused $cr_pid" ;; esac
+        set -- ${cr_stat##*) }
+        case $1 in [Tt]) continue ;; esac
+        cr_paused="$cr_paused $cr_pid"
+        # A group such as that of `timeout` wakes first. Still paused when its shell dies, it would get SIGHUP.
+        if [ "$3" = "$4" ]; then cr_to_wake="$cr_to_wake $cr_pid"; else cr_to_wake="$cr_pid $cr_to_wake"; fi
     done
     [ -z "$cr_paused" ] || kill -STOP $cr_paused
     if cr_first_that cr_is_named_as_model "$(cr_open_files)"; then cr_helper cr_term_after_save; else cr_term; fi
-    [ -z "$cr_paused" ] || kill -CONT $cr_paused
+    [ -z "$cr_paused" ] || kill -CONT $cr_to_wake
 } 2>/dev/null
 
 cr_term_after_save() {
