@@ -44,3 +44,21 @@ def test_every_way_of_setting_it(project):
 
     logs = [(project.run_dirs()[-1] / f"stages/{stage['name']}/rank0.log").read_text().split() for stage in stages]
     assert logs == [["prefix", "env", "sh", "exported", "read"], ["first", "second"], ["after"], ["words"]]
+
+
+def test_a_functions_return_trap_waits_for_that_function(project):
+    script = """
+        set -e
+        export PYTHONPATH=lib
+        say() { echo "$1"; }
+        work() { trap 'echo tidied' RETURN; say first; say second; }
+        work
+        export PYTHONPATH=lib
+        python3 check.py hooked
+    """
+    project.write("check.py", CHECK)
+    project.write("lib/helper.py", "")
+    project.write("train.sh", script)
+    project.add_run("train", command="bash train.sh")
+    project.ok("up", "train")
+    assert project.log(0).split() == ["first", "second", "tidied", "hooked"]

@@ -14,6 +14,8 @@ cr_keep_hooks() {
     # The stand-ins are on the PATH only for a command that needs them, so that `which python` tells the truth.
     case $PATH in *"$cr_hooks/stand-ins:"*) PATH=${PATH//"$cr_hooks/stand-ins:"/} ;; esac
     case " $1" in
+        # Under -T, a function's RETURN trap would go off as each function that it calls returns.
+        ' trap '*' RETURN'*) set +T ;;
         ' export '*PYTHONPATH=*) ;;
         *' PYTHONPATH='*' '*) PATH=$cr_hooks/stand-ins:$PATH ;;
         # A command that reads the variable, as in `python $PYTHONPATH/train.py`, gets what the script has put there.
