@@ -32,7 +32,8 @@ _FILE = r"(~|\.\.?)/.*|[\w./-]+\.(json|txt|pem|key|ya?ml|toml|env|py|sh)"
 _ISSUED = (
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|sk-(?:proj-|ant-)[\w-]{30,}|sk-[A-Za-z0-9]{32,}|xox[abprs]-[\w-]{20,}|AIza[\w-]{35}|wandb_v1_\w{30,}"
-    r"|(?:gsk_|xai-|r8_|nvapi-|pplx-|dckr_pat_|lsv2_[ps][tk]_|tgp_v1_|rpa_|sk-or-v1-|sk-svcacct-)(?=[\w-]*[A-Za-z0-9]{12})"
+    r"|(?:xai-|r8_)[A-Za-z0-9]{32,}"  # these also occur in experiments' names, such as r8_alpha16_LoRA_TinyStoriesV2
+    r"|(?:gsk_|nvapi-|pplx-|dckr_pat_|lsv2_[ps][tk]_|tgp_v1_|rpa_|sk-or-v1-|sk-svcacct-)(?=[\w-]*[A-Za-z0-9]{12})"
     r"(?:[A-Za-z0-9]{32,}|(?=[\w-]*[A-Z][a-z][A-Z])[\w-]{27,})|pypi-AgE[\w-]{50,}|dapi[0-9a-f]{32}"
     r"|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{20,}|eyJhcGlfYWRkcmVzcy[A-Za-z0-9+/]{50,}=*)"
 )

@@ -171,3 +171,11 @@ def test_a_secret_under_a_name_that_does_not_tell(token, monkeypatch):
     words = Lifter({}).words("ARGS", ["--wb", token, f"logger={token}", *others])
     shapes._in_environment.cache_clear()
     assert token not in " ".join(words) and words[3:] == others
+
+
+@pytest.mark.parametrize(
+    "name", ["llama_r8_alpha16_LoRA_TinyStoriesV2_lr2e-4", "xai-GradCAM-EfficientNetB0-CoCo-seed1"]
+)
+def test_an_experiments_name_is_no_token(project, name):
+    project.add_run("job", command=f"echo --output_dir out/{name}")
+    assert f"--output_dir out/{name}" in project.ok("plan", "job").stdout
