@@ -91,6 +91,11 @@ class Findings:
         if message not in self.warnings:
             self.warnings.append(message)
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether one of the problems is that something does not answer."""
+        return any(isinstance(problem, Unreachable) for problem in self.problems)
+
     @contextmanager
     def collect(self, prefix: str = "") -> Iterator[None]:
         try:

@@ -106,12 +106,16 @@ def _matching(reference: str, file: Path | None) -> list[RunDir]:
     return runs
 
 
+def _nothing_run(file: Path | None) -> Error:
+    where = f" from {file}" if file else ""
+    return Error(f"nothing has been run{where} yet. Start a run with `containerrun up NAME`.")
+
+
 def newest_of_each() -> list[RunDir]:
     """List the newest run of each name and tag."""
     file = optional_config_file()
     if not (runs := _newest_in(index_folders(file))):
-        where = f" from {file}" if file else ""
-        raise Error(f"nothing has been run{where} yet. Start a run with `containerrun up NAME`.")
+        raise _nothing_run(file)
     return runs
 
 
@@ -144,9 +148,9 @@ def select_run(reference: str | None, observer: Observer) -> RunDir:
     else:
         run = _live_or_newest(index_folders(file), observer)
     if run is None:
-        where = f" from {file}" if file else ""
         if not reference:
-            raise Error(f"nothing has been run{where} yet. Start a run with `containerrun up NAME`.")
+            raise _nothing_run(file)
+        where = f" from {file}" if file else ""
         labels = [folder.name for folder in index_folders(file)]
         fix = suggestion(reference, set(labels) - {reference}, "`containerrun ps -a` lists the runs.")
         raise Error(f"there is no run {reference}{where}. {fix}")

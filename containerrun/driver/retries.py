@@ -11,9 +11,7 @@ _PAUSE_SECONDS = 10.0
 
 def retries_used(history: History) -> int:
     """Count the retries since the run last got further."""
-    return sum(
-        isinstance(event, events.AttemptEnded) and event.retry_in is not None for event in history.since_headway()
-    )
+    return sum(map(events.announces_retry, history.since_headway()))
 
 
 def _failed_at_once(stage: Stage, history: History) -> bool:

@@ -252,6 +252,10 @@ class AttemptEnded(Ending, tag="attempt_ended"):
     retry_in: float | None = None
 
 
+def announces_retry(event: Event) -> bool:
+    return isinstance(event, AttemptEnded) and event.retry_in is not None
+
+
 # A stage
 
 

@@ -74,8 +74,7 @@ def _span(record: AttemptRecord) -> AttemptSpan:
             span.state, span.failure = event.outcome
         elif isinstance(event, events.Requeued):
             span.state = State.REQUEUED
-        is_retried = isinstance(event, events.AttemptEnded) and event.retry_in is not None
-        if is_retried or isinstance(event, events.RunEnded | events.Requeued):
+        if events.announces_retry(event) or isinstance(event, events.RunEnded | events.Requeued):
             span.is_over = True
             break
     return span
@@ -243,9 +242,13 @@ def _has_hung(failure: Failure | None) -> bool:
     return bool(failure.kind == "stall" or failure.where or re.search(COLLECTIVE_TIMEOUT, failure.message))
 
 
+def _saves_of(status: Status, stage: str) -> list[events.CheckpointSaved]:
+    return [save for save in status.history.of_kind(events.CheckpointSaved) if save.stage == stage]
+
+
 def _add_stage(seconds: dict[str, float], stints: list[_StageSpan], status: Status, stage: str) -> None:
     timed, pace = [stint for stint in stints if stint.marks], _pace(stints)
-    saves = [save for save in status.history.of_kind(events.CheckpointSaved) if save.stage == stage]
+    saves = _saves_of(status, stage)
     for stint in (stint for stint in stints if not stint.marks):
         length, limit = max(0.0, stint.end - stint.started.seconds), status.run.plan.stage(stage).stall_timeout
         silence = min(length, limit) if isinstance(limit, float | int) and limit > 0 else length
@@ -276,7 +279,7 @@ def _advice(seconds: dict[str, float], by_stage: dict[str, list[_StageSpan]], st
     if not pace:
         return None
     intervals = [interval for stint in stints for interval in stint.intervals]
-    saves = [save for save in status.history.of_kind(events.CheckpointSaved) if save.stage == stage]
+    saves = _saves_of(status, stage)
     steps = [step for save in saves if (step := save.step if save.certain else save.log_step) is not None]
     pauses = [
         max((interval.pause for interval in intervals if interval.first <= step <= interval.last), default=0)
@@ -290,7 +293,7 @@ def _advice(seconds: dict[str, float], by_stage: dict[str, list[_StageSpan]], st
 
 def _pause_after(record: AttemptRecord, span: AttemptSpan, following: AttemptSpan | None, status: Status) -> float:
     """Measure the wait for a retry, in which the GPUs stay held."""
-    if not any(isinstance(event, events.AttemptEnded) and event.retry_in is not None for event in record.later):
+    if not any(map(events.announces_retry, record.later)):
         return 0.0
     ended = next((event for event in record.later if isinstance(event, events.RunEnded)), None)
     if following and following.cause == "retry":

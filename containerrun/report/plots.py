@@ -94,6 +94,11 @@ def make_chart(
     return Chart(title, unit, text[text.index("<svg") :], legend, width > 8)
 
 
+def label_steps(axes: Axes) -> None:
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
 def _line(axes: Axes, points: list[Point], ink: str, alpha: float = 1) -> None:
     """Draw the means over a band from the lowest value to the highest."""
     if not points:
@@ -151,8 +156,7 @@ def _step_marks(axes: Axes, runs: list[tuple[Summary, str, Curves]]) -> list[Leg
         _rules(axes, marks, ink if len(runs) > 1 else GREY)
         if curves.diverged_at is not None:
             _rules(axes, [(curves.diverged_at, "diverged")], ink if len(runs) > 1 else RED, "-")
-    axes.set_xlabel("step")
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    label_steps(axes)
     return legend
 
 

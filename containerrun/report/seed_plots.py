@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from containerrun.logs.metrics import Series, Stretch
 from containerrun.report.curves import Curves
-from containerrun.report.plots import GREY, Chart, LegendKey, colour, make_chart
+from containerrun.report.plots import GREY, Chart, LegendKey, colour, label_steps, make_chart
 from containerrun.report.seeds import Group, Means
 from containerrun.report.sweep_plots import MARKED, Line, line_of
 from containerrun.text import printable
@@ -50,8 +49,7 @@ def _draw_bands(lines: list[tuple[Group, list[Line]]], axes: Axes) -> list[Legen
             spread = numpy.array([statistics.stdev(ys) if len(own) > 1 else 0 for ys in numpy.transpose(each).tolist()])
             axes.fill_between(steps, mean - spread, mean + spread, color=colour(at), alpha=0.16, linewidth=0)
             legend.append(LegendKey("line", colour(at), group.label))
-    axes.set_xlabel("step")
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    label_steps(axes)
     return legend + [LegendKey("line faded", GREY, "others")] * (len(lines) > MARKED)
 
 

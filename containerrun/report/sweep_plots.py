@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, NullLocator
 
 from containerrun.config.placeholders import as_text
 from containerrun.logs.metrics import Series, Stretch
 from containerrun.record.states import State
 from containerrun.report.curves import Curves
-from containerrun.report.plots import GREY, RED, Chart, LegendKey, colour, make_chart
+from containerrun.report.plots import GREY, RED, Chart, LegendKey, colour, label_steps, make_chart
 from containerrun.report.ranking import RankedRun, Ranking
 from containerrun.text import printable
 
@@ -60,8 +60,7 @@ def _draw_lines(
     sound = [line for entry, line in lines if not entry.has_diverged] or [line for _, line in lines]
     shown = [[y for _, y in line[len(line) // 8 * is_loss :]] for line in sound]
     _set_range(axes, min(map(min, shown)), max(_fence([max(ys) for ys in shown])[1], *shown[0]))
-    axes.set_xlabel("step")
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    label_steps(axes)
     return legend + [LegendKey("line faded", GREY, "others")] * (len(lines) > len(legend))
 
 

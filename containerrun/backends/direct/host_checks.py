@@ -72,7 +72,7 @@ def check_node(node: Node, gpus: Wanted, scans: dict[str, Scan]) -> Findings:
     if node.machine.host:
         with findings.collect(), node.named():
             _check_files(node, scans, findings)
-        if any(isinstance(problem, Unreachable) for problem in findings.problems):
+        if findings.is_cut_off:
             return findings
     for stage in node.container_stages:
         with findings.collect(), node.named():

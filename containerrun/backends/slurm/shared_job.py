@@ -82,7 +82,7 @@ class _Job:
         while any(run.plan_file.exists() and _awaits_requeue(seat, run) for seat, run in self._seen.items()):
             try:
                 fields = slurm.describe(job)
-                is_this_start = fields.get("Restarts", "0") == os.environ.get("SLURM_RESTART_COUNT", "0")
+                is_this_start = fields.get("Restarts", "0") == str(slurm.restarts())
                 if is_this_start and fields.get("JobState") not in slurm.WAITING:
                     slurm.command(["scontrol", "requeue", job])
                 return

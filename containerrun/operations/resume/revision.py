@@ -25,7 +25,6 @@ from containerrun.gpu.cards import Wanted
 from containerrun.operations.start.planning import planned_values, with_used_environment
 from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
-from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.data.shards import Scan
 from containerrun.plan.draft import Draft
 from containerrun.plan.model import Plan
@@ -145,7 +144,7 @@ def revise(run: RunDir, history: History, draft: Draft, now: Plan) -> Revision:
         if keys:
             plan = with_assumptions(plan, draft.gpu_count)
         plan = with_used_environment(draft, plan, findings)
-        values = planned_values(Binding(plan, plan.main_stage, Facts()).scope())
+        values = planned_values(plan)
         plan = replace(plan, settings=dotted_keys.settings(now), values=values)
     main = f"stages.{plan.main_stage.name}."
     builds_otherwise = any(key.removeprefix(main).startswith(("build.", "image", "dockerfile")) for key in keys)

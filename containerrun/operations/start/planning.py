@@ -13,7 +13,7 @@ from containerrun.code import hashes, outputs
 from containerrun.code.git_record import GitState, read_git_state
 from containerrun.code.listing import Source, list_source
 from containerrun.code.named_data import names_data
-from containerrun.config.placeholders import Late, Scope, plain
+from containerrun.config.placeholders import Late, plain
 from containerrun.config.schema import Run, Stage
 from containerrun.errors import Error, Findings, Unreachable
 from containerrun.finish.notify import check_notify
@@ -53,7 +53,7 @@ class Planned(NamedTuple):
     """Whether it also takes that run's images."""
 
 
-def used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, str | None]:
+def _used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, str | None]:
     """Find every variable that a placeholder names, whether or not its value is needed yet."""
     config, scope = plan.config, Binding(plan, None, Facts()).scope()
     for key in ("on_success", "on_failure"):
@@ -77,7 +77,7 @@ def used_environment(draft: Draft, plan: Plan, findings: Findings) -> dict[str, 
 
 def with_used_environment(draft: Draft, plan: Plan, findings: Findings) -> Plan:
     """Give the plan those of these variables that are set."""
-    used = used_environment(draft, plan, findings)
+    used = _used_environment(draft, plan, findings)
     return replace(plan, environment={name: value for name, value in used.items() if value is not None})
 
 
@@ -89,7 +89,8 @@ def check_text(what: str, text: str) -> None:
         raise Error(f"{what} is not UTF-8 text, so it cannot be recorded. Rename or re-encode it.") from None
 
 
-def planned_values(scope: Scope) -> dict[str, object]:
+def planned_values(plan: Plan) -> dict[str, object]:
+    scope = Binding(plan, plan.main_stage, Facts()).scope()
     values = known_values(scope, keep_late=True)
     unknown = [name for name, value in values.items() if isinstance(value, Late) and value == f"${{{name}}}"]
     late_names = [name for name in values if name not in scope.params and (name in LATE_NAMES or "." in name)]
@@ -131,7 +132,7 @@ def _make_plan(draft: Draft, plan: Plan, example: Facts, progress: Progress) -> 
         preflight.check_steps(plan, findings)
         plan = replace(
             plan,
-            values=planned_values(Binding(plan, plan.main_stage, Facts()).scope()),
+            values=planned_values(plan),
             settings=dotted_keys.settings(plan),
             fingerprint={"shards": digest(table)} | hashes.code_parts(config) | hashes.folder_part(config),
             git_commit=git.commit,

@@ -27,7 +27,7 @@ from containerrun.operations.start.planning import (
 from containerrun.operations.start.shared_outputs import check_saves_apart
 from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
-from containerrun.plan.bind import Binding, Facts
+from containerrun.plan.bind import Binding
 from containerrun.plan.data.selection import Selection
 from containerrun.plan.data.shards import (
     Progress,
@@ -152,7 +152,7 @@ def plan_rerun(request: Request, findings: Findings, progress: Progress) -> Plan
     check_saves_apart(plan, findings)
     table = shard_table(scans) if scans else ""
     with findings.collect():
-        values = planned_values(Binding(plan, plan.main_stage, Facts()).scope())
+        values = planned_values(plan)
         parts = plan.fingerprint | {"shards": digest(table)}
         plan = replace(plan, values=values, settings=dotted_keys.settings(plan), fingerprint=parts)
     secrets = check_secrets(plan, findings)

@@ -195,7 +195,7 @@ class Start:
     def _refuse_if_unsound(self, findings: Findings, scheduler: Scheduler, gpus: GpuRequest) -> None:
         for warning in findings.warnings:
             self._warn(warning)
-        reachable = not any(isinstance(problem, Unreachable) for problem in findings.problems)
+        reachable = not findings.is_cut_off
         if findings.problems and reachable and gpus.wanted and not (self._options.wait_gpus or self._queues):
             with passed_over(Error):
                 try:

@@ -16,12 +16,11 @@ from containerrun.config.objective import Objective, parse
 from containerrun.errors import Error, Findings
 from containerrun.operations.resume.checks import check_stages
 from containerrun.operations.start.launch import write_host_meta
-from containerrun.operations.start.planning import new_draft, planned_values, used_environment
+from containerrun.operations.start.planning import new_draft, planned_values, with_used_environment
 from containerrun.operations.sweep import study
 from containerrun.operations.sweep.trials import Overrides, overrides_of, values_in
 from containerrun.plan import dotted_keys
 from containerrun.plan.assume import with_assumptions
-from containerrun.plan.bind import Binding, Facts
 from containerrun.plan.data.shards import parse_shard_table
 from containerrun.plan.model import Plan, Request
 from containerrun.record import event_log, events
@@ -86,12 +85,11 @@ def _replanned(run: RunDir, old: Overrides, new: Overrides) -> Plan:
     plan = replace(stored, config=config, table=after.table, overrides=overrides, environment=after.environment)
     frozen = replace(plan, config=replace(config, workspace=run.working_folder))
     plan = replace(plan, assumed=with_assumptions(frozen, draft.gpu_count).assumed)
-    used = used_environment(draft, plan, findings)
-    plan = replace(plan, environment={name: value for name, value in used.items() if value is not None})
+    plan = with_used_environment(draft, plan, findings)
     scans = parse_shard_table(text_of(run.shards))
     check_stages(run, plan, plan.stages, scans, findings, run.code if config.snapshot else None)
     findings.refuse()
-    values = planned_values(Binding(plan, plan.main_stage, Facts()).scope())
+    values = planned_values(plan)
     return replace(plan, values=values, settings=dotted_keys.settings(plan))
 
 

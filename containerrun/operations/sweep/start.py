@@ -23,7 +23,7 @@ from containerrun.config import kinds
 from containerrun.config.file import read_config
 from containerrun.config.merge import load_run, params_of
 from containerrun.config.placeholders import plain
-from containerrun.errors import Error, Findings, Unreachable
+from containerrun.errors import Error, Findings
 from containerrun.gpu.cards import GpuRequest
 from containerrun.operations.resume.revision import Revision
 from containerrun.operations.start import interrupts, queueing
@@ -284,8 +284,7 @@ class SweepStart:
                 self._findings.warn(warning)
             for problem in findings.problems:
                 unsound.setdefault(str(problem), (problem, []))[1].append(trial)
-            is_cut_off = any(isinstance(problem, Unreachable) for problem in findings.problems)
-            if is_cut_off or sum(len(which) for _, which in unsound.values()) >= _MOST_UNSOUND:
+            if findings.is_cut_off or sum(len(which) for _, which in unsound.values()) >= _MOST_UNSOUND:
                 break
         for problem, (first, *others) in unsound.values():
             self._findings.add(problem.reworded(f"{first}{' and others' * bool(others)}: {problem}"))

@@ -122,7 +122,7 @@ class _Steps:
 def _prepare(trainer: Any, callback: type) -> None:
     trainer.callbacks[:] = [callback(), *(known for known in trainer.callbacks if not isinstance(known, _Steps))]
     # Where the log folder has no version (no logger, or W&B's), LightningCLI refuses the last attempt's config.yaml.
-    for known in trainer.callbacks if int(os.environ.get("CR_ATTEMPT", "1")) > 1 else ():
+    for known in trainer.callbacks if training.IS_LATER_ATTEMPT else ():
         if hasattr(known, "save_config") and hasattr(known, "overwrite"):
             known.overwrite = True
 
