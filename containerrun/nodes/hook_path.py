@@ -15,6 +15,7 @@ from containerrun.plan.scripts import shell_texts
 _KEEPER = "keep_hooks.sh"
 _KEEP, _STAND_IN = script_text(_KEEPER), script_text("stand_in.sh")
 _REPLACES = re.compile(r"(?<![\w$])PYTHONPATH=(?!\S*\$\{?PYTHONPATH\b)|\bunset\b[^\n;]*\bPYTHONPATH\b")
+_ASKED_FOR = re.compile(r"\b(?:command\s+-v|which|type|hash)\s+(\w[\w.-]*)")
 
 
 def _programs(text: str) -> set[str]:
@@ -32,10 +33,13 @@ def hook_path(binding: Binding, folder: str) -> tuple[dict[str, str], list[str]]
     lines = [f'export PYTHONPATH={quote(inside)}"${{PYTHONPATH:+:$PYTHONPATH}}"']
     if not _REPLACES.search(text := "\n".join(shell_texts(binding))):
         return {}, lines
-    stand_ins = quote(os.path.join(inside, "stand-ins"))
+    stand_ins, programs = quote(os.path.join(inside, "stand-ins")), _programs(text)
+    # A script that asks whether a program is installed must not find a stand-in for one that is not.
+    asked_for = sorted(programs.intersection(_ASKED_FOR.findall(text)))
+    lines += [f"command -v {name} >/dev/null || rm -f {stand_ins}/{name}" for name in asked_for]
     lines += [
         f'case ${{BASH_ENV-}} in */{_KEEPER}) ;; *) export CONTAINERRUN_BASH_ENV="${{BASH_ENV-}}" ;; esac',
         f"export BASH_ENV={quote(os.path.join(inside, _KEEPER))}",
         f'if chmod +x {stand_ins}/* 2>/dev/null; then PATH={stand_ins}":$PATH"; fi',
     ]
-    return {_KEEPER: _KEEP} | {f"stand-ins/{name}": _STAND_IN for name in _programs(text)}, lines
+    return {_KEEPER: _KEEP} | {f"stand-ins/{name}": _STAND_IN for name in programs}, lines

@@ -77,6 +77,18 @@ ORDINARY = """
         file.close()
     assert held() == b"all of it"
 
+    file = open("model.bin", "wb")
+    try:
+        file.write(b"before the upload"), open("missing")
+    except FileNotFoundError:
+        file.close()
+    assert held() == b"before the upload"
+
+    open("model.bin", "wb")
+    with open("model.bin", "ab") as file:
+        file.write(b"appended")
+    assert held() == b"appended"
+
     child = subprocess.Popen("cat", stdin=subprocess.PIPE, stdout=open("model.bin", "wb"))
     child.communicate(b"the child's")
     assert held() == b"the child's"

@@ -46,6 +46,19 @@ def test_every_way_of_setting_it(project):
     assert logs == [["prefix", "env", "sh", "exported", "read"], ["first", "second"], ["after"], ["words"]]
 
 
+def test_a_program_that_is_not_installed_is_not_found(project):
+    script = """
+        export PYTHONPATH=lib
+        if command -v python3.1 >/dev/null; then python3.1 check.py old; else python3 check.py hooked; fi
+    """
+    project.write("check.py", CHECK)
+    project.write("lib/helper.py", "")
+    project.write("train.sh", script)
+    project.add_run("train", command="sh train.sh")
+    project.ok("up", "train")
+    assert project.log(0).split() == ["hooked"]
+
+
 def test_a_functions_return_trap_waits_for_that_function(project):
     script = """
         set -e

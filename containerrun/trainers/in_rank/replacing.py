@@ -26,7 +26,7 @@ _ATTEMPT = os.environ.get("CR_ATTEMPT", "1")
 _TO_REPLACE = ("wb", "bw", "w+b", "wb+")
 _NEWER_PICKLES = (b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _LIBRARIES = (__package__, "numpy", "torch", "joblib", "zipfile", "gzip", "tarfile", "shutil")
-"""These flush, or use the descriptor, in mid-save."""
+"""These flush or use the descriptor in mid-save, and close a file that an error has cut short."""
 _NO_ERRORS = ("SystemExit", "GeneratorExit", "StopIteration", "EOFError", "Empty")
 """With these a script leaves a block, or a loop, when its work is done."""
 _tidied: set[str] = set()
@@ -92,6 +92,11 @@ def _has_interrupted(error: BaseException) -> bool:
     return type(error).__name__ not in _NO_ERRORS
 
 
+def _is_called_by_script() -> bool:
+    caller = sys._getframe(1).f_back
+    return not caller or str(caller.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
 class _Replacing:
     """A file that takes another's place once it is closed, unless an error has closed it."""
 
@@ -101,31 +106,37 @@ class _Replacing:
         self._path, self._beside, self._handled = path, beside, sys.exc_info()[1]
         writes.unfinished[path] = beside, os.getpid()
 
-    def _reveal_for_script(self) -> None:
-        caller = sys._getframe(1).f_back
-        if not caller or str(caller.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            writes.tell("replacing", "reveal", self._path)
-
     def flush(self) -> None:
         super().flush()  # type: ignore[misc]
-        self._reveal_for_script()  # it wants others to see it
+        if _is_called_by_script():  # it wants others to see it
+            writes.tell("replacing", "reveal", self._path)
 
     def fileno(self) -> Any:
-        self._reveal_for_script()  # another process may write to it, also after it has been closed here
+        if _is_called_by_script():  # another process may write to it, also after it has been closed here
+            writes.tell("replacing", "reveal", self._path)
         return super().fileno()  # type: ignore[misc]
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         is_whole, error = False, None if sys.exc_info()[1] is self._handled else sys.exc_info()[1]
         try:
             super().close()  # type: ignore[misc]
-            is_whole = error is None or not _has_interrupted(error)
+            # The script's own call may stand in the handler of any error, which need not concern this file.
+            is_whole = error is None or _is_called_by_script() or not _has_interrupted(error)
         finally:
             if writes.unfinished.get(self._path) == (self._beside, os.getpid()):
-                del writes.unfinished[self._path]
                 with writes.unwatched():
-                    # In `pickle.dump(state, open(path, "wb"))` the file goes without a sign of the error.
-                    is_in_doubt = error is not None or getattr(self, "_finalizing", False)
-                    end(self._beside, self._path, is_whole and not (is_in_doubt and _is_cut_short(self._beside)))
+                    self._finish(is_whole, has_error=error is not None)
+
+    def _finish(self, is_whole: bool, has_error: bool) -> None:
+        # In `pickle.dump(state, open(path, "wb"))` the file goes without a sign of the error.
+        was_dropped = getattr(self, "_finalizing", False)
+        if was_dropped and not (has_error or os.path.getsize(self._beside)):
+            return  # it may be meant to be empty, which its next use or a good end of the script will show
+        del writes.unfinished[self._path]
+        end(self._beside, self._path, is_whole and not ((has_error or was_dropped) and _is_cut_short(self._beside)))
 
 
 class _Writer(_Replacing, io.BufferedWriter):
