@@ -156,6 +156,8 @@ class Tracker:
             if self._wanted and not values.get("step") and "loss" not in values:  # of the model that it started from
                 values.setdefault("initial_metrics", {k: v for k, v in metrics.items() if math.isfinite(v)})
         if step is not None and step != self._step:
+            if reading.is_training and step < (self._step or 0):  # a count that starts again is timed afresh
+                self._first_step = None
             self._stride, self._step = max(0, step - (step if self._step is None else self._step)), step
         self._has_loss |= loss is not None
         # Until it shows a loss, a bar that is not the last attempt's may be counting anything.

@@ -26,9 +26,11 @@ _SETTING = re.compile(r"(?<!\S)(?!split=|phase=|mode=|stage=)\w+=\S+ ")
 _CONTEXT_WORD = re.compile(r"(?<![\w/.-])[a-z]+(?![\w/-]|\.\w)")
 _TRAILING_NAME = re.compile(r" (?:(?P<rate>tok(?:en)?s?/s(?:ec)?)|(?:\w+ )?mfu)\b(?! ?[:=]| +\d)")
 _REST_OF_A_DATE = re.compile(r" +\d\d:\d\d")
-# timm's `Train: 3 [50/200` counts its epochs from 0, and MMEngine's `Epoch(train) [3][50/200]` from 1.
+# timm's `Train: 3 [50/200` counts its epochs from 0, and MMEngine's `Epoch(train) [3][50/200]` from 1. So does
+# `epoch 3 | 50/200 batches`, of PyTorch's examples and tutorials.
 _EPOCH = re.compile(
-    r"""\b(?:(?P<from_0>train: (?=\d+ \[))|(?P<from_1>epoch\(train\))|epoch|ep)[ :=\["']{0,8}"""
+    r"\b(?:(?P<from_0>train: (?=\d+ \[))|(?P<from_1>epoch\(train\)|epoch(?= +\d+ \| +\d+/ *\d+ batches))|epoch|ep)"
+    r"""[ :=\["']{0,8}"""
     r"(?P<epoch>\d{1,9})(?!\.?\d)(?: ?/ ?(?P<epochs>\d{1,9}))?"
 )
 _KERAS_BAR = re.compile(r" *(?P<step>\d{1,15})/(?P<total>\d{1,15}|unknown) (?:━|\[[=>.]+\]|(?:- )?\d+s )")

@@ -1,6 +1,9 @@
 """Logs of programs that no trainer knows. Those of Keras and MMEngine are real; the others follow their source."""
 
+import json
+
 import pytest
+from support import wait_until
 
 from containerrun.logs.divergence import Divergence
 from containerrun.logs.lines import ProgressParser
@@ -37,6 +40,10 @@ LOGS = {
         (f"Train: 2 [  50/200 ( 26%)]  Loss: 1.50 (1.75)  {TIMM}", (450, None, 1.5, None)),
         ("Test: [  24/48]  Time: 0.081 (0.093)  Loss:   1.300 ( 1.300)  Acc@1:  61.250 ( 61.250)", None),
         ("Test (EMA): [  24/48]  Time: 0.081 (0.093)  Loss:   1.300 ( 1.300)  Acc@1:  61.250 ( 61.250)", None),
+    ],
+    "PyTorch's word language model": [
+        ("| epoch   3 |    10/   12 batches | lr 20.00 | ms/batch 66.94 | loss  6.25", (34, None, 6.25, None)),
+        ("| end of epoch   3 | time: 10.03s | valid loss  6.50 | valid ppl   665.14", (None, None, None, 6.5)),
     ],
     "fairseq": [
         (
@@ -90,3 +97,26 @@ def test_the_steps_that_fp16_skips_at_first_are_not_divergence(skipped, trained,
         divergence.add(reading, None)
     assert bool(divergence.verdict(ended=False)) == diverged
     assert bool(divergence.verdict(ended=True)) == (not trained)
+
+
+def test_status_counts_the_batches_of_pytorchs_examples_over_all_epochs(project):
+    project.add_run("job", shell='for n in 1 2 3; do echo "| epoch   $n |    10/   12 batches | loss  6.25"; done')
+    project.ok("up", "job")
+    assert project.status()["progress"]["step"] == 34
+
+
+def test_the_pace_does_not_slow_with_each_epoch_whose_count_starts_again(project):
+    lines = project.write(project.root / "lines", "")
+    project.add_run("job", shell=f"tail -n +1 -f {lines}")
+    project.ok("up", "job", "-d")
+    stored = project.run_dirs()[0] / ".containerrun/progress.json"
+
+    def pace_after(loss, *steps):
+        with lines.open("a") as file:
+            file.write("".join(f"step {step} loss {loss}\n" for step in steps))
+        wait_until(lambda: stored.exists() and json.loads(stored.read_text())["loss"] == loss, f"a loss of {loss}")
+        return json.loads(stored.read_text()).get("seconds_per_step")
+
+    pace_after(4, 5)
+    assert pace_after(3, 10)
+    assert pace_after(2, 5, 10) == pace_after(1, 5, 10)  # an epoch that is read at one look cannot be timed
