@@ -38,9 +38,14 @@ def _remember(ctx: click.Context, option: click.Parameter, value: str | None) ->
 def _forwarded_if_elsewhere(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def command(**params: Any) -> Any:
-        from containerrun.cli.routing import address_of_command  # which imports this module
+        from containerrun.cli.routing import address_of_command, left_out_of  # which imports this module
 
-        if not (address := address_of_command(ctx := click.get_current_context())):
+        address = address_of_command(ctx := click.get_current_context())
+        if note := left_out_of(ctx, address):
+            from containerrun.cli.messages import Messages
+
+            Messages().say(note)
+        if not address:
             return function(**params)
         from containerrun.cli.forwarding import Forward
 

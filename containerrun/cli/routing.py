@@ -160,6 +160,18 @@ def _host_of_awaited(file: Path, reference: str) -> str:
     return address if any(host.name == address for host in known.hosts(file)) else ""
 
 
+def left_out_of(ctx: click.Context, address: str) -> str:
+    """Say which machines have runs that a `compare` of all runs, made at that address, does not list."""
+    if ctx.command.name != "compare" or ctx.params["runs"] or _given() is not None:
+        return ""
+    if not (file := options.optional_config_file()):
+        return ""
+    if not (others := sorted({place for place, _ in _known_runs(None, file)} - {address})):
+        return ""
+    flag = "--on HOST" if any(others) else f"--on {HERE}"
+    return f"These are only the runs {_listed([address])}. There are more {_listed(others)}, which `{flag}` lists."
+
+
 def note_runs(path: str) -> None:
     """Tell the machine that forwarded this command which runs its files have here. `path` lists the files."""
 

@@ -83,6 +83,21 @@ def test_code_and_secrets_go_and_data_stays(laptop):
     assert subprocess.run(["grep", "-rlF", "-e", secret, "-e", "laptop's sample", *places]).returncode == 1
 
 
+def test_compare_says_which_machines_it_leaves_out(laptop):
+    laptop.add_run("near", shell="echo step 1 loss 2")
+    laptop.add_run("far", on="box", shell="echo step 1 loss 1")
+    laptop.ok("up", "far")
+    assert "There are more" not in laptop.ok("compare").stderr
+    laptop.ok("up", "near", env={"PYTHONPATH": ""})  # a run here needs Linux
+    assert "only the runs here. There are more on box" in laptop.ok("compare").stderr
+    laptop.ok("up", "far")
+    listed = laptop.ok("compare", "--json")
+    assert [run["name"] for run in listed.json()] == ["far"]
+    assert "only the runs on box. There are more here, which `--on here` lists." in listed.stderr
+    chosen = laptop.ok("compare", "--on", "here")
+    assert "near" in chosen.stdout and "There are more" not in chosen.stderr
+
+
 def test_a_run_outlives_the_connection_and_the_keys_reach_it(laptop):
     go = laptop.root / "go"
     laptop.add_run("job", on="box", shell=f"echo one; until [ -e {go} ]; do sleep 0.1; done; echo two; sleep infinity")
