@@ -206,7 +206,7 @@ def _objection(run: RunDir, history: History, current: _Promoted | None) -> str 
         return "it wrote no checkpoint"
     guards_the_model = rule != promote_if.ALWAYS or not plan.rules.promotes_without_model
     if guards_the_model and current and _loses_the_model(run, history, current):
-        return "it wrote no checkpoint"
+        return "it wrote no checkpoint" + _doubtful_model(current)
     if rule == promote_if.ALWAYS:
         return None
     if not current and promote_if.needs_promoted_run(rule) and (problem := _broken_link(plan)):
@@ -245,6 +245,12 @@ def _loses_the_model(run: RunDir, history: History, current: _Promoted) -> bool:
         not has_model(run, history, if_in_doubt=doubt) and has_model(current.run, current.history, if_in_doubt=doubt)
         for doubt in (False, True)
     )
+
+
+def _doubtful_model(current: _Promoted) -> str:
+    """Name the file for which the promoted run is kept, if its owner may not think of it as a model."""
+    files = [] if has_model(current.run, current.history) else saved_models(current.run, if_in_doubt=True)
+    return f", and the promoted run wrote {files[-1].path}, which may be a model" if files else ""
 
 
 def has_model(run: RunDir, history: History, *, if_in_doubt: bool = False) -> bool:

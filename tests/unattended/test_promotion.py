@@ -105,5 +105,6 @@ def test_training_the_promoted_run_again_leaves_its_model_until_it_is_judged(pro
 def test_a_model_under_any_name_is_spared_and_stays_promoted(project):
     project.add_run("job", shell='[ "$1" = none ] || echo "$1" > clf.pkl; echo {} > results.json', keep=1)
     project.ok("up", "job", "--", "good")
-    assert "it wrote no checkpoint" in project.ok("up", "job", "--", "none").stderr
+    said = project.ok("up", "job", "--", "none").stderr
+    assert "it wrote no checkpoint" in said and "code/clf.pkl, which may be a model" in said
     assert (project.dir / "log_job_runs/promoted/code/clf.pkl").read_text() == "good\n"
