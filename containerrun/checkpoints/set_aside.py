@@ -132,9 +132,10 @@ def set_aside(run: RunDir, history: History, stage: Stage, checkpoints: Checkpoi
     if not copied:
         return ""
     newest = max(copied, key=lambda file: (file.size, file.modified)).path
+    more = f", with {len(copied) - 1} more" * (len(copied) > 1)
     return (
-        "this attempt is given no checkpoint, so it starts over unless the script finds one. The last model is kept in "
-        f"{_place(run, history.attempt - 1, newest)}{f', with {len(copied) - 1} more' * (len(copied) > 1)}. "
+        "this attempt is given no checkpoint, so it starts over unless the script finds one. The model from before it "
+        f"is kept in {_place(run, history.attempt - 1, newest)}{more}. "
         "Set resume_args if the script takes a checkpoint, or resumes_itself = true if it finds its own."
     )
 

@@ -138,7 +138,7 @@ def test_a_copy_is_set_aside_before_a_program_starts_over_on_its_checkpoint(proj
     run = project.run_dir()
     copies = {str(path.relative_to(run)): path.read_text() for path in run.glob("set_aside/*/*/*")}
     assert copies == {"set_aside/attempt1/out/model.bin": "attempt 1\n"}
-    assert f"{run}/set_aside/attempt1/out/model.bin" in said.stderr + said.stdout
+    assert f"The model from before it is kept in {run}/set_aside/attempt1/out/model.bin" in said.stderr + said.stdout
     assert project.log().count("attempt 1\n") == 3, "the later attempts find it in place"
 
     # It takes no room on the disk, and its copy could.
