@@ -16,9 +16,8 @@ from pathlib import Path
 from support import Bed
 from support.paths import provide
 
-from bench_suite import experiments, faults, growth, in_ranks, starting, stops, stops_tables, watching
+from bench_suite import experiments, faults, growth, in_ranks, search, starting, stops, stops_tables, watching
 from bench_suite.figures import TABLE_HEAD, as_row
-from bench_suite.search import search
 from bench_suite.workspace import Workspace
 
 SPEED = {
@@ -29,7 +28,7 @@ SPEED = {
     "driver": watching.driver,
     "nodes": starting.nodes,
     "queue": experiments.queue,
-    "search": search,
+    **search.ROWS,
 }
 ROWS = ["faults", "stops", *SPEED, *growth.ROWS]
 """In the order in which they are measured: the most important first."""
@@ -38,7 +37,8 @@ _NEED_PEERS = {"launch", "driver"}
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    add, names, usual = parser.add_argument, [*ROWS, "growth"], [name for name in ROWS if name != "search"]
+    add, names = parser.add_argument, [*ROWS, "search", "growth"]
+    usual = [name for name in ROWS if name not in search.ROWS]
     listed = f"any of {', '.join(names)}. Default: all but search"
     add("--only", metavar="ROW", nargs="+", choices=names, default=usual, help=listed)
     add("--rounds", type=int, default=6, help="samples behind each median (6)")
