@@ -123,8 +123,12 @@ class _Logs(NamedTuple):
         return replace(failure, message=f"{failure.message}: {line}") if line else failure
 
 
-def _with_whole_commands(run: RunDir, failure: Failure) -> Failure:
-    """Complete a hint's commands, so that they mean this run from any folder, and after later runs."""
+def completed(run: RunDir, failure: Failure) -> Failure:
+    """Name a full disk, and make a hint's commands mean this run from any folder, and after later runs."""
+    with passed_over(OSError):
+        # A full disk keeps the message that would say so out of a log, and dash calls it an I/O error.
+        if failure.cause in (None, hints.IO_ERROR) and shutil.disk_usage(run.path).free < 1 << 18:
+            failure = because(failure, hints.DISK)
     stage = ["--stage", failure.stage] if failure.stage and run.plan.pipeline else []
     logs = join(["containerrun", "logs", str(run.path), *stage, "--all"])
     prune = suggested.command(run.plan.file, "prune", "--checkpoints", anywhere=True)
@@ -273,9 +277,4 @@ def blame(
     own_launcher = [failure for failure in echoes if failure.cause != hints.PEER_LOST]
     if not (failures := first or vanished or (echoes and (late or own_launcher or echoes))):
         return None
-    failure = failures[0]
-    with passed_over(OSError):
-        # A full disk also keeps the message that would say so out of the log.
-        if not failure.cause and shutil.disk_usage(run.path).free < 1 << 18:
-            failure = because(failure, hints.DISK)
-    return failed(_with_whole_commands(run, failure))
+    return failed(completed(run, failures[0]))

@@ -12,7 +12,7 @@ CHECKPOINT_CAUSES = (BAD_CHECKPOINT, "bad-magic", SHARD_ON_RESUME)
 GPU_FAULT = "gpu-fault"
 GPUS_UNSAID, OTHER_GPU, LAUNCHER = "gpus-not-set", "gpu-not-held", "own-launcher"
 NO_CHECKPOINT, WOULD_OVERWRITE = "no-usable-checkpoint", "would-overwrite"
-LEFT_RUNNING = "left-running"
+LEFT_RUNNING, IO_ERROR = "left-running", "io-error"
 TIME_LIMIT, PREEMPTION = "time-limit", "preemption"
 PRUNE, ALL_LOGS = "containerrun prune --checkpoints", "containerrun logs --all"
 """Commands in hints, which are completed for the run that failed."""
@@ -231,10 +231,10 @@ SIGNATURES = [
         needs_error=True,
     ),
     Signature(
-        "io-error",
-        r"Input/output error|Error: File read error at",
-        "A file could not be read or written. Check the disk or the file server (`dmesg`), then resume. To outlast an"
-        " outage, raise retries and retry_delay.",
+        IO_ERROR,
+        r"Input/output error|Error: File read error at|^on \S+: sh: \d+: (echo|printf): .*I/O error",
+        "A file could not be read or written. Check the disk or the file server (`df`, `dmesg`), then resume. To "
+        "outlast an outage, raise retries and retry_delay.",
         needs_error=True,
     ),
     Signature(
@@ -284,7 +284,7 @@ SIGNATURES = [
 ]
 
 
-_FILE_CAUSES = ("io-error", "missing-data")
+_FILE_CAUSES = (IO_ERROR, "missing-data")
 _OF_A_CHECKPOINT = re.compile(
     # In the file's name, or in that of a function on the way to it.
     r"(?:Error|Errno)\b.{0,300}(?:ckpt|checkpoint|safetensors|(?:state|model|optim|meta|rng|weights)[\w.-]*\.\w+['\"])"

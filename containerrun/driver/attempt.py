@@ -18,7 +18,7 @@ from containerrun.checkpoints.set_aside import set_aside, set_aside_until_resume
 from containerrun.code import outputs, sending
 from containerrun.config.schema import Stage
 from containerrun.diagnosis import hints
-from containerrun.diagnosis.blame import with_hint
+from containerrun.diagnosis.blame import completed, with_hint
 from containerrun.diagnosis.progress import saved_progress
 from containerrun.driver.build import Builder
 from containerrun.driver.checks.code import check_code
@@ -88,7 +88,8 @@ class Attempt:
             outcome = failed(Failure("start", str(error).rstrip("."), self._stage, cause=hints.WOULD_OVERWRITE))
         except (Error, OSError) as error:
             kind = "node_lost" if isinstance(error, Unreachable) and self._executor.is_remote else "start"
-            outcome = failed(with_hint(Failure(kind, str(error).rstrip("."), self._stage)))
+            failure = with_hint(Failure(kind, str(error).rstrip("."), self._stage))
+            outcome = failed(completed(self._run, failure) if kind == "start" else failure)
         if outcome and outcome.failure and outcome.failure.kind == "node_lost" and not outcome.failure.stage:
             outcome = failed(replace(outcome.failure, stage=self._stage))  # lost between two stages
         outcome = self._monitor.tear_down(outcome)

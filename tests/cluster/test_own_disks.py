@@ -35,3 +35,15 @@ def test_a_container_may_save_over_its_own_layer_but_not_over_a_mounted_model(pr
     project.ok("up", "job:first")
     assert "/models/model.pt is a checkpoint" in project.run("up", "job:second").expect(1).stderr
     assert (models / "model.pt").read_text() == "first"
+
+
+def test_a_start_on_a_hosts_full_disk_points_to_the_disk(project, bed):
+    (runs := project.root / "runs").mkdir()
+    bed.host("node1").output("mount", "-t", "tmpfs", "-o", "size=4m", "small", runs)
+    try:
+        stages = [{"name": "fill", "shell": f"! cat /dev/zero >{runs}/ballast"}, {"name": "train", "shell": "true"}]
+        project.add_run("job", hosts=["node1"], run_root=str(runs), stages=stages)
+        project.run("up", "job").expect(1)
+        assert "disk" in (failure := project.status()["failure"])["hint"], failure
+    finally:
+        bed.host("node1").output("umount", "--lazy", runs)
