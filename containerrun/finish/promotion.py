@@ -27,7 +27,9 @@ from containerrun.record.layout import RunDir
 from containerrun.record.states import SUCCEEDED, State
 from containerrun.status import score
 from containerrun.status.model import Status
+from containerrun.trainers.files import LocalFiles, inside, local_files
 from containerrun.trainers.in_rank.model_files import may_be_result
+from containerrun.trainers.wholeness import last_saved
 
 NAME = "promoted_model"
 _SUFFIX = r"\.[A-Za-z][A-Za-z0-9_]*"
@@ -132,8 +134,8 @@ def _check_link(plan: Plan, key: str) -> None:
 def _checkpoint_path(run: RunDir, history: History) -> str:
     path = history.checkpoint.path if history.checkpoint else ""
     # The run directory may have been moved or renamed since.
-    inside = re.fullmatch(rf".*/{re.escape(run.id[:15])}[^/]*/(.+)", path, re.DOTALL)
-    return str(run.path / inside[1]) if inside and (run.path / inside[1]).exists() else path
+    below = re.fullmatch(rf".*/{re.escape(run.id[:15])}[^/]*/(.+)", path, re.DOTALL)
+    return str(run.path / below[1]) if below and (run.path / below[1]).exists() else path
 
 
 def previous_checkpoint(plan: Plan) -> str:
@@ -146,7 +148,7 @@ def previous_checkpoint(plan: Plan) -> str:
         return ""
     is_its_own = is_within(path, str(promoted.path)) and os.path.exists(path)
     if plan.uses_previous_checkpoint and not (is_its_own or plan.is_remote):  # other hosts are asked for it later
-        _check_intact(promoted, path, history.checkpoint.modified)
+        _check_intact(promoted, history, path, history.checkpoint.modified)
     return path
 
 
@@ -178,12 +180,15 @@ def seen_shards(plan: Plan) -> list[SeenShard]:
     return seen
 
 
-def _check_intact(promoted: RunDir, path: str, modified: float) -> None:
+def _check_intact(promoted: RunDir, history: History, path: str, modified: float) -> None:
     """Raises Error if the promoted checkpoint is gone, or another run has overwritten it since."""
     afresh = f"remove the `promoted` link in {promoted.path.parent} to start afresh"
-    if not os.path.exists(path):
+    if not (found := local_files([path])):
         raise Error(f"previous_checkpoint: {path}, of the promoted run, is gone. Restore it, or {afresh}.")
-    if abs(os.path.getmtime(path) - modified) > 0.002:
+    # A folder is recorded with its own time or with that of one of its files, and others may be a little later.
+    times = [file.modified for file in (*found, *inside(LocalFiles(), path, "**/*").values())]
+    ended = max([modified, *(event.seconds for event in history.of_kind(events.StageEnded))])
+    if all(abs(time - modified) > 0.002 for time in times) or last_saved(found[0], LocalFiles()) > ended + 0.002:
         raise Error(
             f"previous_checkpoint: {path} has been written again since {promoted.label} was promoted. "
             f"Have each run save under ${{run_dir}}, and {afresh}."

@@ -9,7 +9,7 @@ from containerrun.errors import Findings
 from containerrun.logs.lines import LineReader
 from containerrun.trainers.files import File, Files
 from containerrun.trainers.token_files import Shard
-from containerrun.trainers.wholeness import is_whole
+from containerrun.trainers.wholeness import is_whole, last_saved
 
 
 class Command(NamedTuple):
@@ -152,8 +152,9 @@ class Trainer:
 
     def inspect(self, file: File, setup: Setup) -> Checkpoint | None:
         """Returns the file as a checkpoint, or None if it is incomplete. A proven one is cached by size and time."""
-        whole = is_whole(file, setup.files)
-        return None if whole is False else Checkpoint(file.path, None, file.modified, (file.path,), bool(whole))
+        if (whole := is_whole(file, setup.files)) is False:
+            return None
+        return Checkpoint(file.path, None, last_saved(file, setup.files), (file.path,), bool(whole))
 
     def given_checkpoint(self, path: str, setup: Setup) -> Checkpoint:
         """Returns the checkpoint that `--from-checkpoint PATH` means. Raises Error if the run cannot use it."""

@@ -14,7 +14,7 @@ from itertools import islice
 from typing import BinaryIO
 
 from containerrun.trainers.files import File, Files, inside
-from containerrun.trainers.in_rank.model_files import UNFINISHED_FOLDER
+from containerrun.trainers.in_rank.model_files import UNFINISHED_FOLDER, looks_like_model
 
 # Such as Orbax's 200.orbax-checkpoint-tmp-123, transformers' tmp-checkpoint-200 and TensorFlow's ckpt-2_temp.
 _UNFINISHED = re.compile(
@@ -54,6 +54,12 @@ def any_is_torn(parts: Iterable[File], files: Files) -> bool:
             return True
         _sound.add(part)
     return False
+
+
+def last_saved(file: File, files: Files) -> float:
+    """When a checkpoint was last written. A folder's own time stays as it is when its files are written over."""
+    parts = inside(files, file.path, "**/*").values() if file.is_folder else ()
+    return max([file.modified, *(part.modified for part in parts if looks_like_model(part.path))])
 
 
 def is_whole(file: File, files: Files) -> bool | None:

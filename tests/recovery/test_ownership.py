@@ -146,6 +146,15 @@ def test_a_copy_is_set_aside_before_a_program_starts_over_on_its_checkpoint(proj
     assert "no room for a copy" in project.run("up", "train", "--resume").expect(2).stderr
 
 
+def test_a_folder_whose_files_the_run_wrote_over_is_its_checkpoint(project):
+    theirs = project.write("out/checkpoint-6/model.ckpt", "theirs")
+    shell = "for n in 3 6; do mkdir -p out/checkpoint-$n; echo ours >out/checkpoint-$n/model.ckpt; done; false"
+    project.add_run("train", shell=shell, checkpoint_glob="out/checkpoint-*")
+    project.run("up", "train").expect(1)
+    assert project.status()["checkpoint"] == str(project.run_dir() / "code/out/checkpoint-6")
+    assert theirs.read_text() == "theirs"
+
+
 @pytest.mark.parametrize("script", ["resumes", "forgets"])
 def test_a_script_that_resumes_itself_is_held_to_it(project, script):
     project.write(

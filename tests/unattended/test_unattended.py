@@ -82,10 +82,12 @@ def test_only_a_better_untagged_success_is_tomorrows_start(project):
     assert (promoted / "ckpt_1").read_text() == f"from [{best}/ckpt_1]\n"
 
 
-def test_a_promoted_checkpoint_that_a_failed_run_overwrote_is_refused(project):
-    shell = 'echo "$CR_PREVIOUS_CHECKPOINT" > ckpt; [ ! -e broken ]'
+@pytest.mark.parametrize("file", ["ckpt", "ckpt/model.ckpt"])
+def test_a_promoted_checkpoint_that_a_failed_run_overwrote_is_refused(project, file):
+    shell = f'mkdir -p "$(dirname {file})"; echo "$CR_PREVIOUS_CHECKPOINT" > {file}; [ ! -e broken ]'
     project.add_run("job", shell=shell, checkpoint_glob="ckpt", snapshot=False)
     project.ok("up", "job")
+    project.ok("up", "job", "--overwrite")
     project.write("broken")
     project.run("up", "job", "--overwrite").expect(1)
     assert "has been written again" in project.run("up", "job").expect(2).stderr
