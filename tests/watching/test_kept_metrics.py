@@ -104,7 +104,10 @@ def test_a_reader_goes_on_from_any_byte_at_which_it_was_stored(tmp_path, monkeyp
         reader = MetricsReader(1, readings(), stored)
         read += reader.read(end)
         stored = reader.stored()
-    assert json.loads(stored, parse_constant=str) == json.loads(whole.stored(), parse_constant=str)
+    pieced, at_once = (json.loads(text, parse_constant=str) for text in (stored, whole.stored()))
+    for each in (pieced, at_once):
+        each["known"].get("printed", []).sort()  # it is a set
+    assert pieced == at_once
     assert read < 1.2 * size and reader.finish(final=True).train.lowest == whole.finish(final=True).train.lowest
 
 
