@@ -105,7 +105,9 @@ def driver(trial: Trial) -> None:
         # Under Slurm the driver is the batch job, and the ranks end with it.
         under_slurm = "slurm" in trial.setup.keys
         is_lethal = under_slurm or not is_training(trial)
-        trial.strike(Blow([LOST] * is_lethal, lethal=is_lethal, cuts_saves=under_slurm))
+        # Training goes on without a driver, but nobody starts the evaluation of its last checkpoint.
+        is_unfinished = is_lethal or any(stage.get("on_checkpoint") for stage in trial.setup.keys.get("stages", ()))
+        trial.strike(Blow([LOST] * is_unfinished, lethal=is_lethal, cuts_saves=under_slurm))
         victim.send(signal.SIGKILL)
         trial.facts.add("unwatched")
 

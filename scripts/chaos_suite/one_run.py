@@ -1,7 +1,10 @@
 """The commonest case: one run, a fault, perhaps a second while the first is being handled, and a resume."""
 
+import re
+import subprocess
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from chaos_suite import checks, workspace
 from chaos_suite.cases import FAULTS, ONE_RUN, pick, scenario
@@ -178,6 +181,18 @@ def _await_end(trial: Trial) -> int | None:
     return code if code >= 0 else None
 
 
+def _copies_as_told(trial: Trial) -> bool:
+    """Where hosts share no files, a resume is refused until the user has copied the checkpoint to each."""
+    told = re.search(r"node2 cannot see the checkpoint (\S+)\. Copy it", trial.up.stderr)
+    if not (told and trial.unshared):
+        return False
+    source, target = (node.path(Path(told[1])) for node in trial.nodes)
+    trial.require("resume", source.exists(), f"--resume asked for a copy of {told[1]}, which node1 does not have")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cp", "-aT", source, target], check=True)
+    return True
+
+
 @scenario(ONE_RUN, 100)
 def one_run(trial: Trial) -> None:
     _prepare(trial)
@@ -194,6 +209,9 @@ def one_run(trial: Trial) -> None:
         blows = len(trial.blows)
         _resume(trial, with_a_fault=second_is_due)
         code = _await_end(trial)
+        if code == 2 and _copies_as_told(trial):
+            _resume(trial, with_a_fault=False)
+            code = _await_end(trial)
         if len(trial.blows) == blows or code == 2:
             code = checks.resume_was_taken(trial, before, code, was_struck=len(trial.blows) > blows)
         goes_on, second_is_due = second_is_due and code != 0 and not trial.setup.habits.torch, False
