@@ -47,8 +47,15 @@ def _become(entry: Path, ticket: str, lock: int, ended: int, ask: turn.Ask | Non
         os._exit(0)
 
 
+def _reap(*_: object) -> None:
+    """The waiter follows the runs by their pipes. Were the signal ignored, their CPU time would count for nobody."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def main() -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the waiter follows them by their pipes
+    signal.signal(signal.SIGCHLD, _reap)
     hiding.guard_streams()
     while True:
         with socket.socket(fileno=os.dup(0)) as waiter:
